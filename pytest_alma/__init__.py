@@ -1,0 +1,37 @@
+"""Convert, check and time PyTorch models in pytest."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .conversions.registry import register_step
+    from .errors import ConversionError, LimitExceeded, OutputMismatch, ThroughputRegression
+    from .lazy import lazyload
+    from .results import Result
+
+# pytest imports this package at every start, so each name loads on first use.
+_HOMES = {
+    "ConversionError": ".errors",
+    "LimitExceeded": ".errors",
+    "OutputMismatch": ".errors",
+    "Result": ".results",
+    "ThroughputRegression": ".errors",
+    "lazyload": ".lazy",
+    "register_step": ".conversions.registry",
+}
+
+__all__ = [
+    "ConversionError",
+    "LimitExceeded",
+    "OutputMismatch",
+    "Result",
+    "ThroughputRegression",
+    "lazyload",
+    "register_step",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

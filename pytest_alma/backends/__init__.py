@@ -1,0 +1,1 @@
+"""The code behind the built-in steps. Only a worker imports it."""

@@ -1,0 +1,69 @@
+"""Pickled messages between our own processes, over a pair of pipes."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import queue
+import threading
+from contextlib import suppress
+from typing import IO, Any
+
+
+class Channel:
+    def __init__(self, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
+        self._incoming = incoming
+        self._outgoing = outgoing
+        self._inbox: queue.SimpleQueue[Any] | None = None
+
+    @classmethod
+    def from_standard_streams(cls) -> Channel:
+        """Take over stdin and stdout, so that what the process prints or reads stays off the protocol."""
+        channel = cls(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), 0)
+        os.dup2(2, 1)
+        return channel
+
+    def fileno(self) -> int:
+        return self._incoming.fileno()
+
+    def send(self, message: Any) -> None:
+        # A reader that has gone shows as the end of its replies.
+        with suppress(OSError):
+            self._outgoing.write(pickle.dumps(message, protocol=5))
+            self._outgoing.flush()
+
+    def receive(self) -> Any:
+        """The next message, or EOFError."""
+        try:
+            return pickle.load(self._incoming)
+        except (OSError, pickle.UnpicklingError) as error:
+            raise EOFError from error
+
+    def poll(self, timeout: float) -> Any:
+        """The next message, EOFError or TimeoutError. Do not mix with `receive`."""
+        if self._inbox is None:
+            # Windows cannot wait on a pipe with a time limit, so a thread reads.
+            self._inbox = queue.SimpleQueue()
+            threading.Thread(target=self._forward, args=(self._inbox,), daemon=True).start()
+        try:
+            message = self._inbox.get(timeout=timeout)
+        except queue.Empty:
+            raise TimeoutError from None
+        if message is EOFError:
+            self._inbox.put(EOFError)
+            raise EOFError
+        return message
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._outgoing.close()
+        if self._inbox is None:
+            self._incoming.close()
+
+    def _forward(self, inbox: queue.SimpleQueue[Any]) -> None:
+        with self._incoming, suppress(Exception):
+            while True:
+                inbox.put(self.receive())
+        inbox.put(EOFError)

@@ -1,0 +1,93 @@
+"""Where a conversion runs on this machine, or why it cannot."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sysconfig
+from dataclasses import dataclass
+
+from packaging.specifiers import SpecifierSet
+
+from .. import machine
+from ..errors import Unavailable
+from .chain import Conversion
+from .step import Package, Program
+
+_INSTALL_XLA = 'pip install "pytest-alma[xla]"'
+
+
+@dataclass(frozen=True)
+class Placement:
+    """`note` says so when the device is not the one that was wanted."""
+
+    device: str
+    note: str | None = None
+
+
+def place(conversion: Conversion, requested: str | None = None, allow_override: bool = True) -> Placement:
+    """Choose the device, or raise Unavailable with what is missing and how to get it."""
+    if requested and not machine.has_device(requested):
+        fix = f": {_INSTALL_XLA}" if requested == "xla" else ""
+        raise _fixable(f"device {requested} was asked for, and this machine has none{fix}")
+    wanted = requested or machine.best_device()
+    placement = Placement(wanted)
+    if machine.device_type(wanted) not in conversion.devices:
+        placement = _elsewhere(conversion, wanted, allow_override)
+    _require_software(conversion, machine.device_type(placement.device))
+    return placement
+
+
+def installed_name(package: Package) -> str | None:
+    return next((name for name in (package.name, *package.alternatives) if machine.installed_version(name)), None)
+
+
+def untested_versions(conversion: Conversion, device: str) -> str:
+    """Sentences that name installed versions outside the tested ranges, each with a leading space."""
+    sentences = []
+    for package in conversion.packages(machine.device_type(device)):
+        name = installed_name(package)
+        version = name and machine.installed_version(name)
+        if version and not SpecifierSet(package.tested).contains(version, prereleases=True):
+            sentences.append(f' {name} {version} is outside the tested range: pip install "{name}{package.tested}".')
+    return "".join(sentences)
+
+
+def search_path() -> str:
+    """PATH, and then this environment's own programs, which are not on it unless it was activated."""
+    return os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
+
+
+def find_program(program: Program) -> str | None:
+    named = program.variable and os.environ.get(program.variable)
+    found = (shutil.which(command, path=search_path()) for command in ([named] if named else program.commands))
+    return next(filter(None, found), None)
+
+
+def _elsewhere(conversion: Conversion, wanted: str, allow_override: bool) -> Placement:
+    supported = " or ".join(conversion.devices)
+    device = next(filter(machine.has_device, conversion.devices), None)
+    if device is None:
+        if conversion.devices == ("xla",):
+            raise _fixable(f"needs torch-xla: {_INSTALL_XLA}")
+        raise Unavailable(f"needs a {supported.upper()} device, and this machine has none")
+    if not allow_override:
+        raise Unavailable(f"runs only on {supported}, not on {wanted}, and allow_device_override is false")
+    return Placement(device, f"ran on {device}, because it does not support {wanted}")
+
+
+def _require_software(conversion: Conversion, device_type: str) -> None:
+    missing = [package for package in conversion.packages(device_type) if installed_name(package) is None]
+    if missing:
+        extras = ",".join(dict.fromkeys(package.extra for package in missing if package.extra))
+        targets = [f'"pytest-alma[{extras}]"'] * bool(extras) + [p.name for p in missing if not p.extra]
+        raise _fixable(f"needs {', '.join(p.name for p in missing)}: pip install {' '.join(targets)}")
+    for program in conversion.programs(device_type):
+        if find_program(program) is None:
+            raise _fixable(f"needs {program.description}: {program.install}")
+
+
+def _fixable(reason: str) -> Unavailable:
+    error = Unavailable(reason)
+    error.fixable = True
+    return error

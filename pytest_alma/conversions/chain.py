@@ -1,0 +1,58 @@
+"""A conversion: steps applied left to right. Its requirements follow from theirs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ..errors import UsageError
+from .step import TOLERANCES, Form, Package, Program, Step
+
+
+@dataclass(frozen=True)
+class Conversion:
+    name: str
+    steps: tuple[Step, ...] = field(compare=False)
+
+    def __post_init__(self) -> None:
+        problem = self.refusal(Form.MODULE) or self._repetition()
+        if not problem and not self.devices:
+            problem = "its steps have no device in common"
+        if problem:
+            raise UsageError(f"impossible chain {self.name}: {problem}.")
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return tuple(kind for kind in self.steps[0].devices if all(kind in step.devices for step in self.steps))
+
+    @property
+    def is_eager(self) -> bool:
+        return all(step.convert is None for step in self.steps)
+
+    @property
+    def precision(self) -> str | None:
+        """The coarsest precision among the steps."""
+        named = [step.precision for step in self.steps if step.precision]
+        return max(named, key=list(TOLERANCES).index, default=None)
+
+    def packages(self, device_type: str) -> tuple[Package, ...]:
+        needed = (package for step in self.steps for package in step.packages)
+        return tuple(dict.fromkeys(p for p in needed if not p.devices or device_type in p.devices))
+
+    def programs(self, device_type: str) -> tuple[Program, ...]:
+        needed = (program for step in self.steps for program in step.programs)
+        return tuple(dict.fromkeys(p for p in needed if not p.devices or device_type in p.devices))
+
+    def refusal(self, form: Form) -> str | None:
+        """Why a model of this form cannot go through the chain, if it cannot."""
+        origin = ""
+        for step in self.steps:
+            if form not in step.accepts:
+                accepted = " or ".join(known.value for known in Form if known in step.accepts)
+                return f"{step.name} takes {accepted}, not {form.value}{origin}"
+            if step.produces:
+                form, origin = step.produces, f" (which {step.name} gives)"
+        return None
+
+    def _repetition(self) -> str | None:
+        names = [step.name for step in self.steps]
+        return next((f"{name} appears twice" for name in names if names.count(name) > 1), None)

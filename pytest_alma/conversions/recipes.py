@@ -1,0 +1,25 @@
+"""Plain code that does what a conversion does."""
+
+from __future__ import annotations
+
+from ..job import Job
+from .chain import Conversion
+
+
+def recipe(conversion: Conversion, job: Job) -> str | None:
+    """Code that turns `model`, `args` and `kwargs` into `output`. None if a step has no short equivalent."""
+    values = {"threads": job.settings.threads, "device": job.device}
+    lines = [
+        "import torch",
+        f"torch.set_num_threads({job.settings.threads})",
+        "torch.set_grad_enabled(False)",
+    ]
+    lines.append("model.eval()" if job.device in ("cpu", "xla") else f"model.eval().to({job.device!r})")
+    for step in conversion.steps:
+        if step.recipe is None:
+            return None
+        code = step.recipe
+        for name, value in {**values, **step.options}.items():
+            code = code.replace(f"{{{name}}}", str(value))
+        lines += code.splitlines()
+    return "\n".join([*lines, "output = model(*args, **kwargs)"])

@@ -1,0 +1,119 @@
+"""One step of a conversion: what it needs, what it takes, and the function that does it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from importlib import import_module
+from typing import Any
+
+TORCH_DEVICES = ("cpu", "cuda", "mps", "xpu")
+
+# The relative L2 error beyond which a conversion at this precision counts as broken.
+TOLERANCES = {
+    "fp64": 1e-4,
+    "fp32": 1e-4,
+    "tf32": 5e-3,
+    "fp16": 0.01,
+    "bf16": 0.05,
+    "int8-weights": 0.15,
+    "int8": 0.5,
+    "fp8": 0.5,
+    "int4": 0.5,
+    "int2": float("inf"),
+}
+
+
+class Form(Enum):
+    """What a model is between two steps."""
+
+    MODULE = "an nn.Module"
+    METHOD = "a bound method"
+    FUNCTION = "a plain callable"
+    EXPORTED = "an exported graph"
+    SCRIPT = "a TorchScript module"
+    FINISHED = "a compiled model"
+
+
+PYTHON = frozenset({Form.MODULE, Form.METHOD, Form.FUNCTION})
+CAPTURABLE = PYTHON | {Form.EXPORTED}
+
+
+@dataclass(frozen=True)
+class Package:
+    """A distribution that a step needs on `devices` (all, if empty), and the extra that installs it.
+
+    `tested` is a version specifier. Any of `alternatives` serves in place of `name`.
+    """
+
+    name: str
+    extra: str
+    tested: str = ""
+    devices: tuple[str, ...] = ()
+    alternatives: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Program:
+    """An executable that a step needs on `devices` (all, if empty). `variable` can name it instead."""
+
+    description: str
+    commands: tuple[str, ...]
+    install: str
+    devices: tuple[str, ...] = ()
+    variable: str | None = None
+
+
+CXX = Program(
+    "a C++ compiler",
+    ("g++", "clang++", "cl"),
+    "apt install g++ (macOS: xcode-select --install)",
+    devices=("cpu",),
+    variable="CXX",
+)
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A function in `pytest_alma.backends`, which is imported only in the worker."""
+
+    module: str
+    function: str
+
+    def load(self) -> Callable[..., Any]:
+        function: Callable[..., Any] = getattr(import_module(f"pytest_alma.backends.{self.module}"), self.function)
+        return function
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """`convert(model, context, **options)` returns the converted model. None changes nothing.
+
+    `produces` is None when the form stays the same, and `precision` when the arithmetic does.
+    After a step that `fixes_shapes`, the model takes only the shapes of its example, so this step and the
+    later ones run once for each shape. `supports_dynamic_shapes` says that it honours
+    `context.dynamic_dimensions` instead.
+    `preload` names modules that are slow to import and safe to fork after. `environment` holds defaults
+    for variables that must be set before the backend is imported. `recipe` is plain code that does the same:
+    it may rebind `model`, `args` and `kwargs`, and `{name}` in it stands for that option, `threads` or `device`.
+    """
+
+    name: str
+    convert: Backend | Callable[..., Any] | None
+    summary: str = ""
+    devices: tuple[str, ...] = TORCH_DEVICES
+    packages: tuple[Package, ...] = ()
+    programs: tuple[Program, ...] = ()
+    precision: str | None = None
+    accepts: frozenset[Form] = CAPTURABLE
+    produces: Form | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    fixes_shapes: bool = False
+    supports_dynamic_shapes: bool = False
+    preload: tuple[str, ...] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)
+    recipe: str | None = None
+
+    def function(self) -> Callable[..., Any] | None:
+        return self.convert.load() if isinstance(self.convert, Backend) else self.convert

@@ -1,0 +1,56 @@
+"""torch's own compilers."""
+
+from dataclasses import replace
+
+from ..step import CXX, Backend, Form, Step
+
+_PRELOAD = ("torch._dynamo", "torch._inductor.compile_fx")
+
+
+def _inductor(name: str, mode: str, *, fallback: bool = False) -> Step:
+    return Step(
+        name,
+        Backend("inductor", "compile_model"),
+        f"`torch.compile(mode={mode!r})`" + (", falling back to eager on errors" if fallback else ""),
+        programs=(CXX,),
+        produces=Form.FINISHED,
+        options={"mode": mode, "fallback": fallback},
+        preload=_PRELOAD,
+        recipe="torch._dynamo.config.suppress_errors = True\n" * fallback
+        + "model = torch.compile(model, mode='{mode}')",
+    )
+
+
+STEPS = (
+    _inductor("COMPILE_INDUCTOR_DEFAULT", "default"),
+    _inductor("COMPILE_INDUCTOR_REDUCE_OVERHEAD", "reduce-overhead"),
+    _inductor("COMPILE_INDUCTOR_MAX_AUTOTUNE", "max-autotune"),
+    _inductor("COMPILE_INDUCTOR_EAGER_FALLBACK", "default", fallback=True),
+    _inductor("COMPILE_INDUCTOR_DEFAULT_EAGER_FALLBACK", "default", fallback=True),
+    Step(
+        "COMPILE_CUDAGRAPHS",
+        Backend("inductor", "cuda_graphs"),
+        "`torch.compile(backend='cudagraphs')`",
+        devices=("cuda",),
+        produces=Form.FINISHED,
+        preload=_PRELOAD,
+        recipe="model = torch.compile(model, backend='cudagraphs')",
+    ),
+    Step(
+        "AOT_INDUCTOR",
+        Backend("aot_inductor", "compile_ahead"),
+        "inductor's ahead-of-time compiler",
+        programs=(replace(CXX, devices=()),),
+        accepts=frozenset({Form.EXPORTED}),
+        produces=Form.FINISHED,
+        fixes_shapes=True,
+        supports_dynamic_shapes=True,
+        preload=_PRELOAD,
+        # Without it, an input of another shape or stride silently gives wrong outputs.
+        environment={"AOTI_RUNTIME_CHECK_INPUTS": "1"},
+        recipe=(
+            "package = torch._inductor.aoti_compile_and_package(torch.export.export(model, args, kwargs))\n"
+            "model = torch._inductor.aoti_load_package(package)"
+        ),
+    ),
+)

@@ -1,0 +1,48 @@
+"""Find the batch size with the best throughput within the latency and memory limits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import psutil
+
+from ..errors import ConversionError
+from ..results import Result
+from ..settings import Settings
+from . import limits
+
+LARGEST = 2**16
+# A larger batch costs latency and memory, so it has to gain more than noise does.
+_GAIN = 1.02
+_PATIENCE = 2
+
+
+def search(probe: Callable[[int], Result], settings: Settings) -> tuple[int, str]:
+    """Double the size until it stops paying. Returns the best size and what ended the search."""
+    best_size, best_throughput, fruitless = 1, 0.0, 0
+    size, earlier_memory = 1, 0
+    while size <= LARGEST:
+        try:
+            result = probe(size)
+        except ConversionError as error:
+            if size == 1 or not _ran_out_of_memory(error):
+                raise
+            return best_size, f"{size} ran out of memory"
+        if misses := limits.budget_misses(result, settings):
+            return best_size, f"at {size}, {misses[0]}"
+        throughput = result.throughput or 0.0
+        if throughput > best_throughput * _GAIN:
+            best_size, best_throughput, fruitless = size, throughput, 0
+        elif (fruitless := fruitless + 1) == _PATIENCE:
+            return best_size, f"sizes up to {size} were no faster"
+        memory = result.peak_memory or 0
+        # The system's answer to a full host is to kill any process, so stop short. A pair needs it twice.
+        if 2 * (memory + 2 * max(0, memory - earlier_memory)) > psutil.virtual_memory().available:
+            return best_size, f"{2 * size} would not fit into memory"
+        size, earlier_memory = 2 * size, memory
+    return best_size, f"the search ends at {LARGEST}"
+
+
+def _ran_out_of_memory(error: ConversionError) -> bool:
+    text = f"{error} {error.log}".lower()
+    return any(sign in text for sign in ("out of memory", "memoryerror", "allocate", "bad_alloc", "sigkill"))

@@ -1,0 +1,238 @@
+"""One benchmark from start to end: pack, convert, check, time, judge."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from typing import Any
+
+from .. import machine, pickling, statistics
+from ..conversions import availability, recipes
+from ..conversions.chain import Conversion
+from ..errors import AlmaError, ConversionError, LimitExceeded, OutputMismatch, Unavailable, UsageError
+from ..job import Job
+from ..observations import Check, Facts, Loaded, Memory
+from ..results import DEFAULT_ERROR_BUDGET, Result
+from ..settings import Settings
+from . import batch_search, limits, packing
+from .turns import Timing, time_in_turns
+from .watch import Progress, Watch
+from .workers import Worker
+from .workshop import Workshop
+
+_PROBE_SECONDS = 0.25
+
+Judge = Callable[["Benchmark", Job], None]
+
+
+class Benchmark:
+    """`result` is always up to date, so whatever ends the run leaves something to report."""
+
+    def __init__(
+        self,
+        workshop: Workshop,
+        conversion: Conversion,
+        settings: Settings,
+        blank: Result,
+        progress: Progress | None = None,
+    ) -> None:
+        self.workshop = workshop
+        self.conversion = conversion
+        self.settings = settings
+        self.result = blank
+        self.watch = Watch(settings.timeout, progress)
+        self.wants_trace = False
+        self.trace: str | None = None
+
+    def update(self, **fields: Any) -> None:
+        self.result = replace(self.result, **fields)
+
+    def note(self, *notes: str) -> None:
+        self.update(notes=tuple(dict.fromkeys((*self.result.notes, *notes))))
+
+    def run(self, model: Any, batches: Any, *, check_only: bool = False, judge: Judge | None = None) -> Result:
+        """Return the result, or raise an AlmaError that carries it.
+
+        `judge` sees a measured benchmark while its job still exists. It may update the result, and raise.
+        """
+        try:
+            with self.packed(model, batches) as job:
+                if job.settings.batch_size == "auto":
+                    job = with_settings(job, batch_size=None if check_only else self._best_batch_size(job))
+                self.measure(job, timed=not check_only)
+                missed = None if check_only else self._confirmed_miss(job)
+                if judge and not check_only:
+                    judge(self, job)
+                if missed:
+                    raise missed
+        except AlmaError as error:
+            self._record(error)
+            raise
+        self.update(total_elapsed_time=self.watch.elapsed)
+        return self.result
+
+    @contextmanager
+    def packed(self, model: Any, batches: Any) -> Iterator[Job]:
+        settings = self.settings
+        if settings.batch_size == "auto" and settings.samples_per_call:
+            raise UsageError("samples_per_call is one number, so it cannot follow batch_size='auto'. Drop one.")
+        placement = availability.place(self.conversion, settings.device, settings.allow_device_override)
+        packages = self.conversion.packages(machine.device_type(placement.device))
+        self.update(
+            device=placement.device,
+            callers=settings.callers,
+            versions=machine.versions(filter(None, map(availability.installed_name, packages))),
+            error_budget=DEFAULT_ERROR_BUDGET if settings.tolerance is None else min(settings.tolerance, 1e300),
+        )
+        self.note(*filter(None, [placement.note]))
+        with self.workshop.folder("job") as folder:
+            try:
+                drawn = packing.draw(batches, settings)
+                job = packing.pack(folder, model, drawn, self.conversion, placement.device, settings)
+                del drawn
+                self.update(threads=job.settings.threads)
+                yield job
+            finally:
+                pickling.kept_in_process.clear()
+
+    def measure(self, job: Job, *, timed: bool = True) -> None:
+        """Measure in a fresh pair of workers, and put the figures into `result`."""
+        with ExitStack() as stack:
+            self.watch.phase = "loading the model"
+            candidate = stack.enter_context(self.workshop.worker(job, self.watch))
+            reference = None
+            if not self.conversion.is_eager and (timed or job.settings.check):
+                reference = stack.enter_context(self.workshop.worker(unconverted(job), self.watch))
+            self._load(candidate, reference)
+            self._convert(candidate, reference)
+            if timed:
+                self._record_timing(time_in_turns(candidate, reference, self.workshop.quiet, self.watch))
+                self._measure_memory(candidate, reference)
+            if self.wants_trace:
+                self.watch.phase = "profiling"
+                self.trace = candidate.ask("chrome_trace")
+
+    def _load(self, candidate: Worker, reference: Worker | None) -> None:
+        workers = [candidate, reference] if reference else [candidate]
+        for worker in workers:
+            worker.send("load")
+        loaded: list[Loaded] = [worker.receive() for worker in workers]
+        own = loaded[0]
+        self.update(
+            batch_size=own.batch_size,
+            inputs=own.inputs,
+            data_dtype=own.data_dtype,
+            machine=replace(machine.describe(), gpu=own.gpu),
+        )
+        self.note(*own.notes)
+        if self.settings.check and own.weights != loaded[-1].weights:
+            raise UsageError(
+                "lazyload's factory builds other weights each time, so no outputs can be compared."
+                " Seed its random generator, or load stored weights."
+            )
+
+    def _convert(self, candidate: Worker, reference: Worker | None) -> None:
+        self.watch.phase = "running the unconverted model"
+        if reference:
+            reference.ask("convert")
+            if self.settings.check:
+                reference.ask("expect")
+            reference.pause()
+            self.watch.phase = "converting"
+        facts: Facts = candidate.ask("convert")
+        self._record_facts(facts, candidate.job)
+        if self.settings.check:
+            self.watch.phase = "checking outputs"
+            check: Check = candidate.ask("check" if reference else "check_alone")
+            self.update(output_error=check.error)
+            self.note(*check.notes)
+            if check.mismatch:
+                error = OutputMismatch(check.mismatch)
+                error.log = candidate.log()
+                raise error
+
+    def _record_facts(self, facts: Facts, job: Job) -> None:
+        fields = asdict(facts)
+        del fields["device_allocator"]
+        self.note(*fields.pop("notes"))
+        if self.result.conversion_time is not None:
+            # A second worker reuses what the first one built.
+            del fields["conversion_time"], fields["first_call_time"], fields["conversion_peak_memory"]
+        self.update(**{**fields, "evidence": tuple(facts.evidence)}, recipe=recipes.recipe(self.conversion, job))
+
+    def _record_timing(self, timing: Timing) -> None:
+        rounds = timing.rounds
+        paired = not self.conversion.is_eager and rounds[0].reference_seconds
+        self.update(
+            rounds=rounds,
+            throughput=statistics.throughput(rounds),
+            throughput_interval=statistics.throughput_interval(rounds),
+            speedup=statistics.speedup(rounds) if paired else 1.0,
+            speedup_interval=statistics.speedup_interval(rounds) if paired else None,
+            latency=statistics.latency(timing.latencies),
+            timer=timing.timer,
+            total_samples=round(sum(r.samples for r in rounds)),
+            total_inference_time=sum(r.seconds for r in rounds),
+            machine_speed=timing.machine_speed,
+            warnings=timing.warnings,
+        )
+
+    def _measure_memory(self, candidate: Worker, reference: Worker | None) -> None:
+        self.watch.phase = "measuring memory"
+        own: Memory = candidate.ask("memory")
+        candidate.pause()
+        eager: Memory = reference.ask("memory") if reference else own
+        self.update(
+            peak_memory=own.host,
+            peak_device_memory=own.device,
+            eager_peak_memory=eager.host,
+            eager_peak_device_memory=eager.device,
+        )
+
+    def _confirmed_miss(self, job: Job) -> LimitExceeded | None:
+        first = limits.missed(self.result, self.settings)
+        if first is None:
+            return None
+        self.measure(job)
+        second = limits.missed(self.result, self.settings)
+        if second is None:
+            self.note(f"passed on a second measurement; in the first, {first}")
+            return None
+        return type(second)(f"{second} (confirmed in a fresh worker)")
+
+    def _best_batch_size(self, job: Job) -> int:
+        def probe(size: int) -> Result:
+            budget = min(job.settings.max_time, _PROBE_SECONDS)
+            sized = with_settings(job, batch_size=size, max_time=budget, n_samples=None)
+            trial = Benchmark(self.workshop, self.conversion, sized.settings, self.result)
+            trial.watch = self.watch
+            with self.workshop.worker(sized, self.watch) as worker:
+                self.watch.phase = f"trying batch size {size}"
+                worker.ask("load")
+                worker.ask("convert")
+                trial._record_timing(time_in_turns(worker, None, self.workshop.quiet, self.watch))
+                trial._measure_memory(worker, None)
+            return trial.result
+
+        size, reason = batch_search.search(probe, job.settings)
+        self.note(f"chose batch size {size}: {reason}")
+        return size
+
+    def _record(self, error: AlmaError) -> None:
+        if isinstance(error, ConversionError) and self.result.device:
+            error.args = (f"{error}{availability.untested_versions(self.conversion, self.result.device)}",)
+        status = (
+            "skipped" if isinstance(error, Unavailable) else "failed" if isinstance(error, LimitExceeded) else "error"
+        )
+        self.update(status=status, reason=str(error), log=error.log or None, total_elapsed_time=self.watch.elapsed)
+        error.result = self.result
+
+
+def with_settings(job: Job, **changes: Any) -> Job:
+    return replace(job, settings=replace(job.settings, **changes))
+
+
+def unconverted(job: Job) -> Job:
+    """The job's eager counterpart. XLA's is torch on the CPU."""
+    return replace(job, unconverted=True, device="cpu" if job.device == "xla" else job.device, environment={})

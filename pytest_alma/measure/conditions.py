@@ -1,0 +1,95 @@
+"""What the machine did besides the benchmark."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from .. import clock, machine
+from .workers import Worker
+
+_OTHER_LOAD = 0.2
+_STOLEN = 0.05
+
+
+class _Reading(NamedTuple):
+    time: float
+    busy: float
+    stolen: float
+    ours: float
+    throttled: int
+
+
+class Conditions:
+    """Watches from its creation until `warnings` is called. `needed` counts the cores that timing uses."""
+
+    def __init__(self, workers: Sequence[Worker], needed: int) -> None:
+        self._workers = workers
+        self._needed = needed
+        self._start = self._read()
+
+    def warnings(self) -> list[str]:
+        spent = _Reading(*(end - start for start, end in zip(self._start, self._read(), strict=True)))  # type: ignore[arg-type]
+        cores = len(machine.allowed_cores())
+        found = []
+        others = (spent.busy - spent.ours - 0.03) / spent.time  # the counters tick every 10 ms
+        if others > max(0, cores - self._needed) + _OTHER_LOAD:
+            found.append(f"other processes used {others:.1f} of the {cores} CPUs")
+        if (stolen := (spent.stolen - 0.01) / spent.time / cores) > _STOLEN:
+            found.append(f"the hypervisor took {stolen:.0%} of the CPU time")
+        if spent.throttled:
+            found.append("the CPU was throttled, by the container's quota or by heat")
+        return found
+
+    def _read(self) -> _Reading:
+        times = _core_times()
+        return _Reading(
+            clock.now(),
+            sum(_busy(core) for core in times.values()),
+            sum(getattr(core, "steal", 0.0) for core in times.values()),
+            clock.cpu_time() + sum(worker.cpu_seconds() for worker in self._workers),
+            _throttle_count(),
+        )
+
+
+def idlest_cores(count: int) -> list[int]:
+    """Cores to pin to, on different physical cores where possible. Empty if there are too few."""
+    cores = machine.allowed_cores()
+    if count >= len(cores):
+        return cores if count == len(cores) else []
+    before = _core_times()
+    time.sleep(0.03)
+    load = {core: _busy(times) - _busy(before[core]) for core, times in _core_times().items()}
+    return sorted(cores, key=lambda core: (_is_second_thread(core), round(load.get(core, 0), 2), -core))[:count]
+
+
+def _core_times() -> dict[int, tuple[float, ...]]:
+    times = psutil.cpu_times(percpu=True)
+    return {core: times[core] for core in machine.allowed_cores() if core < len(times)}
+
+
+def _busy(times: tuple[float, ...]) -> float:
+    return sum(getattr(times, name, 0.0) for name in ("user", "nice", "system"))
+
+
+def _is_second_thread(core: int) -> bool:
+    with suppress(OSError, ValueError):
+        siblings = Path(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list").read_text()
+        return int(siblings.replace("-", ",").split(",")[0]) != core
+    return False
+
+
+def _throttle_count() -> int:
+    count = 0
+    for group in machine.control_groups():
+        with suppress(OSError, IndexError):
+            count += int((group / "cpu.stat").read_text().partition("nr_throttled")[2].split()[0])
+    for core in machine.allowed_cores():
+        with suppress(OSError):
+            count += int(Path(f"/sys/devices/system/cpu/cpu{core}/thermal_throttle/core_throttle_count").read_text())
+    return count

@@ -1,0 +1,133 @@
+"""Time two workers in turns, so that whatever the machine does, it does to both."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+from typing import Any
+
+from .. import clock, statistics
+from ..observations import Turn, WarmUp
+from ..results import Round
+from ..settings import Settings
+from .conditions import Conditions, idlest_cores
+from .quiet import QuietLock
+from .watch import Watch
+from .workers import Worker
+
+TURN_SECONDS = 0.01
+# Long enough that the last calls of a turn, when some callers have run out of work, hardly count.
+LOADED_TURN_SECONDS = 0.2
+LEAST_ROUNDS = 8
+LEAST_SECONDS = 0.3
+STABLE = 0.015
+NOISY = 0.05
+DRIFT = 0.1
+
+Enough = Callable[[Sequence[Round]], bool]
+
+
+@dataclass(frozen=True)
+class Timing:
+    rounds: tuple[Round, ...]
+    latencies: list[float]
+    timer: str
+    machine_speed: float
+    warnings: tuple[str, ...]
+
+
+def time_in_turns(
+    candidate: Worker, reference: Worker | None, quiet: QuietLock, watch: Watch, enough: Enough | None = None
+) -> Timing:
+    """Warm both up and time them, by the candidate's settings, until `enough(rounds)` or the budget ends."""
+    job, settings = candidate.job, candidate.job.settings
+    workers = [candidate, reference] if reference else [candidate]
+    needed = (settings.threads or 1) * settings.callers if job.device in ("cpu", "xla") else 1
+    for worker in workers:
+        worker.pause()
+    with quiet.alone(job.device, watch) as alone:
+        watch.phase = "warming up"
+        pins = job.device == "cpu" and settings.isolate and settings.callers == 1
+        cores = idlest_cores(needed) if pins else []
+        warm_ups: list[WarmUp] = [_then_pause(worker, "warm_up", cores) for worker in workers]
+        watch.phase = "timing"
+        conditions = Conditions(workers, needed)
+        seconds = TURN_SECONDS if settings.callers == 1 else LOADED_TURN_SECONDS
+        rounds, latencies = take_rounds(
+            [lambda worker=worker: _then_pause(worker, "turn", seconds) for worker in workers],  # type: ignore[misc]
+            settings,
+            enough or is_stable,
+        )
+        warnings = [f"the GPU was throttled ({reason})" for reason in candidate.ask("throttle_reasons")]
+        warnings += conditions.warnings()
+        machine_speed = _then_pause(candidate, "machine_speed")
+    if not alone:
+        warnings.append("other tests were running")
+    if not warm_ups[0].settled:
+        warnings.append("unstable: still getting faster when the warm-up ended")
+    return Timing(tuple(rounds), latencies, warm_ups[0].timer, machine_speed, (*unsteadiness(rounds), *warnings))
+
+
+def take_rounds(
+    sides: Sequence[Callable[[], Turn]], settings: Settings, enough: Enough
+) -> tuple[list[Round], list[float]]:
+    """Rounds in the order AB, BA, so that neither side always follows the other."""
+    start = clock.now()
+    rounds: list[Round] = []
+    latencies: list[list[float]] = []
+    while True:
+        # Judging takes longer as rounds add up, so it is done ever less often.
+        for _ in range(1 + len(rounds) // 32):
+            for order in (sides, sides[::-1]):
+                turns = {side: side() for side in order}
+                rounds.append(_round(*(turns[side] for side in sides)))
+                latencies.append(turns[sides[0]].latencies)
+        first = _late_warm_up(rounds) if settings.warmup == "auto" else 0
+        kept = rounds[first:]
+        if sum(r.samples for r in kept) >= (settings.n_samples or 0) and (
+            clock.now() - start >= settings.max_time or enough(kept)
+        ):
+            return kept, [latency for turn in latencies[first:] for latency in turn]
+
+
+def is_stable(rounds: Sequence[Round]) -> bool:
+    if len(rounds) < LEAST_ROUNDS or sum(r.seconds for r in rounds) < LEAST_SECONDS:
+        return False
+    intervals = [statistics.throughput_interval(rounds)]
+    if rounds[0].reference_seconds:
+        intervals.append(statistics.speedup_interval(rounds))
+    return all(statistics.half_width(interval) <= STABLE for interval in intervals)
+
+
+def unsteadiness(rounds: Sequence[Round]) -> list[str]:
+    half = len(rounds) // 2
+    drift = statistics.throughput(rounds[half:]) / statistics.throughput(rounds[:half]) - 1
+    spread = statistics.half_width(statistics.throughput_interval(rounds))
+    if len(rounds) < 4:
+        return [f"noisy: only {len(rounds)} rounds fit into max_time"]
+    if abs(drift) > DRIFT:
+        return [f"unstable: throughput moved by {drift:+.0%} during timing"]
+    return [f"noisy: throughput is known to within {spread:.0%}"] if spread > NOISY else []
+
+
+def _late_warm_up(rounds: Sequence[Round]) -> int:
+    """How many leading rounds, at most half, were far slower than the model later became."""
+    half = len(rounds) // 2
+    if len(rounds) < LEAST_ROUNDS:
+        return 0
+    pace = median(r.seconds / r.samples for r in rounds[half:])
+    return next((index for index, r in enumerate(rounds[:half]) if r.seconds / r.samples < 1.25 * pace), half)
+
+
+def _round(turn: Turn, reference: Turn | None = None) -> Round:
+    alone = Round(turn.samples, turn.seconds)
+    return (
+        replace(alone, reference_samples=reference.samples, reference_seconds=reference.seconds) if reference else alone
+    )
+
+
+def _then_pause(worker: Worker, name: str, *arguments: object) -> Any:
+    answer = worker.ask(name, *arguments)
+    worker.pause()
+    return answer

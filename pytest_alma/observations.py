@@ -1,0 +1,73 @@
+"""What a worker reports back. Plain data, so that it crosses between interpreters."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """`weights` is a fingerprint, which shows when a factory builds another model each time."""
+
+    batch_size: int | None
+    inputs: tuple[str, ...]
+    data_dtype: str | None
+    weights: str | None
+    gpu: str | None
+    notes: tuple[str, ...]
+
+
+@dataclass
+class Facts:
+    """What the steps found out. Each field but `device_allocator` goes into the Result.
+
+    `device_allocator` is set by a runtime that takes GPU memory behind torch's back.
+    """
+
+    precision: str | None = None
+    conversion_time: float | None = None
+    first_call_time: float | None = None
+    conversion_peak_memory: int | None = None
+    model_size: int | None = None
+    graph_breaks: int | None = None
+    recompiles: int | None = None
+    layers_converted: int | None = None
+    layers_unconverted: int | None = None
+    fell_back: bool = False
+    device_allocator: bool = False
+    evidence: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Check:
+    """The worst output's error. `mismatch` describes the failure, if there is one."""
+
+    error: float | None
+    mismatch: str | None = None
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class WarmUp:
+    timer: str
+    settled: bool
+
+
+@dataclass(frozen=True)
+class Turn:
+    samples: int
+    seconds: float
+    latencies: list[float]
+
+
+@dataclass(frozen=True)
+class Memory:
+    host: int | None
+    device: int | None
+
+
+@dataclass(frozen=True)
+class OperatorCost:
+    seconds: float
+    calls: float

@@ -1,0 +1,69 @@
+"""Models and batches as files. Importable code goes by reference; local classes and lambdas go by value."""
+
+from __future__ import annotations
+
+import copyreg
+import io
+import types
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from .errors import UsageError, one_line
+
+# What could not be pickled and is copied within this process instead, by the file that stands for it.
+kept_in_process: dict[Path, Any] = {}
+
+
+def save(value: Any, path: Path) -> set[str]:
+    """Write the value, and return the names of the modules that it refers to."""
+    modules: set[str] = set()
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, item: Any) -> Any:
+            if isinstance(item, type | types.FunctionType) and isinstance(item.__module__, str):
+                modules.add(item.__module__)
+            return _special_reduction(item) or super().reducer_override(item)
+
+    # torch.save streams each storage once, so tied weights stay tied and nothing is held twice.
+    pickle_module = types.SimpleNamespace(__name__="cloudpickle", Pickler=Pickler)
+    with path.open("wb") as file:
+        torch.save(value, file, pickle_module=pickle_module, pickle_protocol=4)
+    return modules - {"__main__"}
+
+
+def load(path: Path, device: torch.device | None = None, *, everything: bool = False) -> Any:
+    """Read the value. Tensors that were on an accelerator, or all with `everything`, land on `device`."""
+    if path in kept_in_process:
+        return kept_in_process[path]()
+
+    def place(storage: torch.UntypedStorage, location: str) -> Any:
+        stays = device is None or device.type == "cpu" or (location == "cpu" and not everything)
+        return storage if stays else storage.to(device=device)
+
+    try:
+        return torch.load(path, map_location=place, weights_only=False)
+    except Exception as error:
+        raise UsageError(
+            f"the {path.stem} could not be rebuilt in a worker: {one_line(error)}."
+            " Build the model there with lazyload(factory, ...), or set isolate=False."
+        ) from error
+
+
+def _special_reduction(item: Any) -> Any:
+    if isinstance(item, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        buffer = io.BytesIO()
+        torch.jit.save(item, buffer)
+        return _load_script, (buffer.getvalue(),)
+    # These refuse to be pickled only because their class is made at run time, which cloudpickle handles.
+    if isinstance(item, nn.Module) and parametrize.is_parametrized(item):
+        return copyreg.__newobj__, (type(item),), vars(item)  # type: ignore[attr-defined]
+    return None
+
+
+def _load_script(data: bytes) -> Any:
+    return torch.jit.load(io.BytesIO(data))

@@ -1,0 +1,89 @@
+"""The pytest plugin. Every pytest run imports this module, so all else loads only when a benchmark shows up."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from . import options
+
+if TYPE_CHECKING:
+    from .fixture import Alma
+
+MARKER = "conversions"
+# The name under which a result travels on a test report.
+RESULT_ATTRIBUTE = "alma_result"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.add(parser)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(parser: pytest.Parser, args: list[str]) -> Generator[None]:
+    yield
+    options.reject_misspelt_flags(parser, args)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        f"{MARKER}(*selectors, **settings): benchmark once per conversion, with the alma fixture.",
+    )
+    options.load(config)
+    config.pluginmanager.register(_Listener(config))
+    if options.is_reporting(config):
+        from .recorder import recorder
+
+        recorder(config)
+    if options.is_gating(config):
+        from . import gating
+
+        gating.configure(config)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "alma" in metafunc.fixturenames or metafunc.definition.get_closest_marker(MARKER):
+        from . import collection
+
+        collection.parametrize(metafunc)
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if options.is_selecting(config) or any("alma" in getattr(item, "fixturenames", ()) for item in items):
+        from . import collection
+
+        collection.select_items(config, items)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_finish(session: pytest.Session) -> None:
+    if any("alma" in getattr(item, "fixturenames", ()) for item in session.items):
+        from .running import runner
+
+        runner(session.config)
+
+
+@pytest.fixture
+def alma(request: pytest.FixtureRequest) -> Alma:
+    """Convert, check and time a model: `alma(model, *args, **kwargs)` or `alma.run(model, batches)`."""
+    from .running import runner
+
+    return runner(request.config).fixture(request)
+
+
+class _Listener:
+    """An xdist controller collects nothing, and first learns of benchmarks from their reports."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if hasattr(report, RESULT_ATTRIBUTE) and not hasattr(self._config, "workerinput"):
+            from .recorder import recorder
+
+            recorder(self._config).record(report)

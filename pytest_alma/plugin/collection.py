@@ -1,0 +1,115 @@
+"""One test item per conversion. Collection depends on no hardware or package, so xdist workers agree."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
+
+import pytest
+
+from ..conversions import selectors
+from ..conversions.chain import Conversion
+from ..errors import UsageError
+from . import MARKER, markers
+from .options import as_usage_error
+
+_SWEEP_LABELS = {"batch_size": "bs", "callers": "callers"}
+
+
+@dataclass(frozen=True)
+class Case:
+    """The parameter of the `alma` fixture. `swept` holds this item's values from the marker's lists."""
+
+    conversion: Conversion
+    swept: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    @property
+    def id(self) -> str:
+        return "-".join(
+            [*(f"{_SWEEP_LABELS[name]}{value}" for name, value in self.swept.items()), self.conversion.name]
+        )
+
+
+def case_of(item: pytest.Item) -> Case | None:
+    case = getattr(getattr(item, "callspec", None), "params", {}).get("alma")
+    return case if isinstance(case, Case) else None
+
+
+def stable_id(item: pytest.Item) -> str:
+    """The node id, without the `@group` that xdist's loadgroup mode appends."""
+    return re.sub(r"\]@[^\]]*$", "]", item.nodeid)
+
+
+def test_id(item: pytest.Item, case: Case) -> str:
+    """The id that all conversions and sweep values of one test share."""
+    nodeid = stable_id(item)
+    if nodeid.endswith(f"[{case.id}]"):
+        return nodeid.removesuffix(f"[{case.id}]")
+    before, found, after = nodeid.rpartition(f"-{case.id}")
+    return before + after if found else nodeid
+
+
+def parametrize(metafunc: pytest.Metafunc) -> None:
+    test = metafunc.definition
+    try:
+        if "alma" in metafunc.fixturenames:
+            cases = _cases(test)
+            metafunc.parametrize("alma", cases, indirect=True)
+        else:
+            _require_fixture(test)
+    except UsageError as error:
+        raise pytest.Collector.CollectError(f"{test.nodeid}: {error}") from None
+
+
+def select_items(config: pytest.Config, items: list[pytest.Item]) -> None:
+    option = config.option
+    wanted = None if option.alma_select is None else _split(option.alma_select)
+    with as_usage_error("--alma-select: "):
+        if wanted == []:
+            raise UsageError("name at least one conversion.")
+        for selector in wanted or ():
+            if not any(case and selectors.matches(selector, case.conversion.name) for case in map(case_of, items)):
+                selectors.select(selector)  # raises if it is misspelt
+
+    def keep(item: pytest.Item) -> bool:
+        case = case_of(item)
+        if case is None:
+            return not option.alma_only
+        return not option.alma_skip and any(selectors.matches(s, case.conversion.name) for s in wanted or ["*"])
+
+    if dropped := [item for item in items if not keep(item)]:
+        items[:] = filter(keep, items)
+        config.hook.pytest_deselected(items=dropped)
+
+
+def _cases(test: pytest.Item) -> list[Any]:
+    cases = []
+    for conversion, marks in markers.chosen(test) or markers.choices(_ini_conversions(test.config)):
+        nearest: dict[str, Any] = {}
+        for layer in reversed(markers.layers(test, conversion, marks)):
+            nearest.update(layer)
+        lists = {name: nearest[name] for name in _SWEEP_LABELS if isinstance(nearest.get(name), list)}
+        if len(lists.get("batch_size", ())) > 1 and nearest.get("samples_per_call"):
+            raise UsageError("samples_per_call is one number, so it cannot follow a list of batch sizes.")
+        for values in product(*lists.values()):
+            case = Case(conversion, dict(zip(lists, values, strict=True)))
+            cases.append(pytest.param(case, id=case.id, marks=marks))
+    return cases
+
+
+def _ini_conversions(config: pytest.Config) -> list[Any]:
+    value = config.getini("alma_conversions")
+    return (_split(" ".join(value) if isinstance(value, list) else value)) or ["EAGER"]
+
+
+def _split(text: str) -> list[str]:
+    return re.sub(r"\s*\+\s*", "+", text).replace(",", " ").split()
+
+
+def _require_fixture(test: pytest.Item) -> None:
+    """A mark on a class or module is for those of its tests that take the fixture, if any does."""
+    owner, _ = next(test.iter_markers_with_node(MARKER))
+    if owner is test:
+        raise UsageError(f"it has the {MARKER} marker but not the fixture. Add the argument `alma`, and call it.")

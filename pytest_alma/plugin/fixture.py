@@ -1,0 +1,43 @@
+"""The object that a test gets as `alma`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from ..results import Result
+
+if TYPE_CHECKING:
+    from .item import BenchmarkItem
+
+
+class Alma:
+    """Converts, checks and times a model. An item makes one call of it, or of `run`."""
+
+    def __init__(self, item: BenchmarkItem) -> None:
+        self._item = item
+
+    @property
+    def conversion(self) -> str:
+        """The name of this item's conversion."""
+        return self._item.case.conversion.name
+
+    @property
+    def device(self) -> str:
+        """The device that this item runs on."""
+        return self._item.device
+
+    def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Result:
+        """Benchmark `model(*args, **kwargs)`."""
+        __tracebackhide__ = True
+        from ..calls import Call
+
+        return self._item.run(model, [Call(args, kwargs)], {})
+
+    def run(self, model: Any, batches: Iterable[Any], **settings: Any) -> Result:
+        """Benchmark the model on a DataLoader or another iterable of batches."""
+        __tracebackhide__ = True
+        return self._item.run(model, batches, settings)
+
+    def __repr__(self) -> str:
+        return f"<alma {self.conversion} on {self.device}>"

@@ -1,0 +1,111 @@
+"""One benchmark item while it runs."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import pytest
+
+from .. import machine, settings
+from ..conversions import availability
+from ..errors import AlmaError, ConversionError, OutputMismatch, Unavailable, UsageError
+from ..results import Result
+from . import collection, markers, options
+from .collection import Case
+from .progress import progress_line
+
+if TYPE_CHECKING:
+    from .running import Runner
+
+
+class CheckedOnly(BaseException):
+    """Ends a test, as passed, once its outputs are checked: its assertions on figures have none to read."""
+
+
+class BenchmarkItem:
+    def __init__(self, runner: Runner, node: pytest.Item, case: Case) -> None:
+        self.node = node
+        self.case = case
+        self.called = False
+        self.device = "cpu"
+        self.trace: str | None = None
+        self.result = Result(
+            collection.stable_id(node),
+            case.conversion.name,
+            "success",
+            test=collection.test_id(node, case),
+            batch_size=size if isinstance(size := case.swept.get("batch_size"), int) else None,
+            callers=case.swept.get("callers"),
+            machine=machine.describe(),
+            source=runner.source,
+        )
+        self._runner = runner
+
+    def settings(self, from_call: dict[str, Any] | None = None) -> settings.Settings:
+        conversion = self.case.conversion
+        marks = markers.layers(self.node, conversion, getattr(self.node, "callspec").marks)  # noqa: B009
+        layers = [settings.checked(from_call or {}), self.case.swept, *marks]
+        resolved = settings.resolve(conversion.name, layers, *self.node.config.stash[options.LAYERS])
+        return self._runner.with_own_gpu(resolved, conversion)
+
+    def place(self) -> None:
+        """Choose the device, or raise Unavailable."""
+        resolved = self.settings()
+        self.device = availability.place(self.case.conversion, resolved.device, resolved.allow_device_override).device
+
+    def run(self, model: Any, batches: Any, from_call: dict[str, Any]) -> Result:
+        __tracebackhide__ = True
+        fail_on_error = True
+        try:
+            resolved = self._settings_of_call(from_call)
+            fail_on_error = resolved.fail_on_error
+            self._benchmark(model, batches, resolved)
+        except AlmaError as error:
+            failure = error
+        else:
+            if self.node.config.option.alma_check_only:
+                raise CheckedOnly
+            return self.result
+        self._end_with(failure, fail_on_error)
+
+    def fails_for_lack(self, error: Unavailable) -> bool:
+        return error.fixable and bool(self.node.config.option.alma_strict)
+
+    def _settings_of_call(self, from_call: dict[str, Any]) -> settings.Settings:
+        if self.called:
+            raise UsageError("alma was already called in this test. Give each model a test of its own, or parametrize.")
+        self.called = True
+        if clash := sorted(from_call.keys() & self.case.swept.keys()):
+            raise UsageError(f"the marker sweeps {clash[0]}, so the call cannot set it too.")
+        return self.settings(from_call)
+
+    def _benchmark(self, model: Any, batches: Any, resolved: settings.Settings) -> None:
+        from ..measure.benchmark import Benchmark
+
+        runner, option = self._runner, self.node.config.option
+        if option.alma_check_only:
+            resolved = replace(resolved, check=True)
+        with progress_line(self.node.config, self.case.id) as progress:
+            benchmark = Benchmark(runner.workshop, self.case.conversion, resolved, self.result, progress)
+            benchmark.wants_trace = bool(option.alma_profile)
+            try:
+                runner.carry_out(benchmark, model, batches)
+            finally:
+                self.result, self.trace = benchmark.result, benchmark.trace
+                self.device = self.result.device or self.device
+
+    def _end_with(self, error: AlmaError, fail_on_error: bool) -> NoReturn:
+        __tracebackhide__ = True
+        if error.result is None:
+            self.result = replace(self.result, status="error", reason=str(error))
+        if isinstance(error, Unavailable):
+            if self.fails_for_lack(error):
+                self.result = replace(self.result, status="error")
+                pytest.fail(f"--alma-strict: {error}", pytrace=False)
+            pytest.skip(str(error))
+        if not fail_on_error and isinstance(error, ConversionError | OutputMismatch):
+            pytest.xfail(str(error))
+        # In the user's own process, the cause is what they came to debug.
+        cause = None if error.log else error.__cause__
+        raise error.with_traceback(None) from cause

@@ -1,0 +1,136 @@
+"""Flags and ini keys."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import pytest
+
+from ..errors import UsageError, suggestion
+from ..settings import DEFINITIONS, checked, from_text
+
+_PLAIN = {name: definition for name, definition in DEFINITIONS.items() if definition.kind.ini_type}
+
+# Each flag with the name of its value, or None for a switch, and its help.
+_FLAGS: dict[str, tuple[str | None, str]] = {
+    "report": (None, "print the ranked table of conversions"),
+    "select": ("SELECTOR,...", "deselect the other conversions"),
+    "skip": (None, "leave the benchmarks out"),
+    "only": (None, "run nothing but the benchmarks"),
+    "check-only": (None, "convert and check outputs, without timing"),
+    "against": ("REF", "time each benchmark in turns with the same benchmark at a git ref"),
+    "against-python": ("PATH", "the interpreter for the ref's side"),
+    "baseline": ("PATH", "compare with stored results"),
+    "update-baseline": (None, "merge this run into the baseline"),
+    "strict": (None, "fail on a missing package or device, and on anything that the gate could not compare"),
+    "profile": ("DIR", "write one Chrome trace per item"),
+}
+
+
+class Layers(NamedTuple):
+    command_line: dict[str, Any]
+    ini: dict[str, Any]
+
+
+LAYERS = pytest.StashKey[Layers]()
+
+
+def add(parser: pytest.Parser) -> None:
+    group = parser.getgroup("alma", "benchmarks of PyTorch model conversions")
+    for name, (value, text) in _FLAGS.items():
+        how: dict[str, Any] = {"metavar": value} if value else {"action": "store_true"}
+        group.addoption(f"--alma-{name}", help=text, **how)
+    group.addoption(
+        "--alma-output",
+        action="append",
+        default=[],
+        metavar="[FORMAT:]PATH",
+        help="write the results; the suffix gives the format unless one is named; repeatable",
+    )
+    parser.addini("alma_conversions", "conversions for tests without a marker (default: EAGER)", default="EAGER")
+    for name, definition in _PLAIN.items():
+        group.addoption(_flag(name), metavar="VALUE", help=definition.help)
+        parser.addini(f"alma_{name}", definition.help, type=definition.kind.ini_type, default=None)
+
+
+def reject_misspelt_flags(parser: pytest.Parser, args: list[str]) -> None:
+    if not any(str(argument).startswith("--alma") for argument in args):
+        return
+    known = [name for option in parser.getgroup("alma").options for name in option.names()]
+    for argument in parser.parse_known_and_unknown_args(args)[1]:
+        flag = argument.partition("=")[0]
+        if flag.startswith("--alma") and flag not in known:
+            raise pytest.UsageError(f"unknown option {flag}.{suggestion(flag, known)}")
+
+
+def load(config: pytest.Config) -> None:
+    """Check what the user configured, before anything runs."""
+    _reject_misspelt_ini_keys(config)
+    command_line, ini = {}, {}
+    for name in _PLAIN:
+        if (text := config.getoption(f"alma_{name}")) is not None:
+            with as_usage_error(f"{_flag(name)}: "):
+                command_line[name] = from_text(name, text)
+        with as_usage_error(f"ini key alma_{name}: "):
+            ini.update(_ini_setting(config, name))
+    config.stash[LAYERS] = Layers(command_line, ini)
+    if config.option.alma_skip and config.option.alma_only:
+        raise pytest.UsageError("--alma-skip and --alma-only together leave nothing to run. Drop one.")
+
+
+def is_reporting(config: pytest.Config) -> bool:
+    """Whether this process has to write or print results."""
+    option = config.option
+    return bool(option.alma_report or option.alma_output or option.alma_profile) and not hasattr(config, "workerinput")
+
+
+def is_gating(config: pytest.Config) -> bool:
+    option = config.option
+    given = (option.alma_against, option.alma_against_python, option.alma_baseline)
+    return option.alma_update_baseline or any(value is not None for value in given)
+
+
+def is_selecting(config: pytest.Config) -> bool:
+    return bool(config.option.alma_only or config.option.alma_select is not None)
+
+
+@contextmanager
+def as_usage_error(prefix: str = "") -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise pytest.UsageError(f"{prefix}{error}") from None
+
+
+def _flag(setting: str) -> str:
+    return f"--alma-{setting.replace('_', '-')}"
+
+
+def _ini_setting(config: pytest.Config, name: str) -> dict[str, Any]:
+    try:
+        value = config.getini(f"alma_{name}")
+    except (TypeError, ValueError, pytest.UsageError):
+        # pytest insists on one type for each key, but a setting such as warmup takes words and numbers.
+        value = _ini_values(config)[f"alma_{name}"]
+        value = getattr(value, "value", value)
+    if value is None:
+        return {}
+    return {name: from_text(name, value)} if isinstance(value, str) else checked({name: value})
+
+
+def _reject_misspelt_ini_keys(config: pytest.Config) -> None:
+    for key in _ini_values(config):
+        if key.startswith("alma_"):
+            try:
+                config.getini(key)
+            except (TypeError, ValueError, pytest.UsageError):
+                known = ["alma_conversions", *(f"alma_{name}" for name in _PLAIN)]
+                if key not in known:
+                    raise pytest.UsageError(f"unknown ini key {key}.{suggestion(key, known)}") from None
+
+
+def _ini_values(config: Any) -> Any:
+    # pytest has no public way to list the keys that are set; version 9 renamed the attribute.
+    return config._inicfg if hasattr(config, "_inicfg") else config.inicfg

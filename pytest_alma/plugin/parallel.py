@@ -1,0 +1,43 @@
+"""This process's place in an xdist run: its quiet lock and its GPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import pytest
+
+from .. import machine
+from ..measure.quiet import QuietLock, SharedQuietLock
+
+# A process that feeds a GPU needs about this many cores to be undisturbed by the others.
+_CORES_PER_GPU = 4
+
+
+@dataclass(frozen=True)
+class Seat:
+    run: str
+    number: int
+    count: int
+
+    def lock(self) -> QuietLock:
+        return SharedQuietLock(machine.cache_folder() / "quiet.lock", self.run, self.number)
+
+    def gpu(self) -> str | None:
+        """This worker's own GPU, on a machine that has several."""
+        gpus = machine.device_count("cuda")
+        return f"cuda:{self.number % gpus}" if gpus > 1 else None
+
+    def gpus_time_in_parallel(self) -> list[str]:
+        """The GPUs that can each be timed while the others work; empty if timing needs the whole host."""
+        gpus = machine.device_count("cuda")
+        spare = gpus > 1 and machine.allowed_cpus() >= _CORES_PER_GPU * self.count
+        return [f"cuda:{index}" for index in range(gpus)] if spare else []
+
+
+def seat(config: pytest.Config) -> Seat | None:
+    given = getattr(config, "workerinput", None)
+    if given is None:
+        return None
+    digits = "".join(filter(str.isdigit, given["workerid"]))
+    number = int(digits) if digits else sum(given["workerid"].encode())
+    return Seat(given["testrunuid"], number, given["workercount"])

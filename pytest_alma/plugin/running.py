@@ -1,0 +1,164 @@
+"""The hooks around each test, in a process that has collected benchmarks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from .. import results_file, source
+from ..conversions.chain import Conversion
+from ..errors import AlmaError, Unavailable, UsageError, one_line
+from ..measure import limits
+from ..measure.quiet import HOST, SharedQuietLock
+from ..measure.workshop import Workshop
+from ..results import Result, Source
+from ..settings import Settings
+from . import RESULT_ATTRIBUTE, collection, parallel
+from .fixture import Alma
+from .item import BenchmarkItem, CheckedOnly
+
+if TYPE_CHECKING:
+    from ..measure.benchmark import Benchmark, Judge
+
+TRACE_ATTRIBUTE = "alma_trace"
+
+_RUNNER = pytest.StashKey["Runner"]()
+_ITEM = pytest.StashKey[BenchmarkItem]()
+_LOG_LINES = 40
+
+
+def runner(config: pytest.Config) -> Runner:
+    if _RUNNER not in config.stash:
+        config.stash[_RUNNER] = Runner(config)
+        config.pluginmanager.register(config.stash[_RUNNER])
+    return config.stash[_RUNNER]
+
+
+class Runner:
+    """`judge` is the merge gate, if one was asked for. `carry_out` does the work of one `alma` call."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._seat = parallel.seat(config)
+        self.workshop = Workshop(self._seat.lock() if self._seat else None)
+        self.judge: Judge | None = None
+        self.carry_out: Callable[[Benchmark, Any, Any], object] = self._measure
+        config.add_cleanup(self._close)
+
+    @cached_property
+    def source(self) -> Source:
+        return source.describe(self._config.rootpath)
+
+    def fixture(self, request: pytest.FixtureRequest) -> Alma:
+        if _ITEM not in request.node.stash:
+            pytest.fail(
+                "alma must be an argument of a pytest test function or of one of its fixtures,"
+                " so that the test can be run once per conversion.",
+                pytrace=False,
+            )
+        return Alma(request.node.stash[_ITEM])
+
+    def with_own_gpu(self, settings: Settings, conversion: Conversion) -> Settings:
+        wants_any_gpu = settings.device in (None, "cuda") and "cuda" in conversion.devices
+        gpu = self._seat.gpu() if self._seat and wants_any_gpu else None
+        return replace(settings, device=gpu) if gpu else settings
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        with self.workshop.quiet.using(self._resources(item)):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        if case := collection.case_of(item):
+            self._prepare(item, BenchmarkItem(self, item, case))
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        try:
+            yield
+        except CheckedOnly:
+            return
+        benchmark = item.stash.get(_ITEM, None)
+        if benchmark and not benchmark.called and limits.any_set(benchmark.settings()):
+            pytest.fail("this test has limits but never called alma, so nothing was measured.", pytrace=False)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        benchmark = item.stash.get(_ITEM, None)
+        if benchmark and (call.when == "call" or (call.when == "setup" and not report.passed)):
+            error = call.excinfo.value if call.excinfo else None
+            _attach(report, _final_result(benchmark, report, error), benchmark.trace)
+            if isinstance(error, AlmaError) and report.failed:
+                self._shorten(report, item, call, error)
+        return report
+
+    def _measure(self, benchmark: Benchmark, model: Any, batches: Any) -> None:
+        benchmark.run(model, batches, check_only=self._config.option.alma_check_only, judge=self.judge)
+
+    def _prepare(self, item: pytest.Item, benchmark: BenchmarkItem) -> None:
+        """Decide on a skip now. From the fixture, it would come after the session's models were built."""
+        item.stash[_ITEM] = benchmark
+        try:
+            benchmark.place()
+        except Unavailable as error:
+            if benchmark.fails_for_lack(error) and not item.get_closest_marker("skip"):
+                raise pytest.fail.Exception(f"--alma-strict: {error}", pytrace=False) from None
+            item.add_marker(pytest.mark.skip(reason=str(error)))
+        except UsageError as error:
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
+        else:
+            self.workshop.keeper()  # it imports torch while the fixtures are built
+
+    def _resources(self, item: pytest.Item) -> list[str]:
+        gpus = self._seat.gpus_time_in_parallel() if self._seat else []
+        own = self._seat.gpu() if self._seat and gpus and collection.case_of(item) else None
+        return [HOST, own] if own else [HOST, *gpus]
+
+    def _shorten(
+        self, report: pytest.TestReport, item: pytest.Item, call: pytest.CallInfo[None], error: AlmaError
+    ) -> None:
+        """Show the user's own lines, the message, and the end of what the worker printed."""
+        assert call.excinfo is not None
+        if self._config.option.tbstyle in ("auto", "long") and not self._config.option.fulltrace:
+            report.longrepr = item._repr_failure_py(call.excinfo, style="short")
+        if lines := error.log.rstrip().splitlines():
+            hidden = len(lines) - _LOG_LINES if self._config.get_verbosity() < 1 else 0
+            head = [f"[{hidden} earlier lines: -v shows them]"] if hidden > 0 else []
+            text = "\n".join(head + lines[max(0, hidden) :])
+            if hasattr(report.longrepr, "addsection"):
+                report.longrepr.addsection("worker output", text)  # type: ignore[union-attr]
+
+    def _close(self) -> None:
+        self.workshop.close()
+        if isinstance(self.workshop.quiet, SharedQuietLock):
+            self.workshop.quiet.close()
+
+
+def _final_result(benchmark: BenchmarkItem, report: pytest.TestReport, error: BaseException | None) -> Result:
+    """The result, corrected for what the test itself did around the call."""
+    result = benchmark.result
+    if result.status != "success":
+        return result
+    if isinstance(error, pytest.skip.Exception):
+        return replace(result, status="skipped", reason=error.msg or "skipped")
+    if error is not None:
+        reason = getattr(error, "msg", None) if isinstance(error, pytest.fail.Exception) else None
+        return replace(result, status="failed" if result.throughput else "error", reason=reason or one_line(error))
+    return result if benchmark.called else replace(result, status="skipped", reason="the test never called alma")
+
+
+def _attach(report: pytest.TestReport, result: Result, trace: str | None) -> None:
+    # Plain strings are all that xdist can be trusted to carry.
+    setattr(report, RESULT_ATTRIBUTE, results_file.encode(result))
+    if trace:
+        setattr(report, TRACE_ATTRIBUTE, trace)

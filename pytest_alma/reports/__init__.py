@@ -1,0 +1,1 @@
+"""Reports. Each is a pure function of results, and none imports torch."""

@@ -1,0 +1,157 @@
+"""What was measured. Times are seconds, sizes are bytes, and what was not measured is None."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Status = Literal["success", "failed", "error", "skipped"]
+Verdict = Literal["unchanged", "faster", "slower", "inconclusive", "new", "incomparable"]
+
+DEFAULT_ERROR_BUDGET = 0.05
+
+
+@dataclass(frozen=True)
+class Interval:
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Seconds per call. `quantiles` holds the 0th, 5th, ... 100th percentile."""
+
+    mean: float
+    p50: float
+    p90: float
+    p99: float
+    quantiles: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Round:
+    """One timed turn, and the reference's turn next to it."""
+
+    samples: float
+    seconds: float
+    reference_samples: float | None = None
+    reference_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Machine:
+    """`cpus` counts those that the process may use. `gpu` is set when the model ran on one."""
+
+    host: str
+    system: str
+    architecture: str
+    cpu: str
+    cpus: int
+    gpu: str | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """The code that was measured, and when (ISO 8601, UTC). `dirty` means uncommitted changes."""
+
+    time: str
+    commit: str | None = None
+    branch: str | None = None
+    dirty: bool | None = None
+
+
+@dataclass(frozen=True)
+class OperatorChange:
+    """An operator's own time and its call count, per model call, before and after."""
+
+    name: str
+    seconds_before: float
+    seconds_after: float
+    calls_before: float
+    calls_after: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How a verdict came about.
+
+    `reference` names the git ref or the baseline file. `change` is in throughput, so -0.1 is a 10% drop.
+    `reason` explains an `inconclusive`, `new` or `incomparable` verdict. `pairs` holds the change seen in
+    each pair of processes. `operators` and `differences` say why a model got slower.
+    """
+
+    reference: str
+    max_regression: float
+    throughput: float | None = None
+    reference_throughput: float | None = None
+    change: float | None = None
+    interval: Interval | None = None
+    pairs: tuple[float, ...] = ()
+    reason: str | None = None
+    notes: tuple[str, ...] = ()
+    operators: tuple[OperatorChange, ...] = ()
+    differences: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """One conversion of one model on one machine. docs/results.md describes each field."""
+
+    nodeid: str
+    conversion: str
+    status: Status
+    test: str | None = None
+    reason: str | None = None
+    log: str | None = None
+
+    device: str | None = None
+    threads: int | None = None
+    callers: int | None = None
+    batch_size: int | None = None
+    inputs: tuple[str, ...] = ()
+    data_dtype: str | None = None
+
+    throughput: float | None = None
+    throughput_interval: Interval | None = None
+    speedup: float | None = None
+    speedup_interval: Interval | None = None
+    latency: Latency | None = None
+    timer: str | None = None
+    total_samples: int | None = None
+    total_inference_time: float | None = None
+    total_elapsed_time: float | None = None
+    conversion_time: float | None = None
+    first_call_time: float | None = None
+
+    peak_memory: int | None = None
+    peak_device_memory: int | None = None
+    eager_peak_memory: int | None = None
+    eager_peak_device_memory: int | None = None
+    conversion_peak_memory: int | None = None
+    model_size: int | None = None
+
+    output_error: float | None = None
+    error_budget: float | None = None
+    precision: str | None = None
+    graph_breaks: int | None = None
+    recompiles: int | None = None
+    layers_converted: int | None = None
+    layers_unconverted: int | None = None
+    fell_back: bool = False
+    evidence: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    recipe: str | None = None
+
+    verdict: Verdict | None = None
+    comparison: Comparison | None = None
+
+    machine: Machine | None = None
+    machine_speed: float | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    source: Source | None = None
+    rounds: tuple[Round, ...] | None = None
+
+    def __repr__(self) -> str:
+        figure = "" if self.throughput is None else f", {self.throughput:.4g} samples/s"
+        return f"<Result {self.conversion} on {self.device}: {self.status}{figure}>"

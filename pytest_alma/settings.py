@@ -1,0 +1,173 @@
+"""Each setting, defined once. The marker, flags, ini keys and BenchmarkConfig derive from this."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any, Literal, NamedTuple
+
+from .errors import UsageError, suggestion
+
+
+class Kind(NamedTuple):
+    """The values that a setting takes. `ini_type` is None for those that cannot be written as text."""
+
+    expected: str
+    accepts: Callable[[Any], bool]
+    ini_type: Literal["bool", "int", "float", "string"] | None
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and not math.isnan(value)
+
+
+def _is_count(value: Any, least: int = 1) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def _is_device(value: Any) -> bool:
+    return bool(re.fullmatch(r"cpu|mps|xla|(cuda|xpu)(:\d+)?", str(value)))
+
+
+SWITCH = Kind("true or false", lambda v: isinstance(v, bool), "bool")
+COUNT = Kind("a whole number of at least 1", _is_count, "int")
+POSITIVE = Kind("a number above 0", lambda v: _is_number(v) and 0 < v < math.inf, "float")
+NOT_NEGATIVE = Kind("a number of at least 0", lambda v: _is_number(v) and v >= 0, "float")
+FRACTION = Kind("a fraction from 0 to below 1 (0.05 is 5%)", lambda v: _is_number(v) and 0 <= v < 1, "float")
+DEVICE = Kind("cpu, cuda, cuda:N, mps, xpu or xla", _is_device, "string")
+TIMER = Kind("auto, cuda-events or wall", lambda v: v in ("auto", "cuda-events", "wall"), "string")
+WARMUP = Kind("auto or a number of calls", lambda v: v == "auto" or _is_count(v, least=0), "string")
+BATCH_SIZE = Kind("auto or a whole number of at least 1", lambda v: v == "auto" or _is_count(v), "string")
+FUNCTION = Kind("a function from a batch to the model's input", callable, None)
+
+
+class Definition(NamedTuple):
+    kind: Kind
+    help: str
+    command_line_first: bool = False
+    per_conversion: bool = False
+    sweeps: bool = False
+
+
+def _setting(default: Any, kind: Kind, help: str, **traits: bool) -> Any:
+    return field(default=default, metadata={"definition": Definition(kind, help, **traits)})
+
+
+def _execution(default: Any, kind: Kind, help: str) -> Any:
+    return _setting(default, kind, help, command_line_first=True)
+
+
+def _limit(default: Any, kind: Kind, help: str) -> Any:
+    return _setting(default, kind, help, per_conversion=True)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Settings:
+    """The settings of one item, with every layer and mapping resolved."""
+
+    device: str | None = _execution(None, DEVICE, "where the model runs (default: the best present)")
+    allow_device_override: bool = _setting(True, SWITCH, "move a conversion to a device that it supports")
+    batch_size: int | Literal["auto"] | None = _setting(
+        None, BATCH_SIZE, "cut or repeat the inputs to this size; auto finds the best", sweeps=True
+    )
+    samples_per_call: int | None = _setting(None, COUNT, "samples in one call (default: the batch size)")
+    n_samples: int | None = _setting(None, COUNT, "the least number of samples to time")
+    warmup: int | Literal["auto"] = _setting("auto", WARMUP, "untimed calls first (default: until stable)")
+    max_time: float = _execution(5.0, POSITIVE, "seconds of timing for one worker pair (default: 5)")
+    threads: int | None = _execution(None, COUNT, "threads for every runtime (default: the CPUs allowed)")
+    callers: int = _setting(1, COUNT, "threads that call the model at once", sweeps=True)
+    timer: str = _execution("auto", TIMER, "auto, cuda-events or wall")
+    tf32: bool = _setting(False, SWITCH, "let every runtime use TF32 on CUDA")
+    dynamic_shapes: bool = _setting(False, SWITCH, "one conversion serves all input shapes")
+    cold_cache: bool = _setting(False, SWITCH, "convert with empty compile caches")
+    inputs: Callable[[Any], Any] | None = _setting(None, FUNCTION, "turns a batch into the model's input")
+    check: bool = _setting(True, SWITCH, "compare outputs with the unconverted model's")
+    tolerance: float | None = _limit(None, NOT_NEGATIVE, "the output error allowed (default: by precision)")
+    min_throughput: float | None = _limit(None, NOT_NEGATIVE, "fail below this many samples per second")
+    min_speedup: float | None = _limit(None, NOT_NEGATIVE, "fail below this speed-up over eager")
+    max_latency: float | None = _limit(None, POSITIVE, "fail above this 99th percentile, in seconds per call")
+    max_memory: float | None = _limit(None, POSITIVE, "fail above this peak, in bytes on the model's device")
+    max_regression: float = _limit(0.05, FRACTION, "the drop allowed against a ref or baseline (default: 0.05)")
+    timeout: float = _execution(600.0, POSITIVE, "seconds for one item, conversion included (default: 600)")
+    isolate: bool = _execution(True, SWITCH, "run in a worker process; false is for debuggers")
+    fail_on_error: bool = _setting(True, SWITCH, "false makes a conversion error an xfail")
+
+
+DEFINITIONS: dict[str, Definition] = {entry.name: entry.metadata["definition"] for entry in fields(Settings)}
+
+
+def from_text(name: str, text: str) -> Any:
+    """The checked value of a setting as it is written in a flag or an ini file."""
+    word = text.strip().lower()
+    if DEFINITIONS[name].kind is SWITCH:
+        words = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+        return _checked_value(name, words.get(word, text))
+    for number_type in (int, float):
+        try:
+            number = number_type(word)
+        except ValueError:
+            continue
+        return _checked_value(name, number)
+    return _checked_value(name, word)
+
+
+def checked(given: Mapping[str, Any], *, sweeps: bool = False) -> dict[str, Any]:
+    """Validate one layer of settings. Lists of values pass only with `sweeps`."""
+    return {name: _checked_setting(name, value, sweeps) for name, value in given.items()}
+
+
+def resolve(
+    conversion: str,
+    nearest_first: Iterable[Mapping[str, Any]],
+    command_line: Mapping[str, Any],
+    ini: Mapping[str, Any],
+) -> Settings:
+    """Merge checked layers for one conversion. A mapping that does not match it leaves the next layer."""
+    from .conversions.selectors import look_up
+
+    overriding = {name: value for name, value in command_line.items() if DEFINITIONS[name].command_line_first}
+    values: dict[str, Any] = {}
+    for layer in (overriding, *nearest_first, command_line, ini):
+        for name, value in layer.items():
+            if not isinstance(value, Mapping):
+                values.setdefault(name, value)
+            elif (match := look_up(value, conversion)) is not None:
+                values.setdefault(name, match)
+    # None asks for the default, which lets a test lift a limit that an outer layer set.
+    return Settings(**{name: value for name, value in values.items() if value is not None})
+
+
+def _checked_setting(name: str, value: Any, sweeps: bool) -> Any:
+    if name not in DEFINITIONS:
+        hint = suggestion(name, DEFINITIONS) or f" The settings are: {', '.join(DEFINITIONS)}."
+        raise UsageError(f"unknown setting {name!r}.{hint}")
+    definition = DEFINITIONS[name]
+    if value is None:
+        return None
+    if definition.per_conversion and isinstance(value, Mapping):
+        from .conversions.selectors import select
+
+        for selector in value:
+            select(selector)
+        return {selector: _checked_value(name, number) for selector, number in value.items()}
+    if definition.sweeps and isinstance(value, list | tuple | range):
+        if not sweeps:
+            raise UsageError(f"a list of {name} values makes one item each, so it belongs in the marker.")
+        if not value:
+            raise UsageError(f"{name} is an empty list. Give at least one value.")
+        return list(dict.fromkeys(_checked_value(name, entry) for entry in value))
+    return _checked_value(name, value)
+
+
+def _checked_value(name: str, value: Any) -> Any:
+    kind = DEFINITIONS[name].kind
+    if not kind.accepts(value):
+        raise UsageError(f"{name} must be {kind.expected}, not {value!r}.")
+    if kind is DEVICE:
+        return str(value)
+    if _is_number(value):
+        return int(value) if isinstance(value, Integral) else float(value)
+    return value

@@ -1,0 +1,1 @@
+"""The child side: load a job, convert the model, check its outputs, time it."""

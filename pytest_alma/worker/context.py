@@ -1,0 +1,152 @@
+"""What a step knows about the job, and where it records what it did."""
+
+from __future__ import annotations
+
+import copy
+import shutil
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from .. import machine, trees
+from ..calls import Call
+from ..errors import ConversionError, Unavailable
+from ..job import Job
+from ..observations import Facts
+
+Entered = TypeVar("Entered")
+
+
+class Flat(nn.Module):
+    """A model that takes and gives flat tuples of tensors, which every exporter can handle."""
+
+    def __init__(self, model: Callable[..., Any], example: Call) -> None:
+        super().__init__()
+        self.model = model
+        self.training = False
+        skeleton = example.map_tensors(lambda _: torch.empty(0))
+        # In a closure, the placeholders stay hidden from exporters that scan a module's attributes.
+        self.nest = lambda tensors: trees.with_tensors((skeleton.args, skeleton.kwargs), tensors)
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        args, kwargs = self.nest(tensors)
+        return tuple(trees.tensors(self.model(*args, **kwargs)))
+
+
+class Context:
+    """Users' steps may rely on `device`, `threads`, `args`, `kwargs` and `note`.
+
+    `calls` holds the inputs that the converted model will get, on its device: calibrate on them with
+    `call.on(model)`. `synchronize` waits for a runtime that torch's own synchronisation does not cover.
+    """
+
+    def __init__(self, job: Job, calls: list[Call], facts: Facts, resources: ExitStack) -> None:
+        self.device = torch.device("cpu" if job.device == "xla" else job.device)
+        self.threads: int = job.settings.threads or 1
+        self.callers = job.settings.callers
+        self.tf32 = job.settings.tf32
+        self.dynamic_shapes = job.settings.dynamic_shapes
+        self.cold_cache = job.settings.cold_cache
+        self.calls = calls
+        self.facts = facts
+        self.synchronize: Callable[[], None] | None = None
+        self.verifications: list[Callable[[Callable[[], Any]], str | None]] = []
+        self.guards: list[Callable[[], AbstractContextManager[Any]]] = []
+        self._job = job
+        self._resources = resources
+        self._built = job.built_folder
+        self._output_skeleton: list[Any] | None = None
+
+    @property
+    def example(self) -> Call:
+        """A copy of the first call, to trace or export with."""
+        return self.calls[0].clone()
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return self.example.args
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return self.example.kwargs
+
+    @property
+    def dynamic_dimensions(self) -> list[list[int]]:
+        """For each input tensor, the dimensions that vary between the calls."""
+        return [
+            [axis for axis, sizes in enumerate(zip(*(t.shape for t in same), strict=True)) if len(set(sizes)) > 1]
+            for same in zip(*(call.tensors() for call in self.calls), strict=True)
+        ]
+
+    def note(self, text: str) -> None:
+        """Say something about this result in the reports."""
+        if text not in self.facts.notes:
+            self.facts.notes.append(text)
+
+    def map_inputs(self, function: Callable[[torch.Tensor], Any]) -> None:
+        """Change every input tensor once, outside the timed region."""
+        self.calls = [call.map_tensors(function) for call in self.calls]
+
+    def flatten(self, model: Any) -> nn.Module:
+        """The model with flat tensors in and out. From here on, `calls` hold only positional tensors."""
+        if self._output_skeleton is not None:
+            return model  # type: ignore[no-any-return]
+        outputs = self.calls[0].on(model)
+        if not trees.tensors(outputs):
+            raise ConversionError("the model returns no tensor, so there is no graph to capture")
+        self._output_skeleton = [trees.map_tensors(lambda _: torch.empty(0), outputs)]
+        flat = Flat(model, self.calls[0])
+        self.calls = [Call(tuple(tensor.contiguous() for tensor in call.tensors()), {}) for call in self.calls]
+        return flat
+
+    def restore(self, outputs: Any) -> Any:
+        """The converted model's outputs in the structure that the user's model gives them."""
+        if self._output_skeleton is None:
+            return outputs
+        given, expected = trees.tensors(outputs), trees.tensors(self._output_skeleton)
+        return trees.with_tensors(self._output_skeleton[0], given) if len(given) == len(expected) else outputs
+
+    def artifact(self, name: str, build: Callable[[Path], object]) -> Path:
+        """A file that `build(path)` writes once per job and shape, with any side files in its folder."""
+        folder = self._built / name
+        if not folder.exists():
+            draft = folder.with_name(f"draft-{name}")
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+            build(draft / name)
+            draft.rename(folder)
+        return folder / name
+
+    def cache(self, name: str) -> Path:
+        """A folder that outlives the run and is shared between processes; empty under `cold_cache`."""
+        root = self._job.folder / "cache" if self.cold_cache else machine.cache_folder()
+        (root / name).mkdir(parents=True, exist_ok=True)
+        return root / name
+
+    def keep(self, manager: AbstractContextManager[Entered]) -> Entered:
+        """Enter a context, such as a patched config, for as long as the model lives."""
+        return self._resources.enter_context(manager)
+
+    def verify(self, check: Callable[[Callable[[], Any]], str | None]) -> None:
+        """After the first calls, `check(call_model)` returns its evidence or raises a ConversionError."""
+        self.verifications.append(check)
+
+    def guard(self, manager: Callable[[], AbstractContextManager[Any]]) -> None:
+        """Enter `manager()` around each timed turn."""
+        self.guards.append(manager)
+
+    def require_single_caller(self, reason: str) -> None:
+        if self.callers > 1:
+            raise Unavailable(f"cannot serve {self.callers} callers at once: {reason}")
+
+    def branch(self, name: str, positions: list[int]) -> Context:
+        """A context for some of the calls, which get a conversion of their own."""
+        other = copy.copy(self)
+        other.calls = [self.calls[position] for position in positions]
+        other.verifications, other.guards = list(self.verifications), list(self.guards)
+        other._built = self._built / name
+        return other

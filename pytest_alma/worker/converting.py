@@ -1,0 +1,68 @@
+"""Apply a conversion's steps, once for each input shape where they fix shapes."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from ..conversions.step import Step
+from ..errors import AlmaError, ConversionError, one_line
+from . import models, workload
+from .context import Context
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A converted model, and the positions in the workload of the calls that it serves."""
+
+    model: Callable[..., Any]
+    context: Context
+    positions: list[int]
+
+
+def convert(model: nn.Module, steps: Sequence[Step], context: Context) -> list[Variant]:
+    split = next((index for index, step in enumerate(steps) if step.fixes_shapes), len(steps))
+    shared, per_shape = steps[:split], steps[split:]
+    model = _apply(model, shared, context)
+    groups = _groups(per_shape, context)
+    variants = []
+    for number, positions in enumerate(groups, start=1):
+        branch = context.branch(f"shape-{number}", positions)
+        # Later steps may change weights in place.
+        source = copy.deepcopy(model) if len(per_shape) > 1 and number < len(groups) else model
+        variants.append(Variant(_apply(source, per_shape, branch), branch, positions))
+    facts = context.facts
+    facts.model_size = facts.model_size or models.weights_size(variants[0].model)
+    if per_shape:
+        facts.recompiles = len(groups) - 1
+    return [Variant(models.unwrapped(v.model), v.context, v.positions) for v in variants]
+
+
+def _groups(per_shape: Sequence[Step], context: Context) -> list[list[int]]:
+    if not per_shape:
+        return [list(range(len(context.calls)))]
+    static = [step.name for step in per_shape if step.fixes_shapes and not step.supports_dynamic_shapes]
+    groups = workload.group(context.calls, sizes=bool(static) or not context.dynamic_shapes)
+    if len(groups) > 1:
+        cause = f", as {static[0]} has no dynamic shapes" if static and context.dynamic_shapes else ""
+        context.note(f"converted once for each of {len(groups)} input shapes{cause}")
+    return groups
+
+
+def _apply(model: Any, steps: Sequence[Step], context: Context) -> Any:
+    for step in steps:
+        try:
+            function = step.function()
+            converted = function(model, context, **step.options) if function else model
+        except AlmaError:
+            raise
+        except Exception as error:
+            raise ConversionError(f"{step.name} failed: {one_line(error)}") from error
+        if not callable(converted):
+            raise ConversionError(f"{step.name} must return the converted model, and returned {converted!r:.80}")
+        model = converted
+    return model

@@ -1,0 +1,49 @@
+import json
+import os
+
+import pytest
+from hypothesis import settings
+
+from pytest_alma.measure.environment import NO_TELEMETRY
+
+os.environ.update(NO_TELEMETRY)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_cache_for_all_runs():
+    """pytester moves HOME, which would give every inner run cold compile caches."""
+    from pytest_alma import machine
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTEST_ALMA_CACHE", str(machine.cache_folder()))
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface"))
+        yield
+
+
+@pytest.fixture
+def run_pytest(pytester, monkeypatch):
+    """Run pytest in a subprocess with short timing, and attach the JSON entries, by item name, as `.results`."""
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+
+    def run(*arguments, timeout=300):
+        output = pytester.path / "results.json"
+        output.unlink(missing_ok=True)
+        plugins = ["-p", "alma", *["-p", "xdist"] * ("-n" in arguments)]
+        outcome = pytester.runpytest_subprocess(
+            *plugins, "-o", "alma_max_time=0.1", f"--alma-output={output}", *arguments, timeout=timeout
+        )
+        entries = json.loads(output.read_text())["results"] if output.exists() else []
+        outcome.results = {entry["nodeid"].rpartition("::")[2]: entry for entry in entries}
+        return outcome
+
+    return run
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        from pytest_alma import machine
+
+        if not machine.has_device("cuda"):
+            pytest.skip("needs a CUDA device")
