@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import copyreg
 import io
+import linecache
+import marshal
 import types
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +58,9 @@ def load(path: Path, device: torch.device | None = None, *, everything: bool = F
 
 
 def _special_reduction(item: Any) -> Any:
+    # cloudpickle drops the file name, which TorchScript and tracebacks need.
+    if isinstance(item, types.CodeType):
+        return marshal.loads, (marshal.dumps(_as_written(item)),)
     if isinstance(item, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         buffer = io.BytesIO()
         torch.jit.save(item, buffer)
@@ -63,6 +69,22 @@ def _special_reduction(item: Any) -> Any:
     if isinstance(item, nn.Module) and parametrize.is_parametrized(item):
         return copyreg.__newobj__, (type(item),), vars(item)  # type: ignore[attr-defined]
     return None
+
+
+def _as_written(code: types.CodeType) -> types.CodeType:
+    """The code without pytest's rewritten asserts, which would slow it and break its graph."""
+    if "@pytest_ar" not in code.co_names:
+        return code
+    module = compile("".join(linecache.getlines(code.co_filename)), code.co_filename, "exec", dont_inherit=True)
+    place = code.co_name, code.co_firstlineno, code.co_freevars
+    return next((c for c in _nested(module) if (c.co_name, c.co_firstlineno, c.co_freevars) == place), code)
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield constant
+            yield from _nested(constant)
 
 
 def _load_script(data: bytes) -> Any:

@@ -41,6 +41,32 @@ def run_pytest(pytester, monkeypatch):
     return run
 
 
+@pytest.fixture(scope="session")
+def workshop():
+    from pytest_alma.measure.workshop import Workshop
+
+    shared = Workshop()
+    yield shared
+    shared.close()
+
+
+@pytest.fixture
+def measure(workshop):
+    """Run the engine with real workers, without an inner pytest. It only checks, unless `timed` is set."""
+    from pytest_alma.conversions.selectors import parse
+    from pytest_alma.measure.benchmark import Benchmark
+    from pytest_alma.results import Result
+    from pytest_alma.settings import Settings
+
+    def run(name, model, batches, *, timed=False, **given):
+        conversion = parse(name)
+        chosen = Settings(**{"device": "cpu", "max_time": 0.1, "threads": 1, **given})
+        benchmark = Benchmark(workshop, conversion, chosen, Result(name, conversion.name, "success"))
+        return benchmark.run(model, batches, check_only=not timed)
+
+    return run
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         from pytest_alma import machine
