@@ -1,0 +1,15 @@
+"""NVIDIA TensorRT, through Torch-TensorRT."""
+
+from ..step import Backend, Form, Package, Step
+
+STEPS = (
+    Step(
+        "COMPILE_TENSORRT",
+        Backend("tensorrt", "compile_model"),
+        "TensorRT engines, through `torch.compile` or, after `EXPORT`, ahead of time",
+        devices=("cuda",),
+        packages=(Package("torch-tensorrt", "tensorrt", ">=2.11"),),
+        produces=Form.FINISHED,
+        preload=("torch._dynamo",),
+    ),
+)

@@ -1,0 +1,17 @@
+"""Apache TVM."""
+
+from ..step import Backend, Form, Package, Step
+
+STEPS = (
+    Step(
+        "COMPILE_TVM",
+        Backend("tvm", "compile_model"),
+        "`torch.compile`, with each graph compiled by TVM's Relax",
+        devices=("cpu", "cuda", "mps"),
+        packages=(Package("apache-tvm", "tvm", ">=0.27,<0.28"),),
+        produces=Form.FINISHED,
+        preload=("torch._dynamo",),
+        # Otherwise TVM pins the calling thread, and every thread started later, to one core.
+        environment={"TVM_BIND_THREADS": "0"},
+    ),
+)

@@ -1,0 +1,15 @@
+"""OpenXLA, through torch-xla."""
+
+from ..step import Backend, Form, Package, Step
+
+STEPS = (
+    Step(
+        "COMPILE_OPENXLA",
+        Backend("xla", "compile_model"),
+        "`torch.compile(backend='openxla')` on the XLA device",
+        devices=("xla",),
+        packages=(Package("torch-xla", "xla", ">=2.9,<2.10"),),
+        produces=Form.FINISHED,
+        preload=("torch._dynamo",),
+    ),
+)
