@@ -25,6 +25,7 @@ def recorder(config: pytest.Config) -> Recorder:
 class Recorder:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
+        self.notices: list[str] = []
         self._results: dict[str, Result] = {}
         self._outputs = [config.invocation_params.dir / Path(text) for text in config.option.alma_output]
         with as_usage_error("--alma-output: "):
@@ -48,4 +49,8 @@ class Recorder:
         if self._config.option.alma_report:
             terminalreporter.section("alma")
             for line in terminal.render(self.results):
+                terminalreporter.line(line)
+        if comparison := terminal.render_comparison(self.results):
+            terminalreporter.section("alma gate")
+            for line in comparison:
                 terminalreporter.line(line)

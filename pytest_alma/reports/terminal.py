@@ -1,12 +1,146 @@
-"""The ranked table, as text."""
+"""The ranked table and the gate's table, as ASCII text."""
 
+from __future__ import annotations
+
+import textwrap
 from collections.abc import Sequence
 
+from .. import units
 from ..results import Result
+from . import wording
+from .ranking import Ranking, Row, rankings
+from .text import ascii_only, block, sentence
+from .wording import optional
+
+_NOISY, _FAILED = "~", "!"
+_MARKS = {_NOISY: "noisy or unstable", _FAILED: "missed a limit or failed"}
 
 
 def render(results: Sequence[Result], width: int = 80) -> list[str]:
-    return [
-        f"{r.nodeid} {r.status} {r.throughput} {r.speedup} {r.output_error} {r.reason} {r.evidence} {r.notes} {r.warnings} {r.peak_memory} {r.total_elapsed_time}"
-        for r in results
-    ]
+    """One table for each test, and then a recommendation for each."""
+    ranked = rankings(results)
+    if not ranked:
+        return ["No benchmark ran."]
+    lines = [line for ranking in ranked for line in [*_test(ranking, width), ""]]
+    if timed := [ranking for ranking in ranked if ranking.timed]:
+        lines += [*_legend(timed, width), ""]
+    lines += [line for ranking in timed for line in [*_recommendation(ranking, width), ""]]
+    return lines[:-1]
+
+
+def render_comparison(results: Sequence[Result], width: int = 80) -> list[str]:
+    """The results that have a verdict. Empty if none has."""
+    judged = [result for result in results if result.verdict]
+    if not judged:
+        return []
+    lines = _wrap(f"Samples/s against {wording.references(judged)}: {wording.verdict_counts(judged)}", width, "")
+    for ranking in rankings(judged):
+        rows = sorted(ranking.rows, key=lambda row: wording.VERDICTS.index(row.result.verdict))
+        table = [["conversion", "before", "after", "change", "interval", "verdict"]]
+        table += [[row.label, *wording.gate_cells(row.result)] for row in rows]
+        lines += ["", *_wrap(ranking.test, width, ""), *_table(table, width, "  ")]
+        lines += [line for row in rows for line in _explanation(row, width)]
+    return lines
+
+
+def _test(ranking: Ranking, width: int) -> list[str]:
+    setting = wording.setting(ranking)
+    lines = _wrap(f"{ranking.test} ({setting})" if setting else ranking.test, width, "")
+    if rows := ranking.timed + ranking.checked_only:
+        lines += [*_figures(rows, width), ""]
+    common, own = wording.remarks(ranking)
+    for row, notes in own:
+        lines += _wrap(f"{row.label}: {'; '.join(map(sentence, notes))}", width)
+    for note in common:
+        lines += _wrap(f"All: {sentence(note)}", width)
+    for row in ranking.failures:
+        lines += _wrap(f"{row.result.status.capitalize()}: {row.label}: {sentence(row.result.reason, 240)}", width)
+    for reason, skipped in ranking.skips.items():
+        lines += _wrap(f"Skipped: {', '.join(row.label for row in skipped)}: {sentence(reason)}", width)
+    return lines if lines[-1] else lines[:-1]
+
+
+def _figures(rows: Sequence[Row], width: int) -> list[str]:
+    if not rows[0].rank:
+        table = [["conversion (not timed)", "error", "convert"]]
+        return _table(table + [[row.label, *_check_cells(row.result)] for row in rows], width, "  ")
+    digits = len(str(len(rows)))
+    table = [[f"{'#':>{digits}} conversion", "samples/s", "speed-up", "p50", "p99", "error", "convert"]]
+    for row in rows:
+        name = f"{row.rank or wording.MISSING:>{digits}} {row.label}"
+        table.append([name, *_speed_cells(row.result), *_check_cells(row.result)])
+    return _table(table, width, "")
+
+
+def _speed_cells(result: Result) -> list[str]:
+    marks = _FAILED * (result.status == "failed") + _NOISY * bool(result.warnings)
+    latency = [result.latency.p50, result.latency.p99] if result.latency else [None, None]
+    return [marks + optional(units.number, result.throughput), _speedup(result), *map(_duration, latency)]
+
+
+def _check_cells(result: Result) -> list[str]:
+    return [optional(wording.error, result.output_error), _duration(result.conversion_time)]
+
+
+def _speedup(result: Result) -> str:
+    value, interval = result.speedup, result.speedup_interval
+    margin = ""
+    if value and interval:
+        margin = f"+-{max(interval.high / value - 1, 1 - interval.low / value, 0.01):.0%}"
+    return f"{optional(wording.ratio, value)} {margin:<4}"
+
+
+def _duration(seconds: float | None) -> str:
+    return optional(units.duration, seconds).replace(" ", "")
+
+
+def _legend(ranked: Sequence[Ranking], width: int) -> list[str]:
+    results = [row.result for ranking in ranked for row in ranking.timed]
+    used = {_NOISY: any(r.warnings for r in results), _FAILED: any(r.status == "failed" for r in results)}
+    parts = ["Speed-up: over eager, with its interval. p50, p99: time per call. Error: relative L2, against eager."]
+    return _wrap(" ".join(parts + [f"{mark} {text}." for mark, text in _MARKS.items() if used[mark]]), width, "", "")
+
+
+def _recommendation(ranking: Ranking, width: int) -> list[str]:
+    best = ranking.best
+    lines = _wrap(f"Recommendation for {ranking.test}", width, "")
+    lines += _wrap(f"Best: {wording.choice(best)}" if best else "No conversion qualifies.", width)
+    lines += [line for caveat in wording.caveats(ranking) for line in _wrap(caveat, width)]
+    if best and best.result.recipe and best.result.conversion != "EAGER":
+        # Code is never wrapped: it has to run when pasted.
+        lines += ["", *(f"    {ascii_only(line)}" for line in block(best.result.recipe).splitlines())]
+    return lines
+
+
+def _explanation(row: Row, width: int) -> list[str]:
+    remarks = wording.gate_remarks(row.result)
+    lines = _wrap(f"{row.label}: {'; '.join(map(sentence, remarks))}", width) if remarks else []
+    if row.result.comparison and (operators := row.result.comparison.operators):
+        table = [["operator", "before", "after", "change", "calls"]]
+        table += [[operator.name, *wording.operator_cells(operator)] for operator in operators]
+        lines += [*_wrap(f"{row.label}: operators that grew most, per call", width), *_table(table, width, "    ")]
+    return lines
+
+
+def _table(rows: Sequence[Sequence[str]], width: int, indent: str) -> list[str]:
+    """Names on the left and figures on the right. A name that does not fit gets a line of its own."""
+    names = [indent + ascii_only(row[0]) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)][1:]
+    rooms = {gap: width - sum(widths) - gap * len(widths) for gap in (2, 1)}
+    gap = max(rooms, key=lambda gap: sum(len(name) <= rooms[gap] for name in names))
+    room = max((len(name) for name in names if len(name) <= rooms[gap]), default=0)
+    lines = []
+    for name, row in zip(names, rows, strict=True):
+        figures = "".join(cell.rjust(size + gap) for cell, size in zip(row[1:], widths, strict=True)).rstrip()
+        lines += [name.ljust(room) + figures] if len(name) <= room else [*_fold(name, width), " " * room + figures]
+    return lines
+
+
+def _fold(text: str, width: int) -> list[str]:
+    return [text[start : start + width] for start in range(0, len(text), width)]
+
+
+def _wrap(text: str, width: int, indent: str = "  ", hanging: str = "    ") -> list[str]:
+    return textwrap.wrap(
+        ascii_only(text), width, initial_indent=indent, subsequent_indent=indent + hanging, break_on_hyphens=False
+    ) or [""]
