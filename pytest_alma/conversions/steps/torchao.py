@@ -33,11 +33,11 @@ _BOTH, _CUDA = ("cpu", "cuda"), ("cuda",)
 STEPS = (
     _step(
         "QUANT_I4_WEIGHT_ONLY",
-        "quantize_to_int4",
+        "quantize",
         "a bfloat16 model with int4 Linear weights",
         _BOTH,
         "int4",
-        options={"group_size": 32},
+        options={"scheme": "int4_weight_only", "group_size": 128},
     ),
     _step(
         "AUTOQUANT_DEFAULT",
@@ -62,7 +62,13 @@ STEPS = (
         "int8-weights",
         "Int8WeightOnlyConfig(set_inductor_config=False)",
     ),
-    _scheme("int8_dynamic", "int8 Linear weights, and activations scaled in each call", _BOTH, "int8", None),
+    _scheme(
+        "int8_dynamic",
+        "int8 Linear weights, and activations scaled in each call",
+        _BOTH,
+        "int8",
+        "Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)",
+    ),
     _scheme(
         "float8_weight_only", "float8 Linear weights", _CUDA, "fp8", "Float8WeightOnlyConfig(set_inductor_config=False)"
     ),
