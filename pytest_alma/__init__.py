@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .api import BenchmarkConfig, benchmark_model, display_all_results, save_dict_to_json
     from .conversions.registry import register_step
     from .errors import ConversionError, LimitExceeded, OutputMismatch, ThroughputRegression
     from .lazy import lazyload
@@ -11,23 +12,31 @@ if TYPE_CHECKING:
 
 # pytest imports this package at every start, so each name loads on first use.
 _HOMES = {
+    "BenchmarkConfig": ".api",
     "ConversionError": ".errors",
     "LimitExceeded": ".errors",
     "OutputMismatch": ".errors",
     "Result": ".results",
     "ThroughputRegression": ".errors",
+    "benchmark_model": ".api",
+    "display_all_results": ".api",
     "lazyload": ".lazy",
     "register_step": ".conversions.registry",
+    "save_dict_to_json": ".api",
 }
 
 __all__ = [
+    "BenchmarkConfig",
     "ConversionError",
     "LimitExceeded",
     "OutputMismatch",
     "Result",
     "ThroughputRegression",
+    "benchmark_model",
+    "display_all_results",
     "lazyload",
     "register_step",
+    "save_dict_to_json",
 ]
 
 

@@ -6,6 +6,7 @@ import copyreg
 import io
 import linecache
 import marshal
+import os
 import types
 from collections.abc import Iterator
 from pathlib import Path
@@ -60,7 +61,8 @@ def load(path: Path, device: torch.device | None = None, *, everything: bool = F
 def _special_reduction(item: Any) -> Any:
     # cloudpickle drops the file name, which TorchScript and tracebacks need.
     if isinstance(item, types.CodeType):
-        return marshal.loads, (marshal.dumps(_as_written(item)),)
+        cell = None if os.path.exists(item.co_filename) else linecache.getlines(item.co_filename)
+        return _load_code, (marshal.dumps(_as_written(item)), cell)
     if isinstance(item, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         buffer = io.BytesIO()
         torch.jit.save(item, buffer)
@@ -85,6 +87,14 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
         if isinstance(constant, types.CodeType):
             yield constant
             yield from _nested(constant)
+
+
+def _load_code(data: bytes, cell: list[str] | None) -> types.CodeType:
+    """`cell` is the source of code that has no file, as in a notebook."""
+    code: types.CodeType = marshal.loads(data)
+    if cell:
+        linecache.cache[code.co_filename] = (0, None, cell, code.co_filename)
+    return code
 
 
 def _load_script(data: bytes) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from dataclasses import dataclass, field
 from itertools import product
@@ -111,5 +112,15 @@ def _split(text: str) -> list[str]:
 def _require_fixture(test: pytest.Item) -> None:
     """A mark on a class or module is for those of its tests that take the fixture, if any does."""
     owner, _ = next(test.iter_markers_with_node(MARKER))
-    if owner is test:
+    if owner is test or not _mentions_fixture(getattr(owner, "obj", None)):
         raise UsageError(f"it has the {MARKER} marker but not the fixture. Add the argument `alma`, and call it.")
+
+
+def _mentions_fixture(scope: Any) -> bool:
+    for part in scope.__mro__[:-1] if isinstance(scope, type) else [scope]:
+        try:
+            if re.search(r"\balma\b", inspect.getsource(part)):
+                return True
+        except (OSError, TypeError):
+            return True
+    return False

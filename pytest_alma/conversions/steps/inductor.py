@@ -27,6 +27,12 @@ STEPS = (
     _inductor("COMPILE_INDUCTOR_MAX_AUTOTUNE", "max-autotune"),
     _inductor("COMPILE_INDUCTOR_EAGER_FALLBACK", "default", fallback=True),
     _inductor("COMPILE_INDUCTOR_DEFAULT_EAGER_FALLBACK", "default", fallback=True),
+    replace(
+        _inductor("COMPILE_INDUCTOR_FREEZING", "default"),
+        summary="`torch.compile` with the weights frozen into the graph",
+        options={"mode": "default", "freezing": True},
+        recipe="import torch._inductor.config\ntorch._inductor.config.freezing = True\nmodel = torch.compile(model)",
+    ),
     Step(
         "COMPILE_CUDAGRAPHS",
         Backend("inductor", "cuda_graphs"),

@@ -21,10 +21,37 @@ def _cast(name: str, dtype: str) -> Step:
     )
 
 
+def _autocast(name: str, dtype: str) -> Step:
+    return Step(
+        name,
+        Backend("precision", "autocast"),
+        f"`torch.autocast` to {dtype}",
+        precision=name.removeprefix("AUTOCAST_").lower(),
+        accepts=PYTHON,
+        produces=Form.MODULE,
+        options={"dtype": dtype},
+        recipe="model.forward = torch.autocast(torch.device('{device}').type, torch.{dtype})(model.forward)",
+    )
+
+
 STEPS = (
     Step("EAGER", None, "the model as it is", accepts=CAPTURABLE, recipe=""),
     _cast("FP16", "float16"),
     _cast("BF16", "bfloat16"),
+    _autocast("AUTOCAST_FP16", "float16"),
+    _autocast("AUTOCAST_BF16", "bfloat16"),
+    Step(
+        "CHANNELS_LAST",
+        Backend("layout", "channels_last"),
+        "convolution weights and images in NHWC order",
+        accepts=PYTHON,
+        recipe=(
+            "from torch.utils._pytree import tree_map_only\n"
+            "model = model.to(memory_format=torch.channels_last)\n"
+            "nhwc = lambda x: x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x\n"
+            "args, kwargs = tree_map_only(torch.Tensor, nhwc, (args, kwargs))"
+        ),
+    ),
     Step(
         "EXPORT",
         Backend("export", "export"),
@@ -44,6 +71,7 @@ STEPS = (
         produces=Form.SCRIPT,
         fixes_shapes=True,
         supports_dynamic_shapes=True,
+        recipe="model = torch.jit.trace(model, args or None, example_kwarg_inputs=kwargs or None, strict=False)",
     ),
     Step(
         "TORCH_SCRIPT",
@@ -52,5 +80,12 @@ STEPS = (
         accepts=frozenset({Form.MODULE, Form.FUNCTION}),
         produces=Form.SCRIPT,
         recipe="model = torch.jit.script(model)",
+    ),
+    Step(
+        "OPTIMIZE_FOR_INFERENCE",
+        Backend("torchscript", "optimize"),
+        "`torch.jit.optimize_for_inference`",
+        accepts=frozenset({Form.SCRIPT}),
+        recipe="model = torch.jit.optimize_for_inference(model.eval())",
     ),
 )

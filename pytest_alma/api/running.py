@@ -1,0 +1,125 @@
+"""`benchmark_model`."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from .. import machine, source, trees, units
+from ..calls import Call
+from ..conversions import availability, selectors
+from ..conversions.chain import Conversion
+from ..errors import AlmaError, ConversionError, OutputMismatch, Unavailable, UsageError
+from ..lazy import LazyModel, lazyload
+from ..measure import packing
+from ..measure.benchmark import Benchmark
+from ..measure.workshop import Workshop
+from ..reports.progress import ProgressLine
+from ..results import Result
+from .config import BenchmarkConfig
+from .entries import Entry, entry_of
+
+_TEST = "benchmark_model"
+_BATCH_SIZE_FOR_ONE_SAMPLE = 128
+
+
+def benchmark_model(
+    model: Any,
+    config: BenchmarkConfig | Mapping[str, Any] | None = None,
+    conversions: Iterable[str | int] | str | int | None = None,
+    data: Any = None,
+    data_loader: Iterable[Any] | None = None,
+) -> dict[str, Entry]:
+    """Convert, check and time a model, and return an entry for each conversion by name.
+
+    `conversions` holds selectors, and None means all. `data` is one sample without a batch dimension, which is
+    repeated to `batch_size`; `data_loader` gives batches and takes precedence. A conversion that cannot run here
+    or misses a limit shows that in its `status`. One that breaks raises, unless `fail_on_error` is false.
+    """
+    if not isinstance(config, BenchmarkConfig):
+        config = BenchmarkConfig(**(config or {}))
+    chosen = _chosen(conversions)
+    defaults = {"batch_size": _BATCH_SIZE_FOR_ONE_SAMPLE} if data_loader is None else {}
+    # Drawn once, so that a shuffling loader or a generator gives every conversion the same batches.
+    batches = packing.draw(_batches(data, data_loader), config._settings(chosen[0].name, defaults))
+    model = lazyload(model) if _is_factory(model) else model
+    blank = Result("", "", "success", test=_TEST, machine=machine.describe(), source=source.describe(Path.cwd()))
+    entries = {}
+    with closing(Workshop()) as workshop:
+        for number, conversion in enumerate(chosen, start=1):
+            label = f"[{number}/{len(chosen)}] {conversion.name}"
+            progress = ProgressLine(label, _show, in_place=sys.stderr.isatty())
+            named = replace(blank, nodeid=f"{_TEST}[{conversion.name}]", conversion=conversion.name)
+            benchmark = Benchmark(
+                workshop, conversion, config._settings(conversion.name, defaults), named, progress.show
+            )
+            try:
+                entries[conversion.name] = _run(benchmark, config, model, batches)
+            finally:
+                progress.clear()
+            _show(f"{label}: {_summary(entries[conversion.name])}\n")
+    return entries
+
+
+def _run(benchmark: Benchmark, config: BenchmarkConfig, model: Any, batches: list[Any]) -> Entry:
+    settings = benchmark.settings
+    try:
+        device = availability.place(benchmark.conversion, settings.device, settings.allow_device_override).device
+        if config._forbids(device) and device != config._given.get("device"):
+            raise Unavailable(f"runs only on {device}, which the config does not allow")
+        return entry_of(benchmark.run(model, batches))
+    except AlmaError as error:
+        broken = isinstance(error, ConversionError | OutputMismatch)
+        if isinstance(error, UsageError) or (broken and settings.fail_on_error):
+            _show(error.log)
+            error.args = (f"{benchmark.conversion.name}: {error}",)
+            raise
+        result = error.result or replace(benchmark.result, status="skipped", reason=str(error))
+        return entry_of(result, error.log + "".join(traceback.format_exception_only(error)))
+
+
+def _chosen(conversions: Iterable[str | int] | str | int | None) -> list[Conversion]:
+    given = ["*"] if conversions is None else [conversions] if isinstance(conversions, str | int) else conversions
+    chosen = list(dict.fromkeys(conversion for selector in given for conversion in selectors.select(selector)))
+    if not chosen:
+        raise UsageError("the list of conversions is empty. Name some, or pass None for all.")
+    return chosen
+
+
+def _batches(data: Any, data_loader: Iterable[Any] | None) -> Iterable[Any]:
+    if data_loader is not None:
+        return data_loader
+    if not any(trees.is_array(leaf) for _, leaf in trees.leaves(data)):
+        raise UsageError("pass data=, one sample as a tensor or a container of tensors, or data_loader=.")
+    batch = trees.map_leaves(lambda leaf: leaf[None] if trees.is_array(leaf) else leaf, data)
+    return [Call(tuple(batch), {}) if isinstance(batch, tuple | list) else batch]
+
+
+def _is_factory(model: Any) -> bool:
+    """A model takes an input, so a callable that takes none builds one."""
+    if isinstance(model, LazyModel) or not callable(model) or hasattr(model, "state_dict"):
+        return isinstance(model, type)
+    return _takes_nothing(model)
+
+
+def _takes_nothing(function: Callable[..., Any]) -> bool:
+    try:
+        return not inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return False
+
+
+def _summary(entry: Entry) -> str:
+    if entry["status"] == "success":
+        return f"{units.number(entry['throughput'])} samples/s"
+    return f"{entry['status']}: {entry['error']}"
+
+
+def _show(text: str) -> None:
+    print(text, end="", file=sys.stderr, flush=True)
