@@ -54,7 +54,8 @@ def convert(model: nn.Module, context: Context) -> nn.Module:
     parts, total = _calibrated(model, context, lambda part, args: quantize_fx.prepare_fx(part, mapping, args))
     for part in parts:
         part.graph = quantize_fx.convert_fx(part.graph)
-    kernels = (torch.ao.nn.quantized.Linear, torch.ao.nn.quantized.modules.conv._ConvNd)
+    kinds = (torch.ao.nn.quantized.Linear, torch.ao.nn.quantized.modules.conv._ConvNd)
+    kernels = [module for module in model.modules() if isinstance(module, kinds)]
     _report(model, context, kernels, total, f"run on torch's int8 kernels ({torch.backends.quantized.engine})")
     return model
 
@@ -74,7 +75,7 @@ def simulate(model: nn.Module, context: Context) -> nn.Module:
     _, total = _calibrated(model, context, prepare)
     model.apply(quantization.disable_observer).apply(quantization.enable_fake_quant)
     context.note("int8 is only simulated: this shows its error, not its speed")
-    simulated = (torch.ao.nn.qat.Linear, torch.ao.nn.qat.modules.conv._ConvNd)
+    simulated = [module for module in model.modules() if hasattr(module, "weight_fake_quant")]
     _report(model, context, simulated, total, "round their weights and calibrated inputs to int8")
     return model
 
@@ -161,9 +162,8 @@ def _replace(module: Any, part: Part) -> Part:
     return module  # type: ignore[no-any-return]
 
 
-def _report(model: nn.Module, context: Context, kinds: tuple[type, ...], total: int, how: str) -> None:
+def _report(model: nn.Module, context: Context, quantized: list[Any], total: int, how: str) -> None:
     ran: set[nn.Module] = set()
-    quantized = [module for module in model.modules() if isinstance(module, kinds)]
     layers.run_watching(model, context, quantized, lambda module, *_: ran.add(module))
     layers.require_some(len(ran), total, "a Linear layer or a convolution")
     layers.report(context, len(ran), max(total, len(ran)), how)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -70,7 +71,10 @@ def run_watching(
 
 def become(module: nn.Module, replacement: nn.Module) -> None:
     """Replace a module in place, which also reaches a model's root, aliases and a function's own references."""
-    module.__class__ = type(replacement)
+    try:
+        module.__class__ = type(replacement)
+    except TypeError:
+        module.__class__ = _with_module_layout(type(replacement))
     module.__dict__ = replacement.__dict__
 
 
@@ -90,6 +94,16 @@ def report(context: Context, converted: int, total: int, how: str) -> None:
     context.facts.layers_converted = converted
     context.facts.layers_unconverted = total - converted
     context.verify(lambda _: f"{converted} of {total} layers {how}")
+
+
+class _ModuleLayout(nn.Module):
+    pass
+
+
+@cache
+def _with_module_layout(kind: type) -> type[nn.Module]:
+    """Python changes an object's class only to one with the same layout, which the first base decides."""
+    return type(kind.__name__, (_ModuleLayout, kind), {})
 
 
 def _leave_fused_path(module: nn.Module) -> None:

@@ -46,6 +46,7 @@ def simulate(model: fx.GraphModule, context: Context, *, integer_arithmetic: boo
     model = quantized(model, context, PerTensorQuantizer())
     if integer_arithmetic:
         model = reference_representation_rewrite(model)
+        _accumulate_in_float(model, torch.float32 if context.device.type == "mps" else torch.float64)
     context.note("int8 is only simulated: this shows its error, not its speed")
     return with_inert_modes(model)
 
@@ -57,6 +58,7 @@ def quantized(model: fx.GraphModule, context: Context, quantizer: Quantizer) -> 
     observed = prepare_pt2e(model, quantizer)
     layers.run_watching(observed, context)
     converted: fx.GraphModule = convert_pt2e(observed)
+    _drop_unread_weights(converted)
     changed = sum(node.target in _QUANTIZABLE and _is_dequantized(node.args[1]) for node in converted.graph.nodes)
     layers.require_some(changed, total, "a linear layer or a convolution")
     layers.report(context, changed, total, "have int8 weights and calibrated int8 inputs")
@@ -82,9 +84,34 @@ def _express_as_linear(model: fx.GraphModule) -> None:
                 stored = model.graph.get_attr(name)
             stored.meta["val"] = weight.meta["val"].t().contiguous()
             node.target, node.args = aten.linear.default, (rows, stored, bias)
-            if not weight.users:
-                model.graph.erase_node(weight)
     model.recompile()
+
+
+def _accumulate_in_float(model: fx.GraphModule, dtype: torch.dtype) -> None:
+    """GPUs have no int32 matrix product, and the CPU's is a plain loop. float64 gives the same integers."""
+    graph = model.graph
+    for node in graph.find_nodes(op="call_function", target=out_dtype):
+        if node.args[0] is aten.linear.default:
+            with graph.inserting_before(node):
+                factors = tuple(graph.call_function(aten.to.dtype, (factor, dtype)) for factor in node.args[2:4])
+                product = graph.call_function(aten.linear.default, factors)
+            node.target, node.args = aten.to.dtype, (product, torch.int32)
+    model.recompile()
+
+
+def _drop_unread_weights(model: fx.GraphModule) -> None:
+    """PT2E leaves the float weights in the module, beside their int8 copies."""
+    read = set()
+    for node in model.graph.find_nodes(op="get_attr"):
+        if node.users:
+            read.add(node.target)
+        else:
+            model.graph.erase_node(node)
+    model.recompile()
+    for name, _ in list(model.named_parameters(remove_duplicate=False)):
+        if name not in read:
+            owner, _, attribute = name.rpartition(".")
+            delattr(model.get_submodule(owner), attribute)
 
 
 def _is_stored(argument: Any) -> bool:
