@@ -1,4 +1,4 @@
-"""Export to ONNX and run in ONNX Runtime."""
+"""ONNX Runtime, directly and behind torch.compile."""
 
 from __future__ import annotations
 
@@ -6,51 +6,60 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import onnxruntime
 import torch
+from onnxruntime.capi import onnxruntime_pybind11_state as statuses
 from torch import nn
 
-from ..errors import ConversionError
 from ..worker.context import Context
-from . import export
+from . import captured, graphs, onnx_export, onnx_session
+from .graphs import Graph, Runner
+
+_RUNTIME = "ONNX Runtime"
 
 
-def convert(model: nn.Module, context: Context, *, dynamo: bool, **exporter_options: Any) -> Callable[..., Any]:
-    flat = context.flatten(model)
-    names = [f"input_{position}" for position in range(len(context.example.args))]
+def convert(model: nn.Module, context: Context, *, dynamo: bool, **options: Any) -> Runner:
+    """`options` go to `torch.onnx.export`."""
+    return run_whole(model, context, lambda graph: onnx_export.file_of(graph, context, dynamo=dynamo, options=options))
 
-    def build(path: Path) -> None:
-        if dynamo:
-            source, shapes = export.program_of(flat, context), {}
-        else:
-            source = flat
-            axes = zip(names, context.dynamic_dimensions, strict=True)
-            shapes = {"dynamic_axes": {name: {axis: f"{name}_{axis}" for axis in found} for name, found in axes}}
-        with export.without_fused_attention():
-            torch.onnx.export(
-                source,
-                context.example.args,
-                str(path),
-                input_names=names,
-                dynamo=dynamo,
-                **shapes,
-                **exporter_options,
-            )
 
-    path = context.artifact("model.onnx", build)
-    context.facts.model_size = sum(file.stat().st_size for file in path.parent.iterdir())
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = context.threads
-    provider = "CUDAExecutionProvider" if context.device.type == "cuda" else "CPUExecutionProvider"
-    session = onnxruntime.InferenceSession(str(path), options, providers=[provider])
-    if session.get_providers()[0] != provider:
-        raise ConversionError(f"ONNX Runtime could not load its {provider}, and would have run on the CPU")
-    context.verify(lambda _: f"every call runs in ONNX Runtime's {provider}")
-    # The exporter drops inputs that the model does not use.
-    used = [(entry.name, names.index(entry.name)) for entry in session.get_inputs()]
+def compile_model(model: nn.Module, context: Context, *, dynamo: bool | None = None, **options: Any) -> Any:
+    """Unless `dynamo` names one exporter, the tracing one goes first: it is many times quicker."""
 
-    def call(*tensors: torch.Tensor) -> list[torch.Tensor]:
-        results = session.run(None, {name: tensors[position].numpy() for name, position in used})
-        return [torch.from_numpy(result) for result in results]
+    def file_of(graph: Graph) -> Path:
+        try:
+            return onnx_export.file_of(graph, context, dynamo=bool(dynamo), options=options)
+        except RuntimeError:
+            if dynamo is not None:
+                raise
+            return onnx_export.file_of(graph, context, dynamo=True, options=options)
 
-    return call
+    model = graphs.off_mps(model, context, _RUNTIME)
+    _name_provider(context)
+    return captured.compile_for(_RUNTIME, lambda graph: _runner(graph, context, file_of), model, context)
+
+
+def run_whole(model: nn.Module, context: Context, file_of: Callable[[Graph], Path]) -> Runner:
+    context.facts.model_size = None
+    _name_provider(context)
+    return _runner(graphs.whole(model, context), context, file_of)
+
+
+def _name_provider(context: Context) -> None:
+    context.verify(lambda _: f"a session on {_RUNTIME}'s {onnx_session.provider_for(context)}")
+
+
+def _runner(graph: Graph, context: Context, file_of: Callable[[Graph], Path]) -> Runner:
+    def load(chosen: Graph) -> Runner:
+        return onnx_session.load(file_of(chosen), context)
+
+    if graph.half_type is None:
+        return load(graph)
+    # The CPU provider has no bfloat16 kernels, and quietly casts float16 up around nearly every operator.
+    if context.device.type == "cuda":
+        try:
+            return load(graph)
+        except (statuses.InvalidGraph, statuses.NotImplemented, statuses.Fail):
+            if graph.half_type is not torch.bfloat16:  # only some operators have it
+                raise
+    graphs.record_precision(context, _RUNTIME, "fp32")
+    return graphs.in_float32(graph, load)
