@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
+import io
 import os
 import pickle
 import queue
 import threading
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, item: Any) -> Any:
+        # The two ends can be different Pythons, and 3.13 keeps Path in a module that the others lack.
+        return (_path, (str(item),)) if isinstance(item, Path) else NotImplemented
+
+
+def _path(text: str) -> Path:
+    return Path(text)
 
 
 class Channel:
@@ -29,9 +41,10 @@ class Channel:
         return self._incoming.fileno()
 
     def send(self, message: Any) -> None:
+        _Pickler(data := io.BytesIO(), protocol=5).dump(message)
         # A reader that has gone shows as the end of its replies.
         with suppress(OSError):
-            self._outgoing.write(pickle.dumps(message, protocol=5))
+            self._outgoing.write(data.getbuffer())
             self._outgoing.flush()
 
     def receive(self) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ class Origin:
 
     `modules` maps the names of imported modules outside site-packages to their files and package paths.
     `imports` names the modules that the packed objects refer to, and `preload` those among the imported
-    ones that workers may inherit ready-made.
+    ones that workers may inherit ready-made. `prepare` runs in each worker before anything is loaded.
     """
 
     python: str
@@ -28,6 +29,7 @@ class Origin:
     imports: tuple[str, ...]
     preload: tuple[str, ...]
     torch_settings: dict[str, Any]
+    prepare: Callable[[], object] | None = None
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,12 @@
-"""The commit that a run measures."""
+"""The code that a run measures: its commit and its modules."""
 
 import os
 import subprocess
+import sys
 from datetime import datetime, timezone
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 from .results import Source
 
@@ -15,6 +18,17 @@ def describe(folder: Path) -> Source:
         return Source(time)
     changes = _git(folder, "status", "--porcelain", "--untracked-files=no")
     return Source(time, commit, _git(folder, "branch", "--show-current") or None, bool(changes))
+
+
+def module_namespaces() -> dict[str, dict[str, Any]]:
+    """The globals of each imported module, read past `__getattr__`, which imports things in lazy modules."""
+    modules = list(sys.modules.items())
+    return {name: object.__getattribute__(one, "__dict__") for name, one in modules if isinstance(one, ModuleType)}
+
+
+def module_files() -> dict[str, str]:
+    files = {name: namespace.get("__file__") for name, namespace in module_namespaces().items()}
+    return {name: file for name, file in files.items() if isinstance(file, str) and os.path.isabs(file)}
 
 
 def _git(folder: Path, *arguments: str) -> str | None:

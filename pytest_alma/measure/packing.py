@@ -16,7 +16,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from .. import machine, pickling, torch_state, trees
+from .. import machine, pickling, source, torch_state, trees
 from ..calls import Call
 from ..conversions.chain import Conversion
 from ..errors import UsageError, one_line
@@ -150,9 +150,7 @@ def library_folders() -> tuple[str, ...]:
 
 def _modules_outside_libraries() -> dict[str, tuple[str | None, tuple[str, ...] | None]]:
     libraries, found = library_folders(), {}
-    for name, module in list(sys.modules.items()):
-        # Read past __getattr__, which imports things in lazy modules.
-        attributes = object.__getattribute__(module, "__dict__") if isinstance(module, types.ModuleType) else {}
+    for name, attributes in source.module_namespaces().items():
         file = attributes.get("__file__")
         if attributes.get("__name__") != name or name.partition(".")[0] in (
             "__main__",

@@ -35,6 +35,8 @@ class Layers(NamedTuple):
 
 
 LAYERS = pytest.StashKey[Layers]()
+# The variables that pytest started with, before any conftest changed them.
+ENVIRONMENT = pytest.StashKey[dict[str, str]]()
 
 
 def add(parser: pytest.Parser) -> None:

@@ -60,6 +60,8 @@ def _take_on(job: Job, environment: dict[str, str]) -> None:
     sys.argv[1:] = []
     sys.path[:] = job.origin.path
     sys.meta_path.insert(0, _OriginFinder(job.origin))
+    if job.origin.prepare:
+        job.origin.prepare()
 
 
 class _OriginFinder:

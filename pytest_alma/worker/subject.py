@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .. import clock, pickling, torch_state, trees
+from .. import clock, pickling, source, torch_state, trees
 from ..calls import Call
 from ..conversions.chain import Conversion
 from ..conversions.step import TOLERANCES
@@ -155,6 +155,9 @@ class Subject:
     def operators(self) -> dict[str, OperatorCost]:
         with self._running():
             return profiling.operators(self._call_each, len(self._workload.samples), self._device)
+
+    def module_files(self) -> dict[str, str]:
+        return source.module_files()
 
     def close(self) -> None:
         self._resources.close()
