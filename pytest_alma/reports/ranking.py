@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ..results import DEFAULT_ERROR_BUDGET, Result
+from .text import counted
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def rankings(results: Iterable[Result]) -> list[Ranking]:
 
 
 def is_timed(result: Result) -> bool:
-    return result.status in ("success", "failed") and result.throughput is not None
+    return result.status in ("success", "failed") and (result.throughput or 0) > 0
 
 
 def error_budget(result: Result) -> float:
@@ -77,6 +79,24 @@ def objection(result: Result) -> str | None:
 def hardware(result: Result) -> str:
     machine = result.machine
     return ", ".join(filter(None, [machine.cpu, machine.gpu])) if machine else "unknown machine"
+
+
+def placement(result: Result, *, with_host: bool = True) -> str:
+    """What tells two results of one item apart."""
+    threads = counted(result.threads, "thread") if result.threads else None
+    host = result.machine.host if result.machine and with_host else None
+    return ", ".join(filter(None, [host, result.device, threads, hardware(result)]))
+
+
+def best_trade_offs(ranking: Ranking) -> list[Row]:
+    """The rows that no other row beats in both speed and output error."""
+    found, least = [], math.inf
+    for row in ranking.timed:
+        error = row.result.output_error
+        if error is not None and error < least and row.result.status == "success" and not row.result.fell_back:
+            found.append(row)
+            least = error
+    return found
 
 
 def _rank(test: str, results: Sequence[Result]) -> Ranking:
@@ -102,9 +122,7 @@ def _labels(results: Sequence[Result]) -> list[str]:
     ]
     if len({r.nodeid for r in results}) == len(results):
         return labels
-    return [
-        f"{label} ({r.device}, {r.threads} threads, {hardware(r)})" for label, r in zip(labels, results, strict=True)
-    ]
+    return [f"{label} ({placement(r)})" for label, r in zip(labels, results, strict=True)]
 
 
 def _overlap(faster: Result, slower: Result) -> bool:

@@ -10,6 +10,7 @@ from ..results import Result
 from . import wording
 from .ranking import Ranking, Row, rankings
 from .text import ascii_only, block, sentence
+from .trends import Trend
 from .wording import optional
 
 _NOISY, _FAILED = "~", "!"
@@ -40,6 +41,20 @@ def render_comparison(results: Sequence[Result], width: int = 80) -> list[str]:
         table += [[row.label, *wording.gate_cells(row.result)] for row in rows]
         lines += ["", *_wrap(ranking.test, width, ""), *_table(table, width, "  ")]
         lines += [line for row in rows for line in _explanation(row, width)]
+    return lines
+
+
+def render_trends(trends: Sequence[Trend], width: int = 80) -> list[str]:
+    """Each benchmark's first and last throughput, and its steps. Empty if there are no trends."""
+    lines = ["Trends in samples/s"] if trends else []
+    for trend in trends:
+        first, last = (
+            f"{optional(units.number, point.throughput)} at {wording.commit(point)}"
+            for point in (trend.points[0], trend.points[-1])
+        )
+        steps = [f"{wording.percent(s.change)} from {wording.commit(trend.points[s.index])}" for s in trend.steps]
+        summary = f"{first} -> {last}, {len(trend.points)} commits; steps: {', '.join(steps) or 'none'}"
+        lines += [*_wrap(trend.points[0].nodeid, width), *_wrap(summary, width, "    ")]
     return lines
 
 
@@ -106,9 +121,9 @@ def _recommendation(ranking: Ranking, width: int) -> list[str]:
     lines = _wrap(f"Recommendation for {ranking.test}", width, "")
     lines += _wrap(f"Best: {wording.choice(best)}" if best else "No conversion qualifies.", width)
     lines += [line for caveat in wording.caveats(ranking) for line in _wrap(caveat, width)]
-    if best and best.result.recipe and best.result.conversion != "EAGER":
+    if recipe := wording.recipe(ranking):
         # Code is never wrapped: it has to run when pasted.
-        lines += ["", *(f"    {ascii_only(line)}" for line in block(best.result.recipe).splitlines())]
+        lines += ["", *(f"    {ascii_only(line)}" for line in block(recipe).splitlines())]
     return lines
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from .. import units
-from ..results import Comparison, OperatorChange, Result
+from ..results import Comparison, Machine, OperatorChange, Result
 from .ranking import Ranking, Row, hardware, objection
 from .text import counted
 
@@ -79,10 +80,43 @@ def verdict_counts(results: Iterable[Result]) -> str:
     return ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in VERDICTS if counts[verdict])
 
 
-def status_counts(results: Iterable[Result]) -> str:
-    counts = Counter[str](result.status for result in results)
-    words = {"error": "broken", "failed": "failed", "success": "passed", "skipped": "skipped"}
-    return ", ".join(f"{counts[status]:,} {word}" for status, word in words.items() if counts[status])
+def headline(results: Iterable[Result]) -> str:
+    counts = Counter[str]("slower" if result.verdict == "slower" else result.status for result in results)
+    words = {"slower": "slower", "failed": "failed", "error": "broken", "success": "passed", "skipped": "skipped"}
+    return ", ".join(f"{counts[key]:,} {word}" for key, word in words.items() if counts[key]) or "no benchmark ran"
+
+
+def commit(result: Result) -> str:
+    source = result.source
+    if source is None or source.commit is None:
+        return "no commit"
+    return source.commit[:8] + "+changes" * bool(source.dirty)
+
+
+def sources(results: Iterable[Result]) -> list[str]:
+    """Each commit that was measured, with its branch and when."""
+    latest = {commit(result): result.source for result in results if result.source}
+    return [f"{name}{f' on {s.branch}' if s.branch else ''}, {s.time}" for name, s in latest.items()]
+
+
+def machines(results: Iterable[Result]) -> list[dict[str, str]]:
+    """Labelled facts about each machine. Each result lists only the versions that it used."""
+    versions: dict[Machine, dict[str, set[str]]] = {}
+    for result in results:
+        if result.machine:
+            known = versions.setdefault(replace(result.machine, gpu=None), {})
+            for name, version in {"GPU": result.machine.gpu, **result.versions}.items():
+                known.setdefault(name, set()).update(filter(None, [version]))
+    return [
+        {
+            "Host": machine.host,
+            "System": f"{machine.system} {machine.architecture}",
+            "CPU": f"{machine.cpu} ({machine.cpus} usable)",
+            **({"GPU": ", ".join(sorted(known["GPU"]))} if known["GPU"] else {}),
+            "Versions": ", ".join(f"{name} {' / '.join(sorted(known[name]))}" for name in known if name != "GPU"),
+        }
+        for machine, known in versions.items()
+    ]
 
 
 def by_verdict(results: Iterable[Result]) -> list[Result]:
@@ -148,7 +182,7 @@ def costs(result: Result) -> list[str]:
 
 def cautions(result: Result) -> list[str]:
     fallback = ["fell back to eager"] * result.fell_back
-    return [*fallback, *(f"noisy: {warning}" for warning in result.warnings), *result.notes]
+    return [*fallback, *result.warnings, *result.notes]
 
 
 def choice(row: Row) -> str:
@@ -177,6 +211,12 @@ def caveats(ranking: Ranking) -> list[str]:
     for row in ranking.timed[: best.rank - 1 if best and best.rank else None]:
         passed_over.setdefault(objection(row.result), []).append(row.label)
     return found + [f"Not {', '.join(labels)}: {why}." for why, labels in passed_over.items()]
+
+
+def recipe(ranking: Ranking) -> str | None:
+    """The best row's code. Eager needs none."""
+    best = ranking.best
+    return best.result.recipe if best and best.result.conversion != "EAGER" else None
 
 
 def _gpu(result: Result) -> str | None:

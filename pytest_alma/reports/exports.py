@@ -1,0 +1,92 @@
+"""Timed results in the formats of two tracking services."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Sequence
+
+from .. import units
+from ..results import Interval, Result
+from . import wording
+from .ranking import hardware, is_timed, placement
+from .text import ascii_only
+
+_BENCHER_NAME_LENGTH = 1024
+_NANOSECONDS = 1e9  # the unit of Bencher's built-in latency measure
+
+
+def bencher(results: Sequence[Result]) -> str:
+    """Bencher Metric Format: each measure has one value and its bounds."""
+    document = {}
+    for name, result in _named(results):
+        measures = _measures(result)
+        if result.latency:
+            measures["latency-p99"] = {"value": result.latency.p99 * _NANOSECONDS}
+        document[_shortened(name)] = measures
+    return _dumps(document)
+
+
+def bencher_v1(results: Sequence[Result]) -> str:
+    """Version 1: a test is one benchmark, whose items are told apart by parameters."""
+    document: dict[str, list[object]] = {}
+    for name, result in _named(results):
+        measures = _measures(result)
+        if result.latency:
+            measures["latency"] |= {p: getattr(result.latency, p) * _NANOSECONDS for p in ("p50", "p90", "p99")}
+        parameters = {key: getattr(result, key) for key in ("conversion", "batch_size", "callers")}
+        parameters["machine"] = name.removeprefix(ascii_only(result.nodeid)).strip(" ()") or None
+        entry = {"parameters": {k: v for k, v in parameters.items() if v is not None}, "measures": measures}
+        document.setdefault(_shortened(ascii_only(result.test or result.nodeid)), []).append(entry)
+    return _dumps(document)
+
+
+def github_action_benchmark(results: Sequence[Result]) -> str:
+    """For the action's `customBiggerIsBetter` tool."""
+    entries = []
+    for name, result in _named(results):
+        entry = {"name": _without_markup(name), "unit": "samples/s", "value": result.throughput}
+        if interval := result.throughput_interval:
+            entry["range"] = f"\N{PLUS-MINUS SIGN} {units.number((interval.high - interval.low) / 2)}"
+        extra = [f"speed-up {wording.speedup(result)}", f"{result.device}, {hardware(result)}", *result.warnings]
+        entries.append({**entry, "extra": "\n".join(_without_markup(ascii_only(line)) for line in extra)})
+    return _dumps(entries)
+
+
+def _named(results: Sequence[Result]) -> list[tuple[str, Result]]:
+    timed = sorted(filter(is_timed, results), key=lambda result: result.nodeid)
+    counts = Counter(result.nodeid for result in timed)
+    return [(ascii_only(r.nodeid if counts[r.nodeid] == 1 else f"{r.nodeid} ({placement(r)})"), r) for r in timed]
+
+
+def _measures(result: Result) -> dict[str, dict[str, float]]:
+    figures: dict[str, tuple[float | None, Interval | None]] = {
+        "throughput": (result.throughput, result.throughput_interval),
+        "latency": (result.latency.mean * _NANOSECONDS if result.latency else None, None),
+        "speedup": (result.speedup, result.speedup_interval),
+        "output-error": (result.output_error, None),
+        "conversion-time": (result.conversion_time, None),
+        "peak-memory": (result.peak_memory, None),
+        "peak-device-memory": (result.peak_device_memory, None),
+    }
+    return {
+        name: {"value": value, **({"lower_value": bounds.low, "upper_value": bounds.high} if bounds else {})}
+        for name, (value, bounds) in figures.items()
+        if value is not None
+    }
+
+
+def _shortened(name: str) -> str:
+    if len(name) <= _BENCHER_NAME_LENGTH:
+        return name
+    return f"{name[: _BENCHER_NAME_LENGTH - 17]}~{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+
+
+def _without_markup(name: str) -> str:
+    """The action puts names into code spans in Markdown tables."""
+    return name.translate({ord(character): f"\\u{{{ord(character):x}}}" for character in "`|<>"})
+
+
+def _dumps(document: object) -> str:
+    return json.dumps(document, indent=1, allow_nan=False) + "\n"

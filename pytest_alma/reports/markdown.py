@@ -1,0 +1,159 @@
+"""A pull-request comment: verdicts and failures first, the rest folded."""
+
+from __future__ import annotations
+
+import html
+import re
+from collections.abc import Iterator, Sequence
+
+from .. import units
+from ..results import Result
+from . import wording
+from .contents import Contents
+from .ranking import Ranking, Row, rankings
+from .text import block, counted, printable, sentence
+from .trends import Trend
+from .wording import optional
+
+# GitHub refuses a comment of more than 65,536 characters.
+MAX_CHARACTERS = 65_000
+_CUT = "\n*The rest does not fit into a comment. The HTML and CSV outputs have every result.*\n"
+_ROWS_IN_A_FOLD = 200
+_GATE_HEADER = ["Benchmark", "Before", "After", "Change", "Interval", "Verdict"]
+
+_SAFE_IN_BACKTICKS = re.compile(r"(?! )(?:(?!\]\()[^`|<>&\\])+(?<! )")
+_SAFE_AS_PROSE = re.compile(r"(?:(?!www\.)[A-Za-z0-9 .,;()%+=/'-]|: |(?<=[A-Za-z0-9])_(?=[A-Za-z0-9]))*", re.I)
+_ACTIVE = re.compile(r"[`|<>&\\*_~\[\]$@:.]")
+
+
+def render(contents: Contents) -> str:
+    """Whole rows and folds are added until the comment is full, so that a cut never leaves one open."""
+    pieces, room = [], MAX_CHARACTERS - len(_CUT)
+    for piece in _pieces(contents):
+        room -= len(piece) + 1
+        if room < 0:
+            return "\n".join([*pieces, _CUT])
+        pieces.append(piece)
+    return "\n".join(pieces) + "\n"
+
+
+def _pieces(contents: Contents) -> Iterator[str]:
+    results, judged = contents.results, wording.by_verdict(contents.results)
+    yield f"## pytest-alma: {wording.headline(results)}"
+    yield from (f"\n> **Notice:** {_prose(sentence(notice, 4000))}" for notice in contents.notices)
+    yield from _verdicts(judged)
+    yield from _failures(results)
+    yield from _steps(contents.trends)
+    ranked = rankings(results)
+    if timed := [ranking for ranking in ranked if ranking.timed]:
+        yield "\n### Best conversions\n"
+        yield from _table(["Test", "Best"], [[_code(r.test), _best(r)] for r in timed], figures=0)
+    calm = [result for result in judged if result.verdict in ("unchanged", "new")]
+    for start in range(0, len(calm), _ROWS_IN_A_FOLD):
+        rows = calm[start : start + _ROWS_IN_A_FOLD]
+        yield _fold(wording.verdict_counts(rows), _table(_GATE_HEADER, list(map(_gate_row, rows))))
+    yield from map(_test, ranked)
+    if machines := wording.machines(results):
+        yield _fold("Machines and versions", [f"- {_code(', '.join(facts.values()))}" for facts in machines])
+
+
+def _verdicts(judged: Sequence[Result]) -> Iterator[str]:
+    if not judged:
+        return
+    yield f"\nThroughput in samples/s against {_code(wording.references(judged))}: {wording.verdict_counts(judged)}.\n"
+    if notable := [result for result in judged if result.verdict not in ("unchanged", "new")]:
+        yield from _table(_GATE_HEADER, list(map(_gate_row, notable)))
+    for result in notable:
+        lines = [f"- {_prose(sentence(remark))}" for remark in wording.gate_remarks(result)]
+        if result.comparison and (operators := result.comparison.operators):
+            rows = [[_code(operator.name), *wording.operator_cells(operator)] for operator in operators]
+            lines += ["", *_table(["Operator, per call", "Before", "After", "Change", "Calls"], rows)]
+        if lines:
+            title = f"Why <code>{_html(result.nodeid)}</code> is {result.verdict}"
+            yield _fold(title, lines, unfolded=result.verdict == "slower")
+
+
+def _gate_row(result: Result) -> list[str]:
+    *figures, verdict = wording.gate_cells(result)
+    return [_code(result.nodeid), *figures, f"**{verdict}**" if verdict == "slower" else verdict]
+
+
+def _failures(results: Sequence[Result]) -> Iterator[str]:
+    if failures := [r for r in results if r.status in ("failed", "error") and r.verdict != "slower"]:
+        yield "\n### Failures\n"
+        yield from (f"- {_code(r.nodeid)}: {_prose(sentence(r.reason))}" for r in failures)
+
+
+def _steps(trends: Sequence[Trend]) -> Iterator[str]:
+    if not trends:
+        return
+    rows = [
+        [_code(trend.points[0].nodeid), _code(wording.commit(trend.points[step.index])), wording.percent(step.change)]
+        for trend in trends
+        for step in trend.steps
+    ]
+    yield f"\n### Trends\n\n{counted(len(rows), 'step')} in the throughput of {counted(len(trends), 'benchmark')}.\n"
+    yield from _table(["Benchmark", "From commit", "Change"], rows) if rows else ()
+
+
+def _best(ranking: Ranking) -> str:
+    return _prose(wording.choice(ranking.best)) if ranking.best else "no conversion qualifies"
+
+
+def _test(ranking: Ranking) -> str:
+    lines = []
+    if rows := ranking.timed + ranking.checked_only:
+        header = ["#", "Conversion", "Samples/s", "Speed-up", "p50", "p99", "Error", "Conversion time"]
+        lines += [_prose(wording.setting(ranking)), "", *_table(header, list(map(_ranked_row, rows)), figures=6), ""]
+    common, own = wording.remarks(ranking)
+    lines += [f"- {_prose(caveat)}" for caveat in wording.caveats(ranking)]
+    lines += [f"- {_code(row.label)}: {'; '.join(_prose(sentence(n)) for n in notes)}" for row, notes in own]
+    lines += [f"- All: {_prose(sentence(note))}" for note in common]
+    lines += [f"- {_code(row.label)}: {row.result.status}, see above" for row in ranking.failures]
+    for reason, skipped in ranking.skips.items():
+        lines.append(f"- Skipped {', '.join(_code(row.label) for row in skipped)}: {_prose(sentence(reason))}")
+    if recipe := wording.recipe(ranking):
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", recipe))])
+        lines += ["", f"{fence}python", block(recipe), fence]
+    return _fold(f"<code>{_html(ranking.test)}</code>", lines)
+
+
+def _ranked_row(row: Row) -> list[str]:
+    result, latency = row.result, row.result.latency
+    return [
+        str(row.rank or wording.MISSING),
+        _code(row.label) + " (failed)" * (result.status == "failed") + " (noisy)" * bool(result.warnings),
+        optional(units.number, result.throughput),
+        wording.speedup(result),
+        optional(units.duration, latency.p50 if latency else None),
+        optional(units.duration, latency.p99 if latency else None),
+        optional(wording.error, result.output_error),
+        optional(units.duration, result.conversion_time),
+    ]
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]], figures: int | None = None) -> list[str]:
+    """The last `figures` columns are aligned right: by default all but the first."""
+    right = len(header) - 1 if figures is None else figures
+    rule = [":--"] * (len(header) - right) + ["--:"] * right
+    return [f"| {' | '.join(cells)} |" for cells in (header, rule, *rows)]
+
+
+def _fold(title: str, lines: Sequence[str], *, unfolded: bool = False) -> str:
+    return "\n".join(["", f"<details{' open' * unfolded}><summary>{title}</summary>", "", *lines, "", "</details>"])
+
+
+def _html(text: str) -> str:
+    return html.escape(printable(text))
+
+
+def _code(text: str) -> str:
+    """As code, a text links to nothing and mentions nobody."""
+    text = printable(text)
+    if _SAFE_IN_BACKTICKS.fullmatch(text):
+        return f"`{text}`"
+    return f"<code>{_ACTIVE.sub(lambda match: f'&#{ord(match[0])};', text)}</code>"
+
+
+def _prose(text: str) -> str:
+    return text if _SAFE_AS_PROSE.fullmatch(text) else _code(text)

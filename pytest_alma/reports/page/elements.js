@@ -1,0 +1,96 @@
+// Building blocks. Strings only ever become text nodes, so no id or log can be markup.
+
+const SVG_TAGS = new Set(["svg", "g", "line", "circle", "polyline", "text", "title"]);
+
+// `kind` is a tag name and its classes, as in "div.card.wide". Children that are null or false are left out.
+function element(kind, attributes, ...children) {
+  const [tag, ...classes] = kind.split(".").filter(Boolean);
+  const node = SVG_TAGS.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+  if (classes.length) node.classList.add(...classes);
+  for (const [name, value] of Object.entries(attributes ?? {})) {
+    if (name === "style") Object.assign(node.style, value);
+    else if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
+    else node.setAttribute(name, value);
+  }
+  for (const child of children.flat(Infinity)) if (child) node.append(child);
+  return node;
+}
+
+const plain = (kind, ...children) => element(kind, null, ...children);
+const known = (value) => value !== undefined && value !== null;
+
+const TONES = { slower: "bad", failed: "bad", error: "bad", faster: "good", success: "good", best: "good",
+  inconclusive: "warn", incomparable: "warn", noisy: "warn", "fell back": "warn" };
+const tag = (word) => plain(`span.tag.${TONES[word] ?? ""}`, word);
+
+// Its body is built when it is first opened.
+function fold(kind, summary, build, open = false) {
+  const node = plain(`details.${kind}`, plain("summary", summary));
+  const fill = () => node.open && node.children.length === 1 && node.append(plain("div", build()));
+  node.addEventListener("toggle", fill);
+  node.open = open;
+  fill();
+  return node;
+}
+
+// Appends `size` items to `list`, and returns the button that appends more.
+function paged(list, items, size, build) {
+  let shown = 0;
+  const button = element("button.more", { type: "button", onclick: () => focusOn(showMore()) });
+  function showMore() {
+    const added = items.slice(shown, shown + size).map((item, index) => build(item, shown + index));
+    list.append(...added);
+    shown += added.length;
+    button.textContent = `Show more (${count(items.length - shown)} left)`;
+    button.hidden = shown >= items.length;
+    return added[0];
+  }
+  showMore();
+  return button;
+}
+
+function focusOn(node) {
+  node.tabIndex = -1;
+  node.focus({ preventScroll: true });
+}
+
+function pagedList(items, size, build) {
+  const list = plain("div");
+  return [list, paged(list, items, size, build)];
+}
+
+const matcher = (query) => {
+  const words = query.toLowerCase().split(/\s+/);
+  return (text) => words.every((word) => text.toLowerCase().includes(word));
+};
+
+// A paged list, with a filter once it is long. `textOf` gives what the filter searches.
+function searchableList(label, items, size, textOf, build) {
+  const body = plain("div", pagedList(items, size, build));
+  function filter(event) {
+    const matches = matcher(event.target.value);
+    const found = items.filter((item) => matches(textOf(item)));
+    body.replaceChildren(plain("div", found.length ? pagedList(found, size, build) : plain("p.muted", "Nothing matches.")));
+  }
+  const input = element("input", { type: "search", placeholder: label, "aria-label": label, oninput: filter });
+  return [items.length > 5 && plain("div.controls", input), body];
+}
+
+const scrolling = (label, node) => element("div.scroll", { tabindex: 0, role: "group", "aria-label": label }, node);
+const textBlock = (label, text) => element("pre", { tabindex: 0, role: "group", "aria-label": label }, text);
+const definitions = (pairs) => plain("dl", pairs.map(([term, text]) => [plain("dt", term), plain("dd", text)]));
+
+const WHOLE = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
+const count = (value) => WHOLE.format(value);
+const number = (value) => (Math.abs(value) >= 99.95 ? count(value) : value === 0 ? "0" : value.toPrecision(3));
+const brief = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 3 }).format;
+const ratio = (value) => `${number(value)}\u00d7`;
+const percent = (value) => `${value < 0 ? "" : "+"}${(100 * value).toFixed(1)}%`;
+const errorText = (value) => (value === 0 ? "0" : value < 1e-3 ? value.toExponential(0) : String(+value.toPrecision(2)));
+const inUnits = (units) => (value, show = number) => {
+  const [scale, unit] = units.find(([least]) => value >= least) ?? units.at(-1);
+  return `${show(value / scale)}\u00a0${unit}`;
+};
+const duration = inUnits([[1, "s"], [1e-3, "ms"], [1e-6, "\u00b5s"]]);
+const bytes = inUnits([[1e9, "GB"], [1e6, "MB"], [1e3, "kB"]]);
+const briefDuration = (value) => (value ? duration(value, brief) : "0");

@@ -1,0 +1,89 @@
+// The page's sections, in the order in which a reviewer needs them.
+
+function gateSection({ verdicts, reference, verdictCounts }) {
+  const reaches = verdicts.flatMap((entry) => [entry.change, entry.limit]).filter(known).map(Math.abs);
+  const reach = Math.min(1, 1.3 * largest([0.05, ...reaches]));
+  const scale = linearScale([-reach, reach]);
+  const hint = `${verdictCounts}. Whiskers show the interval, and the dashed line the drop that is allowed.`;
+  const axis = axisLane(scale, (tick) => `${tick > 0 ? "+" : ""}${brief(100 * tick)}%`);
+  const entries = pagedList(verdicts, LANES, (entry, index) => gateEntry(entry, scale, index));
+  return plain("div.card", figure("gate", `Throughput against ${reference}`, hint, entries, axis));
+}
+
+function gateEntry(entry, scale, index) {
+  const [before, after, change, interval] = entry.cells;
+  const compared = known(entry.change);
+  const marks = compared && [
+    mark(`bar.${TONES[entry.verdict] ?? "plain"}`, scale, 0, entry.change), mark("rule", scale, 0),
+    mark("limit", scale, -entry.limit), entry.interval && mark("whisker", scale, ...entry.interval),
+  ];
+  const figures = compared
+    ? [plain("strong", change), entry.interval && plain("span.muted", ` ${interval}`), plain("div.muted", `${before} \u2192 ${after} samples/s`)]
+    : after !== "-" && plain("span.muted", `${after} samples/s`);
+  const explained = entry.remarks.length + entry.operators.length > 0;
+  return plain("div.entry", lane([entry.id, tag(entry.verdict)], marks, figures),
+    explained && fold("", "Why", () => explanation(entry), entry.verdict === "slower" && index < 5));
+}
+
+function explanation({ remarks, operators }) {
+  const header = ["Operator, per call", "Before", "After", "Change", "Calls"].map((title) => element("th", { scope: "col" }, title));
+  const rows = operators.map((cells) => plain("tr", cells.map((cell) => plain("td", cell))));
+  return [
+    remarks.map((remark) => plain("p", remark)),
+    rows.length > 0 && scrolling("Operators", plain("table", plain("thead", plain("tr", header)), plain("tbody", rows))),
+  ];
+}
+
+function failureCard(row, index) {
+  const summary = [plain("code", row.id), tag(row.status)];
+  const body = () => [plain("div.banner", row.reason ?? "No reason was recorded."), row.log && textBlock("Log", row.log)];
+  return fold("card.failure", summary, body, index < 3);
+}
+
+function trendCard({ id, setting, points, steps }, index) {
+  const x = ordinalScale(range(points.length), 3);
+  const y = linearScale(points.map((point) => point.value));
+  const tone = (step) => (step.change < 0 ? "bad" : "good");
+  const stepText = (step) => `${percent(step.change)} from ${points[step.index].commit}`;
+  const label = `Throughput over ${points.length} commits. Steps: ${steps.map(stepText).join(", ") || "none"}.`;
+  const draw = (px, py, box) => [
+    steps.map((step) => {
+      const between = (px(step.index - 1) + px(step.index)) / 2;
+      const text = element("text", { x: between, y: box.top - 5, "text-anchor": "middle" }, percent(step.change));
+      return plain(`g.step.${tone(step)}`, upright("", between, box), text);
+    }),
+    element("g", { style: { color: "var(--accent)" } },
+      curve(points.map((point, at) => [px(at), py(point.value)])),
+      points.map(({ commit, value, interval }, at) => [
+        interval && element("line.spread", { x1: px(at), x2: px(at), y1: py(interval[0]), y2: py(interval[1]) }),
+        dot(px(at), py(value), `${commit}: ${number(value)} samples/s`),
+      ])),
+  ];
+  const summary = [plain("code", id), steps.map((step) => plain(`span.tag.${tone(step)}`, stepText(step)))];
+  const chart = () => figure("", "Samples per second", setting, plot({ label, x, y, showX: (at) => points[at].commit, showY: brief, height: 190 }, draw));
+  return fold("card.trend", summary, chart, index < 3);
+}
+
+function page(data) {
+  const rows = data.tests.flatMap((test) => test.rows);
+  const failures = rows.filter((row) => (row.status === "failed" || row.status === "error") && (row.verdict !== "slower" || row.log));
+  const testText = (test) => `${test.id} ${test.rows.map((row) => row.label).join(" ")}`;
+  const sections = [
+    ["change", "Change", data.verdicts, () => gateSection(data)],
+    ["trends", "Trends", data.trends, () => searchableList("Filter trends", data.trends, 20, (trend) => trend.id, trendCard)],
+    ["tests", "Tests", data.tests, () => searchableList("Filter tests", data.tests, 20, testText, testCard)],
+    ["failures", "Failures", failures, () => searchableList("Filter failures", failures, 20, (row) => row.id, failureCard)],
+    ["results", "All results", rows, () => resultsTable(rows)],
+    ["machines", "Machines and versions", data.machines, () => pagedList(data.machines, 10, (facts) => plain("div.card", definitions(facts)))],
+  ].filter(([, , items]) => items.length > 0);
+  return [
+    plain("header",
+      plain("div.brand", "pytest-alma"), plain(`h1.${data.bad ? "bad" : ""}`, data.headline),
+      plain("div.muted", data.sources.slice(0, 5).join("; ")),
+      element("nav", { "aria-label": "Sections" }, sections.map(([id, title]) => element("a", { href: `#${id}` }, title)))),
+    ...data.notices.map((notice) => element("div.banner", { role: "note" }, notice)),
+    ...sections.map(([id, title, , build]) => element("section", { id }, plain("h2", title), build())),
+  ];
+}
+
+document.querySelector("main").replaceChildren(...page(JSON.parse(document.getElementById("data").textContent)));

@@ -1,0 +1,50 @@
+// Every result in one table that can be sorted and filtered.
+
+const COLUMNS = [
+  ["Benchmark", "id", String], ["Status", "status", tag], ["Device", "device", String], ["Batch", "batchSize", count],
+  ["Samples/s", "throughput", number], ["Speed-up", "speedup", ratio], ["p50", "p50", duration], ["p99", "p99", duration],
+  ["Error", "error", errorText], ["Conversion", "conversionTime", duration], ["Memory", "memory", bytes],
+  ["Device memory", "deviceMemory", bytes], ["Change", "change", percent], ["Verdict", "verdict", tag],
+];
+
+// Rows without the value come last, whichever the direction.
+function sorted(rows, key, direction) {
+  const compare = (a, b) => direction * ((a[key] > b[key]) - (a[key] < b[key]));
+  return rows.filter((row) => known(row[key])).sort(compare).concat(rows.filter((row) => !known(row[key])));
+}
+
+function resultsTable(rows) {
+  const columns = COLUMNS.filter(([, key]) => rows.some((row) => known(row[key])));
+  const outcomes = [...new Set(rows.flatMap((row) => [row.status, row.verdict]).filter(known))].sort();
+  const query = element("input", { type: "search", placeholder: "Filter results", "aria-label": "Filter results", oninput: update });
+  const outcome = element("select", { "aria-label": "Status or verdict", onchange: update },
+    element("option", { value: "" }, "Any outcome"), outcomes.map((word) => plain("option", word)));
+  const tally = element("span.muted", { role: "status" });
+  const headers = columns.map(([title, key]) => element("th", { scope: "col" },
+    element("button", { type: "button", onclick: (event) => sortBy(key, event.target.parentNode) }, title)));
+  const body = plain("tbody"), footer = plain("div");
+  let ordered = rows;
+
+  function sortBy(key, header) {
+    const now = header.getAttribute("aria-sort");
+    const descending = now ? now === "ascending" : rows.some((row) => typeof row[key] === "number");
+    headers.forEach((each) => each.removeAttribute("aria-sort"));
+    header.setAttribute("aria-sort", descending ? "descending" : "ascending");
+    ordered = sorted(rows, key, descending ? -1 : 1);
+    update();
+  }
+
+  function update() {
+    const matches = matcher(query.value);
+    const found = ordered.filter((row) => (!outcome.value || [row.status, row.verdict].includes(outcome.value))
+      && matches(`${row.id} ${row.device ?? ""}`));
+    const cells = (row) => columns.map(([, key, show]) => plain("td", known(row[key]) ? show(row[key]) : "\u2013"));
+    body.replaceChildren();
+    footer.replaceChildren(paged(body, found, 100, (row) => plain("tr", cells(row))));
+    tally.textContent = `${count(found.length)} of ${count(rows.length)} results`;
+  }
+
+  update();
+  const table = plain("table", plain("thead", plain("tr", headers)), body);
+  return plain("div.card", plain("div.controls", query, outcome, tally), scrolling("All results", table), footer);
+}

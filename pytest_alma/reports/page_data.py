@@ -1,0 +1,114 @@
+"""What the HTML page's script is given. Every judgement is made here, so that the script only draws."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from ..results import Interval, Result
+from . import wording
+from .contents import Contents
+from .ranking import Ranking, Row, best_trade_offs, error_budget, placement, rankings
+from .text import block, printable, sentence
+from .trends import Trend
+
+Data = dict[str, Any]
+
+
+def build(contents: Contents) -> Data:
+    results = contents.results
+    return {
+        "headline": wording.headline(results),
+        "bad": any(result.status in ("failed", "error") for result in results),
+        "sources": _lines(wording.sources(results)),
+        "notices": list(map(block, contents.notices)),
+        "reference": printable(wording.references(results)),
+        "verdictCounts": wording.verdict_counts(results),
+        "verdicts": list(map(_verdict, wording.by_verdict(results))),
+        "tests": list(map(_test, rankings(results))),
+        "trends": list(map(_trend, contents.trends)),
+        "machines": [[_lines(fact) for fact in facts.items()] for facts in wording.machines(results)],
+    }
+
+
+def _verdict(result: Result) -> Data:
+    comparison = result.comparison
+    operators = comparison.operators if comparison else ()
+    return {
+        "id": printable(result.nodeid),
+        "cells": wording.gate_cells(result),
+        "verdict": result.verdict,
+        "change": comparison and comparison.change,
+        "interval": _bounds(comparison.interval if comparison else None),
+        "limit": comparison and comparison.max_regression,
+        "remarks": _lines(map(sentence, wording.gate_remarks(result))),
+        "operators": [[printable(operator.name), *wording.operator_cells(operator)] for operator in operators],
+    }
+
+
+def _test(ranking: Ranking) -> Data:
+    common, own = wording.remarks(ranking)
+    frontier = {row.rank for row in best_trade_offs(ranking)}
+    return {
+        "id": printable(ranking.test),
+        "setting": printable(wording.setting(ranking)),
+        "best": ranking.best and ranking.best.rank,
+        "choice": ranking.best and printable(wording.choice(ranking.best)),
+        "caveats": _lines(wording.caveats(ranking)),
+        "recipe": block(wording.recipe(ranking) or ""),
+        "notes": [[printable(row.label), printable("; ".join(map(sentence, notes)))] for row, notes in own]
+        + [["All", printable(sentence(note))] for note in common],
+        "rows": [{**_row(row), "frontier": row.rank in frontier} for row in ranking.rows],
+    }
+
+
+def _row(row: Row) -> Data:
+    result, latency = row.result, row.result.latency
+    fields = {
+        "id": printable(result.nodeid),
+        "label": printable(row.label),
+        "conversion": printable(result.conversion),
+        "rank": row.rank,
+        "status": result.status,
+        "verdict": result.verdict,
+        "change": result.comparison and result.comparison.change,
+        "device": result.device and printable(result.device),
+        "batchSize": result.batch_size,
+        "callers": result.callers,
+        "throughput": result.throughput,
+        "speedup": result.speedup,
+        "speedupInterval": _bounds(result.speedup_interval),
+        "p50": latency and latency.p50,
+        "p99": latency and latency.p99,
+        "quantiles": latency and [float(f"{quantile:.4g}") for quantile in latency.quantiles],
+        "error": result.output_error,
+        "budget": error_budget(result),
+        "conversionTime": result.conversion_time,
+        "memory": result.peak_memory,
+        "deviceMemory": result.peak_device_memory,
+        "noisy": bool(result.warnings) or None,
+        "fellBack": result.fell_back or None,
+        "reason": result.reason and block(result.reason),
+        "log": result.log and block(result.log),
+    }
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _trend(trend: Trend) -> Data:
+    return {
+        "id": printable(trend.points[0].nodeid),
+        "setting": printable(placement(trend.points[-1], with_host=False)),
+        "points": [
+            {"commit": printable(wording.commit(p)), "value": p.throughput, "interval": _bounds(p.throughput_interval)}
+            for p in trend.points
+        ],
+        "steps": [{"index": step.index, "change": step.change} for step in trend.steps],
+    }
+
+
+def _bounds(interval: Interval | None) -> list[float] | None:
+    return [interval.low, interval.high] if interval else None
+
+
+def _lines(texts: Iterable[str]) -> list[str]:
+    return list(map(printable, texts))

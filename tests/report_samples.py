@@ -1,0 +1,82 @@
+"""Made-up results for the tests of the reports."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_alma.results import Comparison, Interval, Latency, Machine, OperatorChange, Result, Source
+
+REAL_FILE = Path(__file__).parent / "samples" / "results-v1.json"
+MACHINE = Machine("runner", "Linux", "x86_64", "Some CPU", 2)
+HOSTILE = (
+    "</script><script>window.attacked=1</script><img src=x onerror=window.attacked=1><!--"
+    " [a](https://example.com) ![b](c) **d** `e` | @everyone www.example.com </details> &amp; \x1b[2J\x07\n# f \u202e"
+)
+
+
+def result(conversion="EAGER", throughput=100.0, test="test_m.py::test_net", prefix="", **fields):
+    timed = throughput is not None
+    call = 8 / throughput if timed else 0
+    quantiles = tuple(call * (0.9 + step / 100) for step in range(21))
+    defaults = {
+        "test": test,
+        "device": "cpu",
+        "threads": 1,
+        "callers": 1,
+        "batch_size": 8,
+        "throughput": throughput,
+        "throughput_interval": Interval(throughput * 0.99, throughput * 1.01) if timed else None,
+        "speedup": throughput / 100 if timed else None,
+        "speedup_interval": Interval(throughput * 0.0098, throughput * 0.0102) if timed else None,
+        "latency": Latency(call, call, call * 1.08, call * 1.1, quantiles) if timed else None,
+        "conversion_time": 1.5,
+        "output_error": 0.0,
+        "error_budget": 0.05,
+        "machine": MACHINE,
+        "source": Source("2026-01-01T00:00:00+00:00", "a" * 40, "main", False),
+    }
+    return replace(Result(f"{test}[{prefix}{conversion}]", conversion, "success", **defaults), **fields)
+
+
+def slower(conversion="JIT_TRACE", **fields):
+    comparison = Comparison(
+        "origin/main",
+        0.05,
+        throughput=80.0,
+        reference_throughput=100.0,
+        change=-0.2,
+        interval=Interval(-0.23, -0.17),
+        operators=(OperatorChange("aten::addmm", 1e-3, 3e-3, 2, 6),),
+        differences=("graph breaks: 0 -> 2",),
+    )
+    fields = {"status": "failed", "reason": "20% slower", "verdict": "slower", "comparison": comparison, **fields}
+    return result(conversion, 80.0, **fields)
+
+
+def at_commit(number, *results):
+    source = Source(f"2026-01-{number + 1:02}T00:00:00+00:00", f"{number:02}" * 20, "main", False)
+    return [replace(each, source=source) for each in results]
+
+
+def everywhere(text):
+    """Results that have `text` in every field that holds any."""
+    comparison = replace(
+        slower().comparison,
+        reference=text,
+        reason=text,
+        notes=(text,),
+        differences=(text,),
+        operators=(OperatorChange(text, 1, 2, 1, 2),),
+    )
+    fields = {
+        **dict.fromkeys(("test", "device", "precision", "reason", "log"), text),
+        **dict.fromkeys(("notes", "warnings", "evidence", "inputs"), (text,)),
+        "machine": Machine(text, text, text, text, 1, text),
+        "source": Source(text, text, text),
+        "versions": {text: text},
+    }
+    return [
+        result(text, **fields),
+        slower(text + "1", comparison=comparison, **fields),
+        result(text + "2", None, status="error", **fields),
+        result(text + "3", None, status="skipped", **fields),
+    ]
