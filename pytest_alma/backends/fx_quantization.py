@@ -53,6 +53,8 @@ def convert(model: nn.Module, context: Context) -> nn.Module:
     mapping = quantization.get_default_qconfig_mapping(torch.backends.quantized.engine)
     parts, total = _calibrated(model, context, lambda part, args: quantize_fx.prepare_fx(part, mapping, args))
     for part in parts:
+        if isinstance(part, SingleLayer):
+            _widen_output(part.graph)
         part.graph = quantize_fx.convert_fx(part.graph)
     kinds = (torch.ao.nn.quantized.Linear, torch.ao.nn.quantized.modules.conv._ConvNd)
     kernels = [module for module in model.modules() if isinstance(module, kinds)]
@@ -78,6 +80,12 @@ def simulate(model: nn.Module, context: Context) -> nn.Module:
     simulated = [module for module in model.modules() if hasattr(module, "weight_fake_quant")]
     _report(model, context, simulated, total, "round their weights and calibrated inputs to int8")
     return model
+
+
+def _widen_output(graph: fx.GraphModule) -> None:
+    """x86 kernels take only 7 bits, lest they overflow. An output that goes back to float can have all 8."""
+    observer: Any = graph.get_submodule(graph.graph.find_nodes(op="output")[0].args[0].target)
+    observer.quant_min, observer.quant_max = 0, 255
 
 
 def _calibrated(model: nn.Module, context: Context, prepare: Prepare) -> tuple[list[Part], int]:

@@ -24,18 +24,22 @@ _OTHER_LAYERS = (
 
 
 class PerTensorQuantizer(Quantizer):  # type: ignore[misc]
-    """int8 inputs, weights and outputs for each linear layer and convolution, with one scale per tensor."""
+    """int8 inputs and weights for each linear layer and convolution, with one scale per tensor."""
 
     activation = QuantizationSpec(
         torch.int8, HistogramObserver.with_args(eps=2**-20), -128, 127, torch.per_tensor_affine
     )
     weight = QuantizationSpec(torch.int8, MinMaxObserver.with_args(eps=2**-20), -127, 127, torch.per_tensor_symmetric)
 
+    def __init__(self, *, linear_outputs: bool) -> None:
+        self.outputs = {aten.linear.default: self.activation} if linear_outputs else {}
+
     def annotate(self, model: fx.GraphModule) -> fx.GraphModule:
         for node in model.graph.nodes:
             if node.target in _QUANTIZABLE and _is_stored(node.args[1]):
                 inputs = {node.args[0]: self.activation, node.args[1]: self.weight}
-                node.meta["quantization_annotation"] = QuantizationAnnotation(inputs, self.activation, _annotated=True)
+                output = self.outputs.get(node.target)
+                node.meta["quantization_annotation"] = QuantizationAnnotation(inputs, output, _annotated=True)
         return model
 
     def validate(self, model: fx.GraphModule) -> None:
@@ -43,10 +47,11 @@ class PerTensorQuantizer(Quantizer):  # type: ignore[misc]
 
 
 def simulate(model: fx.GraphModule, context: Context, *, integer_arithmetic: bool) -> fx.GraphModule:
-    model = quantized(model, context, PerTensorQuantizer())
+    # The integer form of a linear layer ends in int8, so it needs a scale for its output too.
+    model = quantized(model, context, PerTensorQuantizer(linear_outputs=integer_arithmetic))
     if integer_arithmetic:
         model = reference_representation_rewrite(model)
-        _accumulate_in_float(model, torch.float32 if context.device.type == "mps" else torch.float64)
+        _round_through_float(model, torch.float32 if context.device.type == "mps" else torch.float64)
     context.note("int8 is only simulated: this shows its error, not its speed")
     return with_inert_modes(model)
 
@@ -54,6 +59,7 @@ def simulate(model: fx.GraphModule, context: Context, *, integer_arithmetic: boo
 def quantized(model: fx.GraphModule, context: Context, quantizer: Quantizer) -> fx.GraphModule:
     """The graph with quantise and dequantise operators, calibrated on the workload."""
     _express_as_linear(model)
+    _label_linear_layers(model)
     total = sum(map(_is_layer, model.graph.nodes))
     observed = prepare_pt2e(model, quantizer)
     layers.run_watching(observed, context)
@@ -87,15 +93,25 @@ def _express_as_linear(model: fx.GraphModule) -> None:
     model.recompile()
 
 
-def _accumulate_in_float(model: fx.GraphModule, dtype: torch.dtype) -> None:
-    """GPUs have no int32 matrix product, and the CPU's is a plain loop. float64 gives the same integers."""
+def _label_linear_layers(model: fx.GraphModule) -> None:
+    """torchao's quantizers go by the source of a node, and miss the linear layers inside attention."""
+    for node in model.graph.find_nodes(op="call_function", target=aten.linear.default):
+        if _is_stored(node.args[1]):
+            node.meta["source_fn_stack"] = [(node.name, torch.nn.functional.linear)]
+
+
+def _round_through_float(model: fx.GraphModule, dtype: torch.dtype) -> None:
+    """Compute the reference's int32 operators in float64, which holds their integers exactly.
+
+    GPUs have no int32 matrix product. And the reference truncates where int8 kernels round, which doubles the error.
+    """
     graph = model.graph
     for node in graph.find_nodes(op="call_function", target=out_dtype):
-        if node.args[0] is aten.linear.default:
-            with graph.inserting_before(node):
-                factors = tuple(graph.call_function(aten.to.dtype, (factor, dtype)) for factor in node.args[2:4])
-                product = graph.call_function(aten.linear.default, factors)
-            node.target, node.args = aten.to.dtype, (product, torch.int32)
+        operator, integers, *operands = node.args
+        with graph.inserting_before(node):
+            widened = fx.map_arg(tuple(operands), lambda operand: graph.call_function(aten.to.dtype, (operand, dtype)))
+            rounded = graph.call_function(aten.round.default, (graph.call_function(operator, widened),))
+        node.target, node.args = aten.to.dtype, (rounded, integers)
     model.recompile()
 
 
