@@ -1,0 +1,72 @@
+"""`pytest-alma compare OLD.json NEW.json`."""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from .. import results_file, settings
+from ..gate import stored
+from ..gate.baseline import Baseline, is_measured
+from ..gate.outcome import Outcome
+from ..reports import terminal
+from ..reports.text import printable
+from ..results import Comparison, Result
+
+HELP = "Compare two results files, and fail if the second is slower."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("old", type=Path, metavar="OLD.json", help="a baseline, or the results of an earlier run")
+    parser.add_argument("new", type=Path, metavar="NEW.json", help="the results to judge")
+    parser.add_argument("--max-regression", metavar="FRACTION", help=settings.DEFINITIONS["max_regression"].help)
+    parser.add_argument("--strict", action="store_true", help="fail on anything that is lost or undecided")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    given = arguments.max_regression
+    limit = None if given is None else settings.from_text("max_regression", given)
+    old, new = Baseline(results_file.read(arguments.old)), results_file.read(arguments.new)
+    reference = str(arguments.old)
+    results = [_judged(result, old, reference, limit, len(new)) for result in new]
+    outcome = _outcome(results, old, reference, strict=arguments.strict)
+    if arguments.old.samefile(arguments.new):
+        outcome.failures.append(f"{reference} was compared with itself. Name two files.")
+    lines = terminal.render_comparison(results, shutil.get_terminal_size((120, 24)).columns)
+    remarks = [*outcome.notices, *(f"FAILED: {failure}" for failure in outcome.failures)]
+    print(*lines, *map(printable, remarks), sep="\n")
+    return int(bool(outcome.failures))
+
+
+def _judged(result: Result, old: Baseline, reference: str, limit: float | None, items: int) -> Result:
+    if not is_measured(result):
+        return replace(result, verdict=None, comparison=None)
+    if limit is None:
+        limit = (result.comparison or settings.Settings()).max_regression
+        limit = settings.checked({"max_regression": limit})["max_regression"]
+    verdict, comparison = stored.judge(old.nearest(result), [result], Comparison(reference, limit), items)
+    return replace(result, verdict=verdict, comparison=comparison)
+
+
+def _outcome(results: Sequence[Result], old: Baseline, reference: str, *, strict: bool) -> Outcome:
+    outcome, lost = Outcome(), _lost(results, old)
+    outcome.add_lost(lost, reference, strict=strict)
+    outcome.require_comparison(results, lost, reference, "Compare runs of the same tests on the same hardware.")
+    for verdict in ("slower", "inconclusive", "incomparable", "new") if strict else ("slower",):
+        if count := sum(result.verdict == verdict for result in results):
+            outcome.failures.append(f"{count} of {len(results)} {verdict}.")
+    return outcome
+
+
+def _lost(results: Sequence[Result], old: Baseline) -> dict[str, str]:
+    hosts = {result.machine: result for result in results}.values()
+    lost = {nodeid: "is missing now" for host in hosts for nodeid in old.expected_on(host)}
+    for result in results:
+        if is_measured(result):
+            lost.pop(result.nodeid, None)
+        elif result.nodeid in lost:
+            lost[result.nodeid] = f"was not measured now ({result.status}: {result.reason})"
+    return lost

@@ -1,0 +1,1 @@
+"""The merge gate: verdicts against a git ref or a baseline."""

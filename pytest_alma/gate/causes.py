@@ -1,0 +1,95 @@
+"""Why a model got slower: the operators that grew, and what the conversion does differently."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from statistics import median
+
+from .. import units
+from ..observations import Facts, OperatorCost
+from ..results import OperatorChange, Result
+
+Profile = Mapping[str, OperatorCost]
+Explanation = tuple[tuple[OperatorChange, ...], list[str]]
+
+MOST_OPERATORS = 6
+_ABSENT = OperatorCost(0.0, 0.0)
+_FACTS = {
+    "graph_breaks": "graph breaks",
+    "recompiles": "recompiles",
+    "layers_unconverted": "layers left unconverted",
+    "layers_converted": "layers converted",
+    "fell_back": "fell back to eager",
+    "precision": "precision",
+}
+
+
+def typical(passes: Sequence[Profile]) -> Profile:
+    """Each operator's median cost, which leaves out the profiler's own start and bursts of load."""
+    costs = {name: [one.get(name, _ABSENT) for one in passes] for name in set().union(*passes)}
+    return {
+        name: OperatorCost(median(cost.seconds for cost in seen), median(cost.calls for cost in seen))
+        for name, seen in costs.items()
+    }
+
+
+def shows_operators(profile: Profile, call_seconds: float) -> bool:
+    """Whether torch's own operators account for a call, which they do not inside a runtime or fused kernels."""
+    compiled = any(name.startswith(("Torch-Compiled Region", "CompiledFunction")) for name in profile)
+    visible = sum(cost.seconds for name, cost in profile.items() if name.startswith(("aten::", "quantized::")))
+    return not compiled and visible > call_seconds / 2
+
+
+def grown(before: Profile, after: Profile) -> tuple[OperatorChange, ...]:
+    """The operators that are called more often or take clearly longer, by the time that they added."""
+    changes = []
+    for name, new in after.items():
+        old = before.get(name, _ABSENT)
+        changes.append(OperatorChange(name, old.seconds, new.seconds, old.calls, new.calls))
+    noise = 0.02 * sum(cost.seconds for cost in before.values())
+    suspects = [
+        change
+        for change in changes
+        if change.calls_after > change.calls_before or _added(change) > max(noise, 0.1 * change.seconds_before)
+    ]
+    suspects.sort(key=lambda change: (-_added(change), change.name))
+    # Each real operator brings a train of views and dispatch wrappers, which cost next to nothing.
+    weighty = [change for change in suspects if _added(change) >= 0.03 * _added(suspects[0])]
+    return tuple((weighty or suspects)[:MOST_OPERATORS])
+
+
+def explain(before: Profile, after: Profile, lost_seconds: float) -> Explanation:
+    operators = grown(before, after)
+    if sum(map(_added, operators)) >= lost_seconds / 3:
+        return operators, []
+    return operators, [
+        f"most of the {units.duration(lost_seconds)} added to each call is spent outside torch's operators:"
+        " look for Python code, I/O or waiting"
+    ]
+
+
+def explain_by_eager(before: Profile, after: Profile, conversion: str) -> Explanation:
+    if operators := grown(before, after):
+        return operators, [f"the operators are those of the eager models, since {conversion} hides its own"]
+    return (), [f"no operator grew in the eager models, so look at {conversion} itself: its settings and versions"]
+
+
+def differences(before: Facts, after: Result) -> list[str]:
+    old, new = ({label: getattr(side, name) for name, label in _FACTS.items()} for side in (before, after))
+    found = changed_values(old, new)
+    if before.model_size and after.model_size and abs(after.model_size / before.model_size - 1) > 0.02:
+        found.append(f"model size: {units.size(before.model_size)} -> {units.size(after.model_size)}")
+    return found
+
+
+def changed_values(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
+    """A line for each value that both sides have, and that differs."""
+    return [
+        f"{name}: {before[name]} -> {value}"
+        for name, value in after.items()
+        if value is not None and before.get(name) not in (None, value)
+    ]
+
+
+def _added(change: OperatorChange) -> float:
+    return change.seconds_after - change.seconds_before

@@ -1,0 +1,42 @@
+"""Put the gate's word on a whole run into the exit status, the terminal, the reports and JUnit XML."""
+
+from __future__ import annotations
+
+import pytest
+from _pytest.junitxml import xml_key
+
+from ...gate.outcome import Outcome
+from ...reports.text import printable
+from ..recorder import recorder
+
+_TEST_CASE = "pytest-alma::gate"
+
+
+def announce(session: pytest.Session, found: Outcome) -> None:
+    config = session.config
+    recorder(config).notices += [*found.failures, *found.notices]
+    if found.failures:
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        # pytest prints this just above its last line, which counts only tests and so may be green.
+        session.shouldfail = session.shouldfail or "the alma gate failed this run"
+        _fail_in_junit(config, found)
+    terminal = config.pluginmanager.get_plugin("terminalreporter")
+    if terminal and terminal.no_summary:
+        show(terminal, found)
+
+
+def show(terminal: pytest.TerminalReporter, found: Outcome) -> None:
+    if found.notices or found.failures:
+        terminal.line("")
+    for notice in found.notices:
+        terminal.line(f"alma gate: {printable(notice)}", yellow=True)
+    for failure in found.failures:
+        terminal.line(f"alma gate FAILED: {printable(failure)}", red=True, bold=True)
+
+
+def _fail_in_junit(config: pytest.Config, found: Outcome) -> None:
+    # Told directly: as an ordinary report, a test that does not exist would stay in --lf's list for ever.
+    if junit := config.stash.get(xml_key, None):
+        text, place = "\n".join([*found.failures, *found.notices]), ("pytest-alma", 0, "gate")
+        junit.pytest_runtest_logreport(pytest.TestReport(_TEST_CASE, place, {}, "failed", text, "call"))
+        junit.pytest_runtest_logreport(pytest.TestReport(_TEST_CASE, place, {}, "passed", None, "teardown"))

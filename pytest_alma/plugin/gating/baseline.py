@@ -1,0 +1,103 @@
+"""--alma-baseline: judge each benchmark against a stored result."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import pytest
+
+from ... import atomic, machine, results_file
+from ...errors import UsageError
+from ...gate import baseline, stored
+from ...gate.outcome import Outcome
+from ...results import Comparison, Result, Verdict
+from .gate import Gate
+
+if TYPE_CHECKING:
+    from ...job import Job
+    from ...measure.benchmark import Benchmark
+
+
+class BaselineGate(Gate):
+    fails_when_strict = (*Gate.fails_when_strict, "new")
+
+    def __init__(self, config: pytest.Config) -> None:
+        super().__init__(config, config.option.alma_baseline)
+        self._path = config.invocation_params.dir / os.path.expanduser(self.reference)
+        self._updating = bool(config.option.alma_update_baseline)
+        # An update accepts the new figures, which is how a slowdown that was intended gets in.
+        self.enforced = not self._updating
+        self._existed = self._path.exists()
+        self._baseline = baseline.Baseline(self._read())
+        self._expected = self._baseline.expected_on(Result("", "", "success", machine=machine.describe()))
+
+    def compare(self, benchmark: Benchmark, job: Job, blank: Comparison) -> tuple[Verdict, Comparison]:
+        entry = self._baseline.nearest(benchmark.result)
+        job = self._at_stored_batch_size(benchmark, job, entry)
+        runs = [benchmark.result]
+        while True:
+            verdict, comparison = stored.judge(entry, runs, blank, self.items)
+            if not stored.needs_another(verdict, comparison, runs):
+                break
+            benchmark.measure(job)
+            runs.append(benchmark.result)
+        confirmed = [f"confirmed in {len(runs) - 1} fresh workers"] * (verdict == "slower")
+        return verdict, replace(comparison, notes=(*comparison.notes, *confirmed))
+
+    def vanished(self) -> list[str]:
+        return [
+            nodeid
+            for nodeid, entry in self._expected.items()
+            if self.selection.is_targeted(nodeid) and self.selection.misses(nodeid, entry.conversion)
+        ]
+
+    def ran_at_reference(self, result: Result) -> bool:
+        return result.nodeid in self._expected
+
+    def conclude(self, results: Sequence[Result], found: Outcome) -> None:
+        if self._updating:
+            self._update(results, found)
+            return
+        found.add_stale(results)
+        fix = "Store this machine's figures with --alma-update-baseline, or use --alma-against=REF."
+        found.require_comparison(results, self.lost, self.reference, fix)
+
+    def _read(self) -> Sequence[Result]:
+        if not self.reference.strip():
+            raise UsageError("the path is empty. Name a JSON file.")
+        if self._updating:
+            atomic.ensure_writable(self._path)
+        elif not self._existed:
+            raise UsageError(f"{self._path} does not exist. Create it with --alma-update-baseline.")
+        return results_file.read(self._path) if self._existed else ()
+
+    def _at_stored_batch_size(self, benchmark: Benchmark, job: Job, entry: Result | None) -> Job:
+        """The search may settle on another size from run to run, which is no change of the benchmark."""
+        if benchmark.settings.batch_size != "auto" or entry is None:
+            return job
+        if entry.batch_size == benchmark.result.batch_size or len(baseline.mismatches(entry, benchmark.result)) != 1:
+            return job
+        job = replace(job, settings=replace(job.settings, batch_size=entry.batch_size))
+        benchmark.note(f"measured at the baseline's batch size, {entry.batch_size}")
+        benchmark.measure(job)
+        return job
+
+    def _update(self, results: Sequence[Result], found: Outcome) -> None:
+        try:
+            count = baseline.update(self._path, results)
+        except (OSError, UsageError) as error:
+            found.failures.append(f"{self.reference} was not updated: {error}")
+            return
+        if not count:
+            fix = "Nothing was stored either. Run at least one benchmark to the end."
+            found.require_comparison(results, self.lost, self.reference, fix)
+        elif self._existed:
+            found.notices.append(f"updated the baseline {self.reference}: {count} of {len(results)} results stored")
+        else:
+            found.notices.append(
+                f"first run: created the baseline {self.reference}, so nothing was compared:"
+                f" {count} of {len(results)} results stored"
+            )

@@ -1,0 +1,75 @@
+"""The parts of the user's command line that the ref's pytest gets: those that shape a benchmark, and no others."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from ...gate.redirect import Redirect
+from .. import options
+
+# How many values a flag takes. None stands for all up to the next flag.
+Arities = Mapping[str, int | None]
+
+_FILES = dict.fromkeys(("-c", "--config-file", "--confcutdir"), 1)
+_PYTESTS: Arities = {
+    **_FILES,
+    **dict.fromkeys(("-p", "-o", "--override-ini", "--import-mode"), 1),
+    **dict.fromkeys(("--noconftest", "--pyargs", "--disable-plugin-autoload"), 0),
+}
+_TAKE_NO_VALUE = ("store_true", "store_false", "store_const", "append_const", "count")
+
+
+def for_pytest(words: Sequence[str], redirect: Redirect, config: pytest.Config) -> Iterator[str]:
+    for flag, values in _picked(words, _PYTESTS):
+        if flag not in _FILES:
+            yield from (flag, *values)
+        elif values and (moved := redirect.moved(config.invocation_params.dir / values[0])).exists():
+            yield from (flag, str(moved))
+    for name, value in config.stash[options.LAYERS].command_line.items():
+        yield f"--alma-{name.replace('_', '-')}={value}"
+
+
+def for_project(words: Sequence[str], plugins: Iterable[object], checkout: Path) -> Iterator[str]:
+    """The options that the ref's own conftest files and plugins define."""
+    declared = _DeclaredOptions()
+    for plugin in plugins:
+        hook = getattr(plugin, "pytest_addoption", None)
+        if (inspect.isfunction(hook) or inspect.ismethod(hook)) and Path(hook.__code__.co_filename).is_relative_to(
+            checkout
+        ):
+            hook(*[declared] * (hook.__code__.co_argcount - hasattr(hook, "__self__")))
+    for flag, values in _picked(words, declared.arities):
+        yield from [f"{flag}={values[0]}"] if len(values) == 1 and flag.startswith("--") else [flag, *values]
+
+
+def _picked(words: Sequence[str], arities: Arities) -> Iterator[tuple[str, Sequence[str]]]:
+    for position, word in enumerate(words):
+        flag, joined, value = word.partition("=")
+        following = words[position + 1 :]
+        if word in arities:
+            values = list(takewhile(lambda value: not value.startswith("-"), following))
+            yield word, values if arities[word] is None else following[: arities[word]]
+        elif joined and flag in arities:
+            yield flag, [value]
+        elif arities.get(word[:2]):
+            yield word[:2], [word[2:]]
+
+
+class _DeclaredOptions:
+    """Stands in for pytest's parser, its groups and its plugin manager, and notes the flags."""
+
+    def __init__(self) -> None:
+        self.arities: dict[str, int | None] = {}
+
+    def addoption(self, *flags: str, action: Any = None, nargs: Any = None, **_: Any) -> None:
+        count = 0 if action in _TAKE_NO_VALUE else 1 if nargs is None else nargs
+        self.arities.update(dict.fromkeys(flags, count if isinstance(count, int) else None))
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *_, **__: self

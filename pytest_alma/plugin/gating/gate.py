@@ -1,0 +1,116 @@
+"""What both gates do: fail slower items, notice lost ones, and refuse to pass a run that compared nothing."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from ... import results_file
+from ...errors import LimitExceeded, ThroughputRegression
+from ...gate import outcome
+from ...gate.outcome import Outcome
+from ...results import Comparison, Result, Verdict
+from .. import RESULT_ATTRIBUTE, collection
+from ..recorder import recorder
+from ..running import runner
+from . import announcing
+from .selection import Selection
+
+if TYPE_CHECKING:
+    from ...job import Job
+    from ...measure.benchmark import Benchmark
+
+_LOST = "alma_lost"
+_RAN_TO_THE_END = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
+
+
+class Gate(ABC):
+    """`reference` names the ref or the file. `lost` says, by node id, what became of each lost benchmark."""
+
+    fails_when_strict: tuple[Verdict, ...] = ("inconclusive", "incomparable")
+
+    def __init__(self, config: pytest.Config, reference: str) -> None:
+        self.config = config
+        self.reference = reference
+        self.strict = bool(config.option.alma_strict)
+        self.enforced = True
+        self.selection = Selection(config)
+        self.items = 1
+        self.lost: dict[str, str] = {}
+        self._outcome = Outcome()
+        self._unjudged: Result | None = None
+        self._is_worker = hasattr(config, "workerinput")
+        config.pluginmanager.register(self.selection)
+
+    @abstractmethod
+    def compare(self, benchmark: Benchmark, job: Job, blank: Comparison) -> tuple[Verdict, Comparison]: ...
+
+    @abstractmethod
+    def vanished(self) -> list[str]:
+        """The reference's benchmarks that this run would have selected, and did not find."""
+
+    @abstractmethod
+    def ran_at_reference(self, result: Result) -> bool:
+        """Whether the reference measures an item that this run did not."""
+
+    @abstractmethod
+    def conclude(self, results: Sequence[Result], found: Outcome) -> None:
+        """Add what there is to say about the whole run. Only the controller does."""
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self.items = sum(collection.case_of(item) is not None for item in session.items)
+        if self.items:
+            runner(self.config).judge = self._judge
+        self.lost.update(dict.fromkeys(self.vanished(), "was removed or renamed, or is no longer collected"))
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if hasattr(report, RESULT_ATTRIBUTE):
+            result = results_file.decode(getattr(report, RESULT_ATTRIBUTE))
+            self._unjudged = None if report.failed or result.verdict else result
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        self._unjudged = None
+        handled = yield
+        self._note_if_lost(self._unjudged)
+        return handled
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self.lost.update(getattr(node, "workeroutput", {}).get(_LOST, {}))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._is_worker:
+            getattr(self.config, "workeroutput")[_LOST] = self.lost  # noqa: B009
+        elif session.exitstatus in _RAN_TO_THE_END:
+            self._outcome.add_lost(self.lost, self.reference, strict=self.strict)
+            self.conclude(recorder(self.config).results, self._outcome)
+            announcing.announce(session, self._outcome)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if not terminalreporter.no_summary:
+            announcing.show(terminalreporter, self._outcome)
+
+    def _note_if_lost(self, result: Result | None) -> None:
+        if result and self.ran_at_reference(result):
+            how = "is now skipped" if result.status == "skipped" else "is no longer measured"
+            self.lost[result.nodeid] = f"{how} ({result.reason})"
+
+    def _judge(self, benchmark: Benchmark, job: Job) -> None:
+        blank = Comparison(self.reference, benchmark.settings.max_regression)
+        verdict, comparison = self.compare(benchmark, job, blank)
+        if comparison.throughput is None:
+            comparison = replace(comparison, throughput=benchmark.result.throughput)
+        benchmark.update(verdict=verdict, comparison=comparison)
+        if self.enforced and verdict == "slower":
+            raise ThroughputRegression(outcome.regression_message(comparison))
+        if self.enforced and self.strict and verdict in self.fails_when_strict:
+            details = "; ".join(filter(None, [outcome.figures(comparison), comparison.reason]))
+            raise LimitExceeded(f"--alma-strict: the verdict is {verdict}: {details}")

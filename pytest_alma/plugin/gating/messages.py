@@ -1,0 +1,46 @@
+"""What passes between pytest and the ref's pytest.
+
+After the `Plan` and its `Inventory`, each `Request` gets an `Offer` or the reason why there is none. An offer
+holds until the next message, None, which is answered once the test's fixtures are torn down.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...gate.redirect import Redirect
+from ...job import Job
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`arguments` are for pytest. `words` is the user's command line, which may hold the project's own options."""
+
+    redirect: Redirect
+    folder: Path
+    arguments: tuple[str, ...]
+    words: tuple[str, ...]
+    folder_on_path: bool
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """Each benchmark's conversion and marks, and why a file or folder was not collected, by node id."""
+
+    benchmarks: dict[str, tuple[str, tuple[str, ...]]] = field(default_factory=dict)
+    broken: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Request:
+    nodeid: str
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Offer:
+    job: Job
+    versions: dict[str, str]
+    modules: dict[str, str]

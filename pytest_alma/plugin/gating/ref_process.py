@@ -1,0 +1,149 @@
+"""This end of the pytest process that runs the ref's tests. It is started once, and again only if it dies."""
+
+from __future__ import annotations
+
+import subprocess
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any
+
+from ... import bootstrap
+from ...channel import Channel
+from ...measure.processes import POLL_SECONDS
+from ...measure.watch import Watch
+from ...measure.workshop import Workshop
+from ...worker.keeper import kill_tree
+from .messages import Inventory, Offer, Plan, Request
+
+_TEARDOWN_SECONDS = 60
+
+
+class _Gone(Exception):
+    """The process died or hung."""
+
+
+class RefProcess:
+    def __init__(
+        self, workshop: Workshop, python: str, plan: Plan, environment: Mapping[str, str], patience: Watch
+    ) -> None:
+        self._workshop = workshop
+        self._python = python
+        self._plan = plan
+        self._environment = {name: value for name, value in environment.items() if name != "PYTEST_ADDOPTS"}
+        self._patience = patience
+        self._start()
+
+    @cached_property
+    def inventory(self) -> Inventory:
+        try:
+            found: Inventory = self._receive(self._patience)
+        except _Gone as error:
+            return Inventory(broken={"": f"pytest did not start with {self._python}: {error}"})
+        return found
+
+    def lacks(self, nodeid: str) -> bool:
+        return nodeid not in self.inventory.benchmarks and self._breakage(nodeid) is None
+
+    @contextmanager
+    def offer(self, nodeid: str, settings: dict[str, Any], watch: Watch) -> Iterator[Offer | str]:
+        """The ref's job, or why there is none. Its test waits inside the `alma` call until the block ends."""
+        if nodeid not in self.inventory.benchmarks:
+            yield self._breakage(nodeid) or "there is no such benchmark"
+            return
+        try:
+            answer = self._ask(Request(nodeid, settings), watch)
+            yield answer
+        except Exception:
+            self._release(watch)
+            raise
+        except BaseException:
+            self.kill()  # it may be in mid-answer, and Ctrl-C should not wait for its teardown
+            raise
+        self._release(watch)
+
+    def finish(self) -> None:
+        """Let it tear its session's fixtures down."""
+        self._channel.send(None)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_TEARDOWN_SECONDS)
+        self.kill()
+
+    def kill(self) -> None:
+        if self._process.poll() is None:
+            kill_tree(self._process.pid)
+            self._process.wait()
+        self._channel.close()
+
+    def _breakage(self, nodeid: str) -> str | None:
+        for name, reason in self.inventory.broken.items():
+            if name in ("", ".") or nodeid.startswith((f"{name}::", f"{name}/")):
+                return reason
+        return None
+
+    def _ask(self, request: Request, watch: Watch) -> Offer | str:
+        self._holding = False
+        # Like the candidate's fixtures, the ref's take nothing from the item's time.
+        with watch.excused("running the ref's test"):
+            patience = Watch(watch.timeout, lambda *_: watch.tick())
+            try:
+                if self._process.poll() is not None:
+                    self._start()
+                    self._receive(patience)
+                self._channel.send(request)
+                answer: Offer | str = self._receive(patience)
+            except _Gone as error:
+                return f"pytest ended in this test: {error}"
+        self._holding = isinstance(answer, Offer)
+        return answer
+
+    def _release(self, watch: Watch) -> None:
+        if self._holding:
+            self._channel.send(None)
+            with suppress(_Gone), watch.excused("ending the ref's test"):
+                self._receive(Watch(watch.timeout))
+
+    def _start(self) -> None:
+        folder = self._workshop.new_folder("ref-pytest")
+        self._log = folder / "log"
+        self._holding = False
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                bootstrap.command(self._python, f"{__package__}.ref_side", str(folder)),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd=self._plan.folder,
+                env={**self._environment, "PWD": str(self._plan.folder)},
+                start_new_session=True,
+            )
+        assert self._process.stdin is not None
+        assert self._process.stdout is not None
+        self._channel = Channel(self._process.stdout, self._process.stdin)
+        self._channel.send(self._plan)
+        self._workshop.adopt(self._process.pid)
+
+    def _receive(self, watch: Watch) -> Any:
+        while not watch.expired:
+            # A child of the process can hold the pipe open after its death.
+            ended = self._process.poll() is not None
+            try:
+                return self._channel.poll(POLL_SECONDS)
+            except TimeoutError:
+                watch.tick()
+            except EOFError:
+                ended = True
+            if ended:
+                raise _Gone(self._last_words())
+        self.kill()
+        raise _Gone(f"timed out after {watch.timeout:g} s. The timeout setting raises that limit")
+
+    def _last_words(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        self.kill()
+        lines = [line.strip() for line in self._log.read_text(errors="replace").splitlines() if line.strip()]
+        errors = [line for line in lines if "error" in line.lower()]
+        cause = (errors or lines or ["no output"])[-1].removeprefix("E ").strip()
+        hint = ". Install pytest-alma and the tests' packages for it" * ("No module named" in cause)
+        return f"{cause} (exit code {self._process.returncode}){hint}"

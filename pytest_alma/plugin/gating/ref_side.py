@@ -1,0 +1,139 @@
+"""The pytest process in the ref's checkout. It runs a test on request, and hands over its job unmeasured."""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from collections.abc import Generator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+from _pytest.runner import runtestprotocol
+
+from ... import plugin, source
+from ...channel import Channel
+from ...measure.workshop import Workshop
+from .. import collection
+from ..item import CheckedOnly
+from ..running import runner
+from . import forwarding
+from .messages import Inventory, Offer, Plan, Request
+
+# The ref's own addopts may ask for these. Here nothing is filtered, distributed, gated, debugged or written.
+_OVERRIDDEN: dict[str, Any] = {
+    **dict.fromkeys(("alma_against", "alma_against_python", "alma_baseline", "alma_profile", "alma_select")),
+    **dict.fromkeys(("alma_update_baseline", "alma_strict", "alma_report", "alma_check_only", "alma_skip"), False),
+    **dict.fromkeys(("lf", "stepwise", "usepdb", "trace", "distload", "looponfail"), False),
+    **dict.fromkeys(("xmlpath", "log_file", "report_log", "htmlpath", "numprocesses")),
+    "alma_output": [], "tx": [], "dist": "no", "maxfail": 0, "no_cov": True, "timeout": 0,
+}
+
+
+def main(scratch: str) -> int:
+    channel = Channel.from_standard_streams()
+    plan: Plan = channel.receive()
+    if plan.folder_on_path:
+        sys.path.insert(0, str(plan.folder))
+    plan.redirect.install()
+    # Rewriting asserts would put pytest's import hook before the redirect.
+    arguments = [*plan.arguments, "--assert=plain", "--color=no", f"--basetemp={Path(scratch, 'tmp')}"]
+    return int(pytest.main(arguments, plugins=[_Server(channel, plan, Path(scratch))]))
+
+
+class _Server:
+    def __init__(self, channel: Channel, plan: Plan, scratch: Path) -> None:
+        self._channel = channel
+        self._plan = plan
+        self._scratch = scratch
+        self._items: dict[str, pytest.Item] = {}
+        self._inventory = Inventory()
+        self._request = Request("", {})
+        self._offered = False
+
+    def pytest_addoption(self, pluginmanager: pytest.PytestPluginManager) -> None:
+        # Under its entry point's name, so that it loads once, also where it is not installed.
+        pluginmanager.register(plugin, "alma")
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config, args: list[str]) -> Generator[None]:
+        vars(early_config.known_args_namespace).update(no_cov=True)
+        yield
+        plugins = early_config.pluginmanager.get_plugins()
+        args.extend(forwarding.for_project(self._plan.words, plugins, self._plan.redirect.checkout))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        vars(config.option).update(_OVERRIDDEN)
+        return (yield)
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if case := collection.case_of(item):
+            redirect = self._plan.redirect
+            nodeid = item.nodeid.replace(str(redirect.checkout), str(redirect.live))
+            self._items[nodeid] = item
+            self._inventory.benchmarks[nodeid] = case.conversion.name, tuple(str(m.name) for m in item.iter_markers())
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self._inventory.broken[report.nodeid] = f"{report.nodeid} is not collected: {_cause(report)}"
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        own = runner(session.config)
+        own.workshop, own.carry_out = _PackingOnly(self._scratch), self._hand_over
+        self._channel.send(self._inventory)
+        while request := self._channel.receive():
+            self._request, self._offered = request, False
+            reports = _run(self._items[request.nodeid])
+            self._channel.send(None if self._offered else _why_no_offer(reports))
+        return True
+
+    def _hand_over(self, benchmark: Any, model: Any, batches: Any) -> None:
+        benchmark.settings = replace(benchmark.settings, **self._request.settings, isolate=True)
+        with benchmark.packed(model, batches) as job:
+            job = replace(job, origin=replace(job.origin, prepare=self._plan.redirect.install))
+            self._offered = True
+            self._channel.send(Offer(job, benchmark.result.versions, source.module_files()))
+            self._channel.receive()
+        raise CheckedOnly
+
+
+class _PackingOnly(Workshop):
+    """The candidate's pytest starts the workers of both sides, and removes the scratch folder."""
+
+    def __init__(self, scratch: Path) -> None:
+        super().__init__()
+        self._parent = scratch
+
+    def keeper(self, *_: Any, **__: Any) -> Any:
+        return None
+
+    def new_folder(self, purpose: str) -> Path:
+        return Path(tempfile.mkdtemp(prefix=purpose, dir=self._parent))
+
+
+def _run(item: Any) -> list[pytest.TestReport]:
+    """Run one test past the plugins that retry or time out. Wider fixtures stay for as long as tests need them."""
+    try:
+        item.session._setupstate.teardown_exact(item)
+    except (Exception, pytest.fail.Exception, pytest.skip.Exception) as error:
+        print(f"an earlier test's fixtures failed to tear down: {error!r}", file=sys.stderr)
+    return runtestprotocol(item, log=False, nextitem=item.parent)
+
+
+def _why_no_offer(reports: list[pytest.TestReport]) -> str:
+    for report in reports:
+        if not report.passed:
+            return f"the test {'is skipped' if report.skipped else 'fails'}: {_cause(report)}"
+    return "the test never calls alma"
+
+
+def _cause(report: pytest.TestReport | pytest.CollectReport) -> str:
+    if isinstance(report.longrepr, tuple):
+        return report.longrepr[2].removeprefix("Skipped: ")
+    if crash := getattr(report.longrepr, "reprcrash", None):
+        return str(crash.message).partition("\n")[0]
+    lines = report.longreprtext.strip().splitlines() or [""]
+    return next((line[1:] for line in reversed(lines) if line.startswith("E ")), lines[-1]).strip()

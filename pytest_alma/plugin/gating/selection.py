@@ -1,0 +1,87 @@
+"""Tell a benchmark that is gone from one that the command line left out."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Generator
+from fnmatch import fnmatch
+from pathlib import Path
+
+import pytest
+from _pytest.mark.expression import Expression
+
+from ...conversions import selectors
+from .. import collection
+
+
+class Selection:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._collected: set[str] = set()
+        self._opened: set[Path] = set()
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        # As the innermost wrapper, this sees the items before --lf drops those that passed.
+        report = yield
+        self._collected.update(node.nodeid for node in report.result or ())
+        if report.result or not report.passed:
+            self._opened.add(collector.path)
+        return report
+
+    def file_of(self, nodeid: str) -> Path:
+        return self._config.rootpath / nodeid.partition("::")[0]
+
+    def targets(self) -> list[tuple[Path, str]]:
+        """Each path that pytest was pointed at, with what follows its `::`."""
+        parts = (str(argument).partition("::") for argument in self._config.args)
+        return [(self._absolute(path), inside) for path, _, inside in parts]
+
+    def is_targeted(self, nodeid: str) -> bool:
+        file, name = self.file_of(nodeid), nodeid.partition("::")[2]
+        if self._config.option.pyargs and file in self._opened:
+            return True
+        return any(
+            file.is_relative_to(path) and (inside in ("", name) or name.startswith((f"{inside}::", f"{inside}[")))
+            for path, inside in self.targets()
+        )
+
+    def misses(self, nodeid: str, conversion: str, marks: Collection[str] | None = None) -> bool:
+        """Whether the item was not collected, and no filter would have dropped it. `marks` may be unknown."""
+        return not (
+            nodeid in self._collected or self._is_ignored(nodeid) or self._is_deselected(nodeid, conversion, marks)
+        )
+
+    def _is_ignored(self, nodeid: str) -> bool:
+        option, file = self._config.option, self.file_of(nodeid)
+        if getattr(option, "lf", False) and file.exists() and file not in self._opened:
+            return True
+        return any(file.is_relative_to(self._absolute(path)) for path in option.ignore or ()) or any(
+            fnmatch(str(path), str(self._absolute(glob)))
+            for glob in option.ignore_glob or ()
+            for path in (file, *file.parents)
+        )
+
+    def _is_deselected(self, nodeid: str, conversion: str, marks: Collection[str] | None) -> bool:
+        option = self._config.option
+        if option.alma_skip or nodeid.startswith(tuple(option.deselect or ())):
+            return True
+        wanted = ["*"] if option.alma_select is None else collection._split(option.alma_select)
+        words = [word.lower() for word in (*re.split("/|::", nodeid), *(marks or ()))]
+
+        def has_keyword(name: str, /, **_: object) -> bool:
+            return any(name.lower() in word for word in words)
+
+        def has_mark(name: str, /, **_: object) -> bool:
+            return name in (marks or ())
+
+        filters = [(option.keyword, has_keyword), ("" if marks is None else option.markexpr, has_mark)]
+        return not any(selectors.matches(selector, conversion) for selector in wanted) or any(
+            text.strip() and not Expression.compile(text).evaluate(matcher) for text, matcher in filters
+        )
+
+    def _absolute(self, path: str) -> Path:
+        return Path(os.path.abspath(self._config.invocation_params.dir / path))

@@ -1,0 +1,78 @@
+"""Git repositories and results for the gate's tests."""
+
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+from textwrap import dedent
+
+from pytest_alma.results import Interval, Latency, Machine, Result
+
+MACHINE = Machine("runner-1", "Linux", "x86_64", "Example CPU", 4)
+
+# `REPEATS` is real work, and the outputs do not depend on it.
+NETWORK = """
+    import torch
+
+    REPEATS = {repeats}
+
+    class Net(torch.nn.Module):
+        def __init__(self, repeats=REPEATS):
+            super().__init__()
+            self.repeats = repeats
+            self.register_buffer("weight", torch.eye(128))
+
+        def forward(self, x):
+            for _ in range(self.repeats):
+                x = torch.mm(x, self.weight)
+            return x.relu()
+"""
+
+
+class Project:
+    def __init__(self, root):
+        self.root = Path(root).resolve()
+        self.root.mkdir(parents=True, exist_ok=True)
+        self.git("init", "--initial-branch=main")
+
+    def git(self, *arguments):
+        settings = ["user.name=test", "user.email=test@example.invalid", "commit.gpgsign=false"]
+        command = ["git", "--no-optional-locks", *(word for one in settings for word in ("-c", one)), *arguments]
+        return subprocess.run(command, cwd=self.root, check=True, capture_output=True, text=True).stdout.strip()
+
+    def write(self, files):
+        for name, text in files.items():
+            path = self.root / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(dedent(text))
+
+    def commit(self, files=None):
+        self.write(files or {})
+        self.git("add", "--", *(files or ["."]))
+        self.git("commit", "--allow-empty", "-m", "change")
+        return self.git("rev-parse", "HEAD")
+
+    def state(self):
+        """All that a gated run has to leave as it was."""
+        commands = (["diff"], ["stash", "list"], ["worktree", "list"], ["for-each-ref"])
+        return [(self.root / ".git/index").read_bytes(), *(self.git(*command) for command in commands)]
+
+
+def measured(throughput=1000.0, nodeid="test_speed.py::test_net[EAGER]", spread=0.005, **fields):
+    result = Result(
+        nodeid,
+        "EAGER",
+        "success",
+        test=nodeid.partition("[")[0],
+        device="cpu",
+        threads=1,
+        callers=1,
+        batch_size=8,
+        inputs=("8x128",),
+        throughput=throughput,
+        throughput_interval=Interval(throughput * (1 - spread), throughput * (1 + spread)),
+        latency=Latency(*[8 / throughput] * 4),
+        machine=MACHINE,
+        machine_speed=5000.0,
+        versions={"torch": "2.9.0"},
+    )
+    return replace(result, **fields)

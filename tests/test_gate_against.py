@@ -1,0 +1,327 @@
+"""--alma-against, in real pytest runs on real repositories."""
+
+import json
+import os
+import signal
+import site
+import subprocess
+import sys
+import time
+import venv
+from pathlib import Path
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+from gate_helpers import NETWORK, Project
+
+# So wide a limit decides quickly even on a loaded machine. The planted slowdowns are tenfold.
+INI = """
+    [pytest]
+    alma_threads = 1
+    alma_device = cpu
+    alma_max_regression = 0.5
+"""
+ONE_TEST = """
+    import torch
+    from shop.net import Net
+
+    def test_net(alma):
+        alma(Net(), torch.ones(64, 128))
+"""
+# The factory imports the package only in the worker, where an editable install's finder is active too.
+LAZY_TEST = """
+    import torch
+    from pytest_alma import lazyload
+
+    def build():
+        from shop.net import Net
+        return Net()
+
+    def test_net(alma):
+        alma(lazyload(build), torch.ones(64, 128))
+"""
+CONFTEST = """
+    import os
+    from pathlib import Path
+    import pytest
+
+    os.environ.setdefault("SIDE", "{side}")
+
+    def pytest_addoption(parser):
+        parser.addoption("--rows", type=int, default=1)
+
+    @pytest.fixture(scope="session")
+    def rows(request):
+        assert Path("data/weights.bin").read_text() == "untracked"
+        with open(os.environ["EVENTS"], "a") as log:
+            print("built", os.environ["SIDE"], file=log, flush=True)
+            yield request.config.option.rows
+            print("closed", os.environ["SIDE"], file=log)
+"""
+SUITE = """
+    import pytest
+    import torch
+    from shop.net import Net
+
+    def test_slower(alma, rows):
+        alma(Net(), torch.ones(rows, 128))
+
+    def test_same(alma, rows):
+        alma(Net(2), torch.ones(rows, 128))
+
+    def test_reshaped(alma):
+        alma(Net(2), torch.ones({reshaped}, 128))
+
+    def test_{renamed}(alma):
+        alma(Net(2), torch.ones(4, 128))
+
+    @pytest.mark.skipif({skipped}, reason="later")
+    def test_skipped(alma):
+        alma(Net(2), torch.ones(4, 128))
+
+    @pytest.mark.skip(reason="on both sides")
+    def test_never(alma):
+        pass
+"""
+
+
+@pytest.fixture
+def project(pytester):
+    return Project(pytester.path)
+
+
+def package(repeats, folder=""):
+    return {f"{folder}shop/__init__.py": "", f"{folder}shop/net.py": NETWORK.format(repeats=repeats)}
+
+
+def verdicts(outcome):
+    return {name.partition("[")[0]: entry["verdict"] for name, entry in outcome.results.items()}
+
+
+@pytest.mark.parametrize("parallel", [(), pytest.param(("-n", "2"), marks=pytest.mark.slow)], ids=["serial", "xdist"])
+def test_each_kind_of_change(project, run_pytest, monkeypatch, tmp_path_factory, parallel):
+    events = tmp_path_factory.mktemp("events") / "log"
+    monkeypatch.setenv("EVENTS", str(events))
+    # A .pth file, the simpler kind of editable install, has the same effect.
+    monkeypatch.setenv("PYTHONPATH", str(project.root / "src"))
+    project.commit(
+        {
+            **package(2, "src/"),
+            "pytest.ini": INI,
+            ".gitignore": "data/\n",
+            "tests/conftest.py": CONFTEST.format(side="ref"),
+            "tests/test_speed.py": SUITE.format(reshaped=4, renamed="old", skipped=False),
+        }
+    )
+    project.write(
+        {
+            **package(20, "src/"),
+            "data/weights.bin": "untracked",
+            "tests/conftest.py": CONFTEST.format(side="candidate"),
+            "tests/test_speed.py": SUITE.format(reshaped=8, renamed="new", skipped=True),
+        }
+    )
+    before = project.state()
+
+    outcome = run_pytest("tests", "--alma-against=main", "--rows", "64", "--junitxml=junit.xml", *parallel)
+
+    outcome.assert_outcomes(failed=1, passed=3, skipped=2)
+    seen = verdicts(outcome)
+    assert seen.pop("test_same") in ("unchanged", "inconclusive")
+    assert seen == {
+        "test_slower": "slower",
+        "test_reshaped": "incomparable",
+        "test_new": "new",
+        "test_skipped": None,
+        "test_never": None,
+    }
+    comparison = outcome.results["test_slower[EAGER]"]["comparison"]
+    worst = comparison["operators"][0]
+    assert (worst["name"], worst["calls_before"], worst["calls_after"]) == ("aten::mm", 2, 20)
+    assert len(comparison["pairs"]) >= 3
+    assert "from 4x128 to 8x128" in outcome.results["test_reshaped[EAGER]"]["comparison"]["reason"]
+    lost = [line for line in outcome.outlines if "lost:" in line]
+    assert len(lost) == 2
+    assert "test_old[EAGER], which was removed" in lost[0]
+    assert "test_skipped[EAGER], which is now skipped (later)" in lost[1]
+    (failure,) = ElementTree.parse(project.root / "junit.xml").iter("failure")
+    assert all(part in failure.get("message") for part in ("ThroughputRegression", "against", "interval", "aten::mm"))
+    log = events.read_text().splitlines()
+    assert 1 <= log.count("built ref") == log.count("closed ref") <= (2 if parallel else 1)
+    assert project.state() == before
+
+
+@pytest.mark.parametrize("parallel", [(), pytest.param(("-n", "2"), marks=pytest.mark.slow)], ids=["serial", "xdist"])
+def test_a_renamed_file_is_no_first_run(project, run_pytest, parallel):
+    project.commit({**package(2), "pytest.ini": INI, "test_old.py": ONE_TEST})
+    project.git("mv", "test_old.py", "test_new.py")
+    outcome = run_pytest("test_new.py", "--alma-against=HEAD", "--no-summary", "--junitxml=junit.xml", *parallel)
+    assert outcome.ret == 1
+    outcome.stdout.fnmatch_lines(["*lost: HEAD has test_old.py*", "*FAILED: nothing was compared with HEAD*1 lost*"])
+    (failure,) = ElementTree.parse(project.root / "junit.xml").iter("failure")
+    assert "nothing was compared" in failure.text
+
+
+@pytest.mark.slow
+def test_a_first_run_passes_with_a_notice(project, run_pytest):
+    project.commit({**package(2), "pytest.ini": INI, "test_other.py": ONE_TEST})
+    project.write({"test_speed.py": ONE_TEST})
+    outcome = run_pytest("--alma-against=HEAD", "--alma-strict", "-k", "speed")
+    assert (outcome.ret, verdicts(outcome)) == (0, {"test_net": "new"})
+    outcome.stdout.fnmatch_lines(["*first run: HEAD has none of the selected benchmarks*"])
+
+
+@pytest.mark.slow
+def test_a_ref_that_cannot_start_fails_the_run(project, run_pytest):
+    project.commit({**package(2), "pytest.ini": INI, "test_speed.py": ONE_TEST, "conftest.py": "import gone_since"})
+    project.write({"conftest.py": ""})
+    outcome = run_pytest("--alma-against=HEAD")
+    assert (outcome.ret, verdicts(outcome)) == (1, {"test_net": "incomparable"})
+    outcome.stdout.fnmatch_lines(["*nothing was compared*No module named 'gone_since'*"])
+
+
+@pytest.mark.slow
+def test_a_retry_and_last_failed_both_fail_again(project, run_pytest):
+    other = "\n    def test_other(alma):\n        alma(Net(2), torch.ones(4, 128))\n"
+    project.commit({**package(2), "pytest.ini": INI, "test_speed.py": ONE_TEST + other, "test_more.py": ONE_TEST})
+    project.write(package(20))
+    retried = run_pytest("test_speed.py::test_net", "--alma-against=HEAD", "-p", "rerunfailures", "--reruns=1")
+    assert (retried.parseoutcomes()["rerun"], verdicts(retried)) == (1, {"test_net": "slower"})
+    again = run_pytest("--alma-against=HEAD", "--lf", "--alma-strict")
+    assert (again.ret, verdicts(again)) == (1, {"test_net": "slower"})
+    again.stdout.no_fnmatch_line("*lost:*")
+
+
+@pytest.mark.slow
+def test_a_runtime_is_explained_by_the_eager_models(project, run_pytest):
+    project.commit({**package(2), "pytest.ini": INI, "test_speed.py": ONE_TEST})
+    project.write(package(20))
+    outcome = run_pytest("--alma-against=HEAD", "-o", "alma_conversions=ONNX_CPU")
+    comparison = outcome.results["test_net[ONNX_CPU]"]["comparison"]
+    assert verdicts(outcome) == {"test_net": "slower"}
+    assert comparison["operators"][0]["name"] == "aten::mm"
+    assert any("eager models" in line for line in comparison["differences"])
+
+
+def environment_in(folder):
+    """A second interpreter with this one's packages, and its own site-packages."""
+    venv.create(folder, symlinks=True)
+    (library,) = folder.glob("lib/*/site-packages")
+    (library / "outer.pth").write_text(
+        "".join(f"import site; site.addsitedir({p!r})\n" for p in site.getsitepackages())
+    )
+    return folder / "bin/python", library
+
+
+def run_in(python, folder, *arguments):
+    command = [python, "-m", "pytest", "-p", "alma", "--alma-max-time=0.1", "--alma-output=out.json", *arguments]
+    variables = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=300)
+    print(done.stdout, done.stderr)
+    (result,) = json.loads((folder / "out.json").read_text())["results"]
+    return done.returncode, result
+
+
+@pytest.mark.slow
+def test_an_editable_finder_in_a_subfolder_with_the_environment_inside(tmp_path):
+    project = Project(tmp_path / "repository")
+    files = {**package(2, "ml/lib/"), "ml/pytest.ini": INI, "ml/tests/test_speed.py": LAZY_TEST}
+    project.commit({**files, ".gitignore": ".venv\n"})
+    project.write(package(20, "ml/lib/"))
+    python, library = environment_in(project.root / ".venv")
+    (library / "shop_finder.pth").write_text("import shop_finder\n")
+    (library / "shop_finder.py").write_text(
+        "import sys\nfrom importlib.util import spec_from_file_location\n"
+        "class Finder:\n"
+        "    def find_spec(name, path=None, target=None):\n"
+        f"        file = {str(project.root / 'ml/lib/shop/__init__.py')!r}\n"
+        "        return spec_from_file_location(name, file) if name == 'shop' else None\n"
+        "sys.meta_path.append(Finder)\n"
+    )
+    status, result = run_in(python, project.root / "ml", "--alma-against=HEAD")
+    assert (status, result["verdict"]) == (1, "slower")
+
+
+@pytest.mark.slow
+def test_a_plain_install_is_refused(tmp_path):
+    project = Project(tmp_path / "repository")
+    project.commit({**package(2, "src/"), "pytest.ini": INI, "tests/test_speed.py": ONE_TEST})
+    project.write(package(20, "src/"))
+    python, library = environment_in(tmp_path / "environment")
+    project.write(package(20, f"{library}/"))
+    status, result = run_in(python, project.root, "--alma-against=HEAD")
+    assert (status, result["verdict"]) == (1, "incomparable")
+    assert "installed copy" in result["reason"]
+    assert "pip install -e" in result["reason"]
+
+
+@pytest.mark.slow
+def test_a_second_interpreter_brings_its_own_libraries(tmp_path):
+    project = Project(tmp_path / "repository")
+    project.commit({"pytest.ini": INI, "test_speed.py": ONE_TEST})
+    old, old_library = environment_in(tmp_path / "old")
+    new, new_library = environment_in(tmp_path / "new")
+    project.write(package(2, f"{old_library}/") | package(20, f"{new_library}/"))
+    status, result = run_in(new, project.root, "--alma-against=HEAD", f"--alma-against-python={old}")
+    assert (status, result["verdict"]) == (1, "slower")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda ending: ending.name)
+def test_nothing_is_left_when_pytest_is_stopped(tmp_path, ending):
+    project, scratch, started = Project(tmp_path / "repository"), tmp_path / "scratch", tmp_path / "started"
+    scratch.mkdir()
+    hanging = f"import time\ndef test_net(alma):\n    open({str(started)!r}, 'w').close()\n    time.sleep(600)\n"
+    project.commit({**package(2), "pytest.ini": INI, "test_speed.py": hanging})
+    project.write({"test_speed.py": ONE_TEST})
+    before = project.state()
+    command = [sys.executable, "-m", "pytest", "-p", "alma", "--alma-max-time=0.1", "--alma-against=HEAD"]
+    variables = {**os.environ, "TMPDIR": str(scratch), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+
+    def heed_interrupts():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job inherits SIG_IGN
+
+    process = subprocess.Popen(command, cwd=project.root, env=variables, preexec_fn=heed_interrupts)
+    try:
+        wait_for(started.exists)
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(ending)
+        process.wait(120)
+    finally:
+        process.kill()
+    wait_for(lambda: not any(map(is_alive, children)) and not list(Path(scratch).glob("alma-*")))
+    assert project.state() == before
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--alma-against=nowhere"], "*'nowhere' is not a commit*git fetch*"),
+        (["--alma-against="], "*the ref is empty*"),
+        (["--alma-against=HEAD", "--alma-against-python=nowhere"], "*'nowhere' is not a program*"),
+        (["--alma-against=HEAD", "--alma-check-only"], "*would compare nothing*"),
+        (["--alma-against-python=python"], "*add --alma-against=HEAD*"),
+        (["--alma-update-baseline"], "*Add --alma-baseline=PATH*"),
+    ],
+)
+def test_bad_flags_stop_the_run_at_once(project, pytester, monkeypatch, arguments, message):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    project.commit({"pytest.ini": INI})
+    outcome = pytester.runpytest_inprocess("-p", "alma", *arguments)
+    assert outcome.ret == pytest.ExitCode.USAGE_ERROR
+    outcome.stderr.fnmatch_lines([message])
