@@ -136,8 +136,9 @@ class Subject:
 
     def machine_speed(self) -> float:
         """Repeats per second of a fixed, single-threaded piece of work."""
-        matrix = torch.ones(32, 32, dtype=torch.float32)
-        work = Request(lambda: [(matrix @ matrix).relu() for _ in range(20)], Call((), {}))
+        # Too small for torch to use threads, which would start on the one core that this thread is pinned to.
+        vector = torch.ones(1024, dtype=torch.float32)
+        work = Request(lambda: [(vector * vector + vector).relu() for _ in range(20)], Call((), {}))
         return 1 / median(WallTimer(None).time([work], passes=100)[1])
 
     def memory(self) -> Memory:
