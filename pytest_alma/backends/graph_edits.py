@@ -46,6 +46,8 @@ def _edited(
         if str(node.target).startswith(_ASSERTIONS) and not node.users:
             graph.erase_node(node)
             continue
+        if node.target is torch.ops.aten.view.default:
+            node.target = torch.ops.aten.reshape.default  # strides differ between devices and types
         node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), edit_argument)
         if node.op in ("get_attr", "call_module") and node.target not in attributes:
             held = attrgetter(node.target)(module)

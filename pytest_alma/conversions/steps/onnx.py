@@ -12,6 +12,29 @@ _RUNTIME = (
 )
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
 
+_EXPORT = """\
+import onnxruntime
+from torch.utils._pytree import tree_leaves, tree_map_only
+tensors = lambda tree: tuple(filter(torch.is_tensor, tree_leaves(tree)))
+class Flat(torch.nn.Module):
+    def forward(self, *inputs):
+        given = iter(inputs)
+        positional, named = tree_map_only(torch.Tensor, lambda _: next(given), (args, kwargs))
+        return tensors(self.model(*positional, **named))
+flat, inputs = Flat().eval(), tensors((args, kwargs))
+flat.model, names, path = model, [f"input_{n}" for n in range(len(inputs))], "model.onnx"
+torch.backends.mha.set_fastpath_enabled(False)
+torch.onnx.export(flat, inputs, path, input_names=names, dynamo={dynamo})
+"""
+_RUN = """\
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads = {threads}
+session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+def model(*args, **kwargs):
+    given = dict(zip(names, tensors((args, kwargs))))
+    return session.run(None, {entry.name: given[entry.name].numpy() for entry in session.get_inputs()})
+"""
+
 
 def _session(name: str, summary: str, device: str, *, dynamo: bool = False) -> Step:
     return Step(
@@ -26,6 +49,7 @@ def _session(name: str, summary: str, device: str, *, dynamo: bool = False) -> S
         supports_dynamic_shapes=True,
         preload=("torch._dynamo",) if dynamo else (),
         environment=_NO_TELEMETRY,
+        recipe=_EXPORT + _RUN if device == "cpu" else None,
     )
 
 
@@ -37,6 +61,7 @@ STEPS = (
         _session("ONNX_INT8_DYNAMIC", "ONNX Runtime with int8 matmuls, their inputs quantised on the fly", "cpu"),
         convert=Backend("onnx_int8", "convert"),
         precision="int8",
+        recipe=None,
     ),
     Step(
         "COMPILE_ONNXRT",

@@ -8,8 +8,9 @@ STEPS = (
         Backend("tensorrt", "compile_model"),
         "TensorRT engines, through `torch.compile` or, after `EXPORT`, ahead of time",
         devices=("cuda",),
-        packages=(Package("torch-tensorrt", "tensorrt", ">=2.11"),),
+        packages=(Package("torch-tensorrt", "tensorrt", ">=2.11,<2.14"),),
         produces=Form.FINISHED,
+        fixes_shapes=True,
         preload=("torch._dynamo",),
     ),
 )

@@ -1,6 +1,8 @@
 """Apache TVM."""
 
-from ..step import Backend, Form, Package, Step
+from dataclasses import replace
+
+from ..step import CXX, Backend, Form, Package, Step
 
 STEPS = (
     Step(
@@ -9,6 +11,7 @@ STEPS = (
         "`torch.compile`, with each graph compiled by TVM's Relax",
         devices=("cpu", "cuda", "mps"),
         packages=(Package("apache-tvm", "tvm", ">=0.27,<0.28"),),
+        programs=(replace(CXX, devices=()),),  # to link the library
         produces=Form.FINISHED,
         preload=("torch._dynamo",),
         # Otherwise TVM pins the calling thread, and every thread started later, to one core.

@@ -11,5 +11,7 @@ STEPS = (
         packages=(Package("torch-xla", "xla", ">=2.9,<2.10"),),
         produces=Form.FINISHED,
         preload=("torch._dynamo",),
+        # Looking for a TPU asks the cloud's metadata server, so a TPU has to be asked for.
+        environment={"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0"},
     ),
 )
