@@ -6,7 +6,6 @@ from contextlib import suppress
 from math import prod
 from typing import Any
 
-import tvm
 from tvm import s_tir, tirx
 from tvm.s_tir.schedule import ScheduleError
 
@@ -45,10 +44,11 @@ def _inline_elementwise(schedule: Any) -> None:
     """Into elementwise readers only: a reduction would compute each element again and again."""
     for block in reversed(_blocks(schedule)):
         readers = schedule.get_consumers(block)
-        if readers and not any(_reduced(schedule, one) for one in (block, *readers)):
-            if all(_size(schedule, reader) <= _size(schedule, block) for reader in readers):
-                with suppress(ScheduleError):
-                    schedule.compute_inline(block)
+        if not readers or any(_reduced(schedule, one) for one in (block, *readers)):
+            continue
+        if all(_size(schedule, reader) <= _size(schedule, block) for reader in readers):
+            with suppress(ScheduleError):
+                schedule.compute_inline(block)
 
 
 def _tile_product(schedule: Any, block: Any) -> set[str]:
@@ -146,7 +146,7 @@ def _size(schedule: Any, block: Any) -> int:
 
 def _extent(schedule: Any, loop: Any) -> int:
     extent = schedule.get(loop).extent
-    return int(extent) if isinstance(extent, tvm.tirx.IntImm) else 1
+    return int(extent) if isinstance(extent, tirx.IntImm) else 1
 
 
 def _divisor(number: int, most: int) -> int:
