@@ -140,6 +140,7 @@ def test_each_kind_of_change(project, run_pytest, monkeypatch, tmp_path_factory,
     worst = comparison["operators"][0]
     assert (worst["name"], worst["calls_before"], worst["calls_after"]) == ("aten::mm", 2, 20)
     assert len(comparison["pairs"]) >= 3
+    assert comparison["notes"] == []  # in particular, both sides start with the same variables
     assert "from 4x128 to 8x128" in outcome.results["test_reshaped[EAGER]"]["comparison"]["reason"]
     lost = [line for line in outcome.outlines if "lost:" in line]
     assert len(lost) == 2

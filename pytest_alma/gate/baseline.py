@@ -73,23 +73,30 @@ def update(path: Path, results: Iterable[Result]) -> int:
     if fresh:
         with _exclusive(path.resolve().parent):
             # Read again: another shard of the run may have written since it began.
-            stored = results_file.read(path) if path.exists() else ()
-            merged = {_key(result): result for result in (*filter(is_measured, stored), *fresh)}
-            atomic.write_text(path, dumps(merged[key] for key in sorted(merged)))
+            merged = _entries_in(path) | {_key(result): _entry(result) for result in fresh}
+            entries = ",\n".join(_text(merged[key]) for key in sorted(merged))
+            atomic.write_text(path, f'{{"version": {results_file.VERSION}, "results": [\n{entries}\n]}}\n')
     return len(fresh)
 
 
-def dumps(results: Iterable[Result]) -> str:
-    """One field on each line, so that a diff shows what moved."""
-    entries = ",\n".join(map(_entry_text, results))
-    return f'{{"version": {results_file.VERSION}, "results": [\n{entries}\n]}}\n'
+def _entries_in(path: Path) -> dict[tuple[str, ...], dict[str, Any]]:
+    """As they are written, with any field that a later release added."""
+    if not path.exists():
+        return {}
+    results = results_file.read(path)
+    return dict(zip(map(_key, results), json.loads(path.read_bytes())["results"], strict=True))
 
 
-def _entry_text(result: Result) -> str:
+def _entry(result: Result) -> dict[str, Any]:
     fields = json.loads(results_file.encode(result)) | {"verdict": None, "status": "success"}
     if fields["latency"]:
         del fields["latency"]["quantiles"]
-    lines = (f'    "{name}": {json.dumps(_rounded(fields[name]))}' for name in _STORED)
+    return {name: _rounded(fields[name]) for name in _STORED}
+
+
+def _text(entry: dict[str, Any]) -> str:
+    """One field on each line, so that a diff shows what moved."""
+    lines = (f"    {json.dumps(name)}: {json.dumps(value)}" for name, value in entry.items())
     return "  {\n" + ",\n".join(lines) + "\n  }"
 
 

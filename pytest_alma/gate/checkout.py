@@ -9,10 +9,9 @@ from pathlib import Path
 
 from ..errors import UsageError
 from .git import GitError, Repository
-from .redirect import Redirect, is_extension
+from .redirect import Redirect, is_environment, is_extension
 
 _NEVER = {".git", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
-_ENVIRONMENT_SIGNS = ("pyvenv.cfg", "conda-meta")
 # Copies keep what the ref's tests write away from the user's files. What exceeds these is linked.
 _MOST_COPIES = 2000
 _MOST_COPIED_BYTES = 256 * 2**20
@@ -68,9 +67,8 @@ class _Mirror:
                 self._add_one(source, target)
 
     def _is_small(self, folder: Path) -> bool:
-        names = os.listdir(folder)
         self._copies -= 1
-        return len(names) <= self._copies and not any(sign in names for sign in _ENVIRONMENT_SIGNS)
+        return not is_environment(folder) and len(os.listdir(folder)) <= self._copies
 
     def _add_one(self, source: Path, target: Path) -> None:
         if source.is_symlink():

@@ -48,8 +48,8 @@ class PairedComparison:
             start = self._watch.elapsed
             self._pairs.append(self._time_pair())
             # The first pair includes the reference's conversion, so it says little about the next.
-            needed = 3 * (self._watch.elapsed - start) if len(self._pairs) > 1 else 0
-            out_of_time = self._watch.elapsed + needed > self._watch.timeout
+            needed = 3 * (self._watch.elapsed - start)
+            out_of_time = len(self._pairs) > 1 and self._watch.elapsed + needed > self._watch.timeout
             verdict = sequential.decide(self._changes(), blank.max_regression, items, last=out_of_time)
         comparison = self._with_figures(blank)
         if verdict == "inconclusive":

@@ -49,7 +49,12 @@ class Provenance:
         library = library_folder(file)
         real = file if library else file.resolve()
         if not library and real.is_relative_to(home):
-            return None
+            built = self._is_mirrored(real) and self._is_copy(name, real)
+            return (
+                f"it was loaded from a build of the work tree, {real.relative_to(home)}. {_USE_EDITABLE}"
+                if built
+                else None
+            )
         if is_extension(file) and (self._redirect.is_live(real) or package.is_relative_to(home)) and not library:
             return f"{real} is a compiled extension, which is not rebuilt for the ref. {_USE_BASELINE}"
         if not library and file.is_relative_to(home):
@@ -62,6 +67,13 @@ class Provenance:
                 return f"{file} is a compiled extension, which is not rebuilt for the ref. {_USE_BASELINE}"
             return f"it was loaded from an installed copy, {file}. {_USE_EDITABLE}"
         return None
+
+    def _is_mirrored(self, file: Path) -> bool:
+        """Whether a file of the checkout is one of the work tree's untracked ones."""
+        if not file.is_relative_to(self._redirect.checkout):
+            return False
+        relative = file.relative_to(self._redirect.checkout)
+        return PurePosixPath(relative.as_posix()) not in self._tracked and (self._redirect.live / relative).exists()
 
     def _is_copy(self, name: str, file: Path) -> bool:
         """Whether the repository has this module too. A library may share a name with it by chance."""

@@ -12,10 +12,15 @@ from pathlib import Path
 from types import ModuleType
 
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+_ENVIRONMENT_SIGNS = ("pyvenv.cfg", "conda-meta")
 
 
 def is_extension(file: Path) -> bool:
     return file.suffix in (".so", ".pyd")
+
+
+def is_environment(folder: Path) -> bool:
+    return str(folder) == sys.base_prefix or any(os.path.exists(folder / sign) for sign in _ENVIRONMENT_SIGNS)
 
 
 def library_folder(file: Path) -> Path | None:
@@ -34,8 +39,7 @@ class Redirect:
         """Whether this is the project's, and not part of an environment that is kept in its folder."""
         if not path.is_relative_to(self.live) or path.is_relative_to(self.checkout) or library_folder(path):
             return False
-        prefixes = (Path(sys.prefix), Path(sys.base_prefix))
-        return not any(self.live in prefix.parents and path.is_relative_to(prefix) for prefix in prefixes)
+        return not any(is_environment(folder) for folder in (path, *path.parents) if self.live in folder.parents)
 
     def moved(self, path: Path | str) -> Path:
         """The same place in the checkout. Any path that is not the project's stays as it is."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from statistics import fmean, stdev
 
 from ..results import Interval, Verdict
@@ -17,6 +18,8 @@ LEAST_PAIRS = 3
 MOST_PAIRS = 16
 # The chance that a run of unchanged code fails, over all of its items and all looks at their pairs.
 FALSE_ALARMS = 0.01
+
+_t_quantile = cache(t_quantile)
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Estimate:
         return Interval(math.expm1(self.mean - reach), math.expm1(min(self.mean + reach, 700)))
 
     def reach(self, tail: float) -> float:
-        return t_quantile(tail, self.degrees) * self.error
+        return _t_quantile(tail, self.degrees) * self.error
 
 
 def estimate(changes: Sequence[float]) -> Estimate:

@@ -21,6 +21,7 @@ from ...gate.git import HOOK_VARIABLES, Repository
 from ...gate.outcome import Outcome
 from ...gate.provenance import Provenance
 from ...gate.redirect import Redirect
+from ...measure.environment import start_up_state
 from ...measure.watch import Watch
 from ...results import Comparison, Result, Verdict
 from ...settings import Settings
@@ -66,10 +67,15 @@ class RefGate(Gate):
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
-        finished = yield
-        if self._ref:
-            self._ref.finish()
-        return finished
+        try:
+            return (yield)
+        except KeyboardInterrupt:
+            if self._ref:
+                self._ref.kill()
+            raise
+        finally:
+            if self._ref:
+                self._ref.finish()
 
     def compare(self, benchmark: Benchmark, job: Job, blank: Comparison) -> tuple[Verdict, Comparison]:
         assert self._ref is not None
@@ -138,7 +144,8 @@ class RefGate(Gate):
                 raise UsageError(f"--alma-against={self.reference}: {error}") from None
 
         vet(source.module_files(), offer.modules)
-        blank = replace(blank, notes=tuple(causes.changed_values(offer.versions, benchmark.result.versions)))
+        versions = causes.changed_values(offer.versions, benchmark.result.versions)
+        blank = replace(blank, notes=(*versions, *_changed_variables(offer.job, job)))
         reference = offer.job
         if reference.settings.batch_size == "auto":
             sized = replace(reference.settings, batch_size=benchmark.result.batch_size)
@@ -217,6 +224,13 @@ class RefGate(Gate):
             nearest = next(place for place in (moved, *moved.parents) if place.exists())
             found.append(str(nearest) if path.exists() else argument.partition("::")[0])
         return list(dict.fromkeys(found))
+
+
+def _changed_variables(reference: Job, candidate: Job) -> list[str]:
+    """Names only, since a value may be a token."""
+    before, after = (start_up_state(job.origin.environment) for job in (reference, candidate))
+    names = sorted({name for name, _ in before ^ after})
+    return [f"the two sides start with different values of {', '.join(names)}"] if names else []
 
 
 def _interpreter(given: str | None) -> str:

@@ -64,7 +64,8 @@ class RefProcess:
 
     def finish(self) -> None:
         """Let it tear its session's fixtures down."""
-        self._channel.send(None)
+        if self._process.poll() is None:
+            self._channel.send(None)
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_TEARDOWN_SECONDS)
         self.kill()

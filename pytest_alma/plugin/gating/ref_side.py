@@ -27,7 +27,12 @@ _OVERRIDDEN: dict[str, Any] = {
     **dict.fromkeys(("alma_update_baseline", "alma_strict", "alma_report", "alma_check_only", "alma_skip"), False),
     **dict.fromkeys(("lf", "stepwise", "usepdb", "trace", "distload", "looponfail"), False),
     **dict.fromkeys(("xmlpath", "log_file", "report_log", "htmlpath", "numprocesses")),
-    "alma_output": [], "tx": [], "dist": "no", "maxfail": 0, "no_cov": True, "timeout": 0,
+    "alma_output": [],
+    "tx": [],
+    "dist": "no",
+    "maxfail": 0,
+    "no_cov": True,
+    "timeout": 0,
 }
 
 

@@ -1,0 +1,189 @@
+"""How often the merge gate is wrong, in real pytest runs on a real repository, idle and beside a bursty load.
+
+Each run is appended to --records when it ends, and the table covers the whole file, so invocations add up.
+The counts are per condition. The defaults take hours: --minutes sets a limit, and --minutes=0 only prints.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import gate_project
+import gate_table
+
+from pytest_alma import machine
+
+# Each kind of run: its flag, its default count, its gate and its commits.
+KINDS = [
+    ("ungated", 10, "none", ["unchanged"]),
+    ("unchanged", 40, "against", ["unchanged"]),
+    ("drop10", 10, "against", ["10%"]),
+    ("drop20", 10, "against", ["20%"]),
+    ("baseline", 20, "baseline", ["unchanged"]),
+    ("threefold", 5, "baseline", ["threefold"]),
+    ("pytest-benchmark", 10, "pytest-benchmark", ["unchanged", "10%", "20%"]),
+]
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, count, gate, commits in KINDS:
+        text = f"runs with the gate '{gate}' at: {', '.join(commits)} (default: {count})".replace("%", "%%")
+        parser.add_argument(f"--{name}", type=int, metavar="N", dest=name, help=text)
+    parser.add_argument("--only", action="store_true", help="run only the kinds whose count is given")
+    parser.add_argument("--conditions", nargs="+", choices=gate_table.CONDITIONS, default=gate_table.CONDITIONS)
+    parser.add_argument("--records", type=Path, default=Path("gate-runs.jsonl"))
+    parser.add_argument("--minutes", type=float, default=float("inf"), help="start no run after this long")
+    parser.add_argument("--replays", type=int, default=2000)
+    parser.add_argument("--conversion", default="EAGER")
+    parser.add_argument("--threads", type=int, default=machine.allowed_cpus())
+    parser.add_argument("--max-time", help="shortens each item's own measurement; such runs give no wall time")
+    parser.add_argument("-k", dest="keyword", default="", help="only these items, to try the script")
+    return parser.parse_args()
+
+
+def schedule(arguments):
+    """One of each kind after another, so that a run that is cut short still fills every row."""
+    counts = {name: vars(arguments)[name] for name, *_ in KINDS}
+    counts = {name: count * (not arguments.only) if counts[name] is None else counts[name] for name, count, *_ in KINDS}
+    for turn in range(max(counts.values())):
+        for name, _, gate, commits in KINDS:
+            for condition in arguments.conditions if turn < counts[name] else ():
+                yield from ((condition, gate, commit) for commit in commits)
+
+
+def burn(seed, parent):
+    dice = random.Random(seed)
+    while os.getppid() == parent:
+        time.sleep(dice.uniform(0.1, 1.5))
+        end = time.monotonic() + dice.uniform(0.05, 0.75)
+        while time.monotonic() < end:
+            pass
+
+
+@contextmanager
+def bursty_load():
+    """A process for each CPU, busy for a third of the time in bursts of up to 0.75 s."""
+    seeds = [random.random() for _ in range(machine.allowed_cpus())]
+    spawn = multiprocessing.get_context("spawn")
+    burners = [spawn.Process(target=burn, args=(seed, os.getpid()), daemon=True) for seed in seeds]
+    for burner in burners:
+        burner.start()
+    try:
+        yield
+    finally:
+        for burner in burners:
+            burner.kill()
+            burner.join()
+
+
+class Bench:
+    """A stored reference is drawn from the earlier ones of this invocation, so its age and its load vary."""
+
+    def __init__(self, folder, arguments):
+        self._folder, self._project, self._arguments = folder, folder / "project", arguments
+        self._baselines, self._saved = [], []
+        gate_project.create(self._project)
+
+    def run(self, gate, commit):
+        if gate == "none":
+            return self._store_baseline()
+        if gate == "against":
+            return self._alma(commit, "--alma-against=main")
+        if gate == "baseline":
+            if not self._baselines:
+                self._store_baseline()
+            return self._alma(commit, f"--alma-baseline={random.choice(self._baselines)}")
+        if not self._saved:
+            self._saved.append(self._pytest_benchmark("main")[1])
+        return self._compare_with_pytest_benchmark(commit, random.choice(self._saved))
+
+    def _store_baseline(self):
+        """An ordinary, ungated run. Its results file serves as a baseline later."""
+        run = self._alma("unchanged")
+        self._baselines.append((self._folder / "results.json").rename(self._folder / f"{len(self._baselines)}.json"))
+        return run
+
+    def _alma(self, commit, *flags):
+        arguments, output = self._arguments, self._folder / "results.json"
+        settings = [f"--alma-threads={arguments.threads}", "-o", f"alma_conversions={arguments.conversion}"]
+        settings += [f"--alma-max-time={arguments.max_time}"] * bool(arguments.max_time)
+        run = self._pytest(commit, output, "-p", "alma", "test_alma.py", f"--alma-output={output}", *settings, *flags)
+        results = json.loads(output.read_text())["results"]
+        if broken := [result for result in results if not (result["comparison"] or {}).get("interval") and flags]:
+            sys.exit(f"{broken[0]['nodeid']} was not compared: {broken[0]['reason'] or broken[0]['comparison']}")
+        return run | {"items": [_item(result) for result in results]}
+
+    def _compare_with_pytest_benchmark(self, commit, saved):
+        # The median is its steadiest statistic. The record's verdicts repeat the rule of its gate.
+        flags = [f"--benchmark-compare={saved}", f"--benchmark-compare-fail=median:{gate_table.LIMIT:.0%}"]
+        run, output = self._pytest_benchmark(commit, *flags)
+        before, after = _medians(saved), _medians(output)
+        slower = {name: after[name] > before[name] * (1 + gate_table.LIMIT) for name in after}
+        if commit == "unchanged":
+            self._saved.append(output)
+        return run | {"items": [{"id": name, "verdict": "slower" if slower[name] else "unchanged"} for name in after]}
+
+    def _pytest_benchmark(self, commit, *flags):
+        output = self._folder / f"saved-{time.monotonic_ns()}.json"
+        own = ["-p", "benchmark", "test_pytest_benchmark.py", f"--benchmark-json={output}"]
+        storage, threads = f"--benchmark-storage={self._folder}", str(self._arguments.threads)
+        return self._pytest(commit, output, *own, storage, *flags, OMP_NUM_THREADS=threads), output
+
+    def _pytest(self, commit, output, *flags, **variables):
+        gate_project.git(self._project, "switch", commit)
+        output.unlink(missing_ok=True)
+        command = [sys.executable, "-m", "pytest", "-k", self._arguments.keyword, *flags]
+        environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **variables}
+        start = time.monotonic()
+        done = subprocess.run(command, cwd=self._project, env=environment, capture_output=True, text=True)
+        if done.returncode not in (0, 1) or not output.exists():
+            sys.exit(done.stdout + done.stderr)
+        return {"failed": bool(done.returncode), "seconds": round(time.monotonic() - start, 1)}
+
+
+def _item(result):
+    comparison = result["comparison"] or {}
+    return {
+        "id": result["nodeid"],
+        "model": result["nodeid"].partition("[")[2].partition("-")[0],
+        "verdict": result["verdict"],
+        "throughput": result["throughput"],
+        "machine_speed": result["machine_speed"],
+        **{name: comparison.get(name) for name in ("change", "pairs", "reason")},
+    }
+
+
+def _medians(path):
+    return {entry["name"]: entry["stats"]["median"] for entry in json.loads(path.read_text())["benchmarks"]}
+
+
+def main():
+    arguments = parse_arguments()
+    deadline = time.monotonic() + 60 * arguments.minutes
+    subset = f", only {arguments.keyword}" * bool(arguments.keyword)
+    setup = f"{machine.cpu_name()}, {arguments.threads} threads, {arguments.conversion}{subset}"
+    with tempfile.TemporaryDirectory() as folder, arguments.records.open("a") as records:
+        bench = Bench(Path(folder), arguments)
+        for condition, gate, commit in schedule(arguments):
+            if time.monotonic() >= deadline:
+                break
+            with bursty_load() if condition == "load" else nullcontext():
+                run = bench.run(gate, commit)
+            labels = {"condition": condition, "gate": gate, "commit": commit, "max_time": arguments.max_time}
+            print(json.dumps({"setup": setup, **labels, **run}), file=records, flush=True)
+            status = "failed" if run["failed"] else "passed"
+            print(f"{condition}, gate {gate}, {commit}: {status} in {run['seconds']} s", file=sys.stderr)
+    print(gate_table.render(list(map(json.loads, arguments.records.read_text().splitlines())), arguments.replays))
+
+
+if __name__ == "__main__":
+    main()
