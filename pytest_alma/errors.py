@@ -61,3 +61,10 @@ def one_line(error: BaseException, limit: int = 300) -> str:
     text = " ".join(lines[:2]) if lines and lines[0].endswith(":") else "".join(lines[:1])
     text = text if len(text) <= limit else text[: limit - 3] + "..."
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def ran_out_of_memory(error: BaseException) -> bool:
+    """Each runtime has its own words for it, and the system just kills the process."""
+    text = f"{type(error).__name__} {error}".lower()
+    signs = ("out of memory", "memoryerror", "can't allocate", "failed to allocate", "bad_alloc", "sigkill")
+    return any(sign in text for sign in signs)

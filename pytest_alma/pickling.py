@@ -8,6 +8,7 @@ import linecache
 import marshal
 import os
 import types
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -65,7 +66,9 @@ def _special_reduction(item: Any) -> Any:
         return _load_code, (marshal.dumps(_as_written(item)), cell)
     if isinstance(item, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         buffer = io.BytesIO()
-        torch.jit.save(item, buffer)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # it is deprecated, which must not fail a run under -W error
+            torch.jit.save(item, buffer)
         return _load_script, (buffer.getvalue(),)
     # These refuse to be pickled only because their class is made at run time, which cloudpickle handles.
     if isinstance(item, nn.Module) and parametrize.is_parametrized(item):

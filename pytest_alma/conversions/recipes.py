@@ -16,7 +16,7 @@ def recipe(conversion: Conversion, job: Job) -> str | None:
     ]
     lines.append("model.eval()" if job.device in ("cpu", "xla") else f"model.eval().to({job.device!r})")
     for step in conversion.steps:
-        if step.recipe is None:
+        if step.recipe is None or (step.recipe_alone and len(conversion.steps) > 1):
             return None
         code = step.recipe
         for name, value in {**values, **step.options}.items():

@@ -97,6 +97,7 @@ class Step:
     `preload` names modules that are slow to import and safe to fork after. `environment` holds defaults
     for variables that must be set before the backend is imported. `recipe` is plain code that does the same:
     it may rebind `model`, `args` and `kwargs`, and `{name}` in it stands for that option, `threads` or `device`.
+    With `recipe_alone`, that code does not hold in a chain.
     """
 
     name: str
@@ -114,6 +115,7 @@ class Step:
     preload: tuple[str, ...] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
     recipe: str | None = None
+    recipe_alone: bool = False
 
     def function(self) -> Callable[..., Any] | None:
         return self.convert.load() if isinstance(self.convert, Backend) else self.convert

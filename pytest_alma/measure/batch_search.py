@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import psutil
 
-from ..errors import ConversionError
+from ..errors import ConversionError, ran_out_of_memory
 from ..results import Result
 from ..settings import Settings
 from . import limits
@@ -25,7 +25,7 @@ def search(probe: Callable[[int], Result], settings: Settings) -> tuple[int, str
         try:
             result = probe(size)
         except ConversionError as error:
-            if size == 1 or not _ran_out_of_memory(error):
+            if size == 1 or not ran_out_of_memory(error):
                 raise
             return best_size, f"{size} ran out of memory"
         if misses := limits.budget_misses(result, settings):
@@ -41,8 +41,3 @@ def search(probe: Callable[[int], Result], settings: Settings) -> tuple[int, str
             return best_size, f"{2 * size} would not fit into memory"
         size, earlier_memory = 2 * size, memory
     return best_size, f"the search ends at {LARGEST}"
-
-
-def _ran_out_of_memory(error: ConversionError) -> bool:
-    text = f"{error} {error.log}".lower()
-    return any(sign in text for sign in ("out of memory", "memoryerror", "allocate", "bad_alloc", "sigkill"))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import bootstrap
+from .. import bootstrap, clock
 from ..channel import Channel
 from ..errors import ConversionError
 from ..worker.keeper import kill_tree
@@ -20,6 +20,7 @@ from .watch import Watch
 # macOS cannot fork safely once system frameworks are loaded, and Windows cannot fork.
 CAN_FORK = sys.platform == "linux"
 POLL_SECONDS = 0.2
+_PATIENCE = 600
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,9 @@ class KeeperHandle:
             child, channel = _spawn(command, environment, folder / "log")
             self.adopt(child.pid)
             return Process(child.pid, channel, lambda: _kill_and_wait(child))
-        self._ask("preload", preload, watch=watch)
+        # All items share these imports, so they do not count against the timeout of the first.
+        with watch.excused("starting a worker"):
+            self._ask("preload", preload, watch=watch)
         requests, replies = folder / "requests", folder / "replies"
         os.mkfifo(requests)
         os.mkfifo(replies)
@@ -107,14 +110,15 @@ class KeeperHandle:
         return self._await_answers(watch)
 
     def _await_answers(self, watch: Watch | None) -> Any:
-        answer = None
+        answer, deadline = None, clock.now() + _PATIENCE
         while self._unanswered:
             try:
                 answer = self._channel.poll(POLL_SECONDS)
                 self._unanswered -= 1
             except TimeoutError:
-                if watch and watch.expired:
-                    raise ConversionError(f"timed out after {watch.timeout:g} s while starting a worker") from None
+                if clock.now() > deadline:
+                    self._process.kill()
+                    raise ConversionError(f"{self._python} did not start a worker within {_PATIENCE} s") from None
                 if watch:
                     watch.tick()
             except EOFError:

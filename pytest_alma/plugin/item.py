@@ -29,6 +29,7 @@ class BenchmarkItem:
         self.case = case
         self.called = False
         self.device = "cpu"
+        self.lack: Unavailable | None = None
         self.trace: str | None = None
         self.result = Result(
             collection.stable_id(node),
@@ -56,18 +57,19 @@ class BenchmarkItem:
 
     def run(self, model: Any, batches: Any, from_call: dict[str, Any]) -> Result:
         __tracebackhide__ = True
-        fail_on_error = True
+        failure, fail_on_error = None, True
         try:
             resolved = self._settings_of_call(from_call)
             fail_on_error = resolved.fail_on_error
             self._benchmark(model, batches, resolved)
         except AlmaError as error:
             failure = error
-        else:
-            if self.node.config.option.alma_check_only:
-                raise CheckedOnly
-            return self.result
-        self._end_with(failure, fail_on_error)
+        if failure:
+            # Outside the handler, so that the error has no context and no frames of ours.
+            self._end_with(failure, fail_on_error)
+        if self.node.config.option.alma_check_only:
+            raise CheckedOnly
+        return self.result
 
     def fails_for_lack(self, error: Unavailable) -> bool:
         return error.fixable and bool(self.node.config.option.alma_strict)

@@ -11,7 +11,7 @@ import pytest
 
 from .. import results_file, source
 from ..conversions.chain import Conversion
-from ..errors import AlmaError, Unavailable, UsageError, one_line
+from ..errors import AlmaError, Unavailable, one_line
 from ..measure import limits
 from ..measure.quiet import HOST, SharedQuietLock
 from ..measure.workshop import Workshop
@@ -81,11 +81,13 @@ class Runner:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
+        benchmark = item.stash.get(_ITEM, None)
+        if benchmark and benchmark.lack:
+            pytest.fail(f"--alma-strict: {benchmark.lack}", pytrace=False)
         try:
             yield
         except CheckedOnly:
             return
-        benchmark = item.stash.get(_ITEM, None)
         if benchmark and not benchmark.called and limits.any_set(benchmark.settings()):
             pytest.fail("this test has limits but never called alma, so nothing was measured.", pytrace=False)
 
@@ -111,11 +113,11 @@ class Runner:
         try:
             benchmark.place()
         except Unavailable as error:
-            if benchmark.fails_for_lack(error) and not item.get_closest_marker("skip"):
-                raise pytest.fail.Exception(f"--alma-strict: {error}", pytrace=False) from None
-            item.add_marker(pytest.mark.skip(reason=str(error)))
-        except UsageError as error:
-            raise pytest.fail.Exception(str(error), pytrace=False) from None
+            # Under --alma-strict it fails in the call phase instead, where the user's own skips have had their say.
+            if benchmark.fails_for_lack(error):
+                benchmark.lack = error
+            else:
+                item.add_marker(pytest.mark.skip(reason=str(error)))
         else:
             self.workshop.keeper()  # it imports torch while the fixtures are built
 

@@ -1,0 +1,61 @@
+"""Rebuild a job's model in the worker, ready for inference."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import pickling, torch_state
+from ..conversions.step import Form, Step
+from ..errors import UsageError, one_line
+from ..job import MODEL_FILE, Job
+from ..lazy import LazyModel
+from ..observations import Loaded
+from . import models
+from .workload import Workload
+
+
+def import_ahead(job: Job, steps: Sequence[Step]) -> None:
+    """Import code before the memory meter starts. An error here comes again where it has context."""
+    for module in job.origin.imports:
+        with suppress(Exception):
+            import_module(module)
+    for step in steps:
+        with suppress(Exception):
+            step.function()
+
+
+def load_model(job: Job, device: torch.device) -> tuple[nn.Module, Form]:
+    given = pickling.load(job.folder / MODEL_FILE, device)
+    model, form = models.as_module(_built(given) if isinstance(given, LazyModel) else given)
+    if any(hasattr(part, "_orig_mod") or getattr(part, "_compiled_call_impl", None) for part in model.modules()):
+        raise UsageError("the model is already compiled, so EAGER would not be eager. Pass it uncompiled.")
+    with suppress(NotImplementedError):  # an exported module refuses, and has its mode baked in
+        model.eval()
+    return model.to(device), form
+
+
+def describe(model: nn.Module, workload: Workload, device: torch.device) -> Loaded:
+    first = workload.calls[0]
+    return Loaded(
+        batch_size=first.batch_size(),
+        inputs=tuple(dict.fromkeys(call.shapes() for call in workload.timed)),
+        data_dtype=next((str(array.dtype) for array in first.arrays()), None),
+        weights=models.fingerprint(model),
+        gpu=getattr(torch, device.type).get_device_name(device) if device.type in ("cuda", "xpu") else None,
+        notes=tuple(workload.notes),
+    )
+
+
+def _built(lazy: LazyModel) -> Any:
+    torch_state.seed()
+    try:
+        with torch.enable_grad():
+            return lazy.build()
+    except Exception as error:
+        raise UsageError(f"lazyload's factory raised {one_line(error)}") from error
