@@ -1,0 +1,37 @@
+"""What the scripts here share: the engine without pytest, and ratios taken side by side."""
+
+import subprocess
+import sys
+import time
+from statistics import median, quantiles
+
+from pytest_alma.conversions.selectors import parse
+from pytest_alma.measure.benchmark import Benchmark
+from pytest_alma.results import Result
+from pytest_alma.settings import Settings
+
+
+def measure(workshop, name, model, batches, **settings):
+    blank = Result(name, name, "success")
+    return Benchmark(workshop, parse(name), Settings(device="cpu", **settings), blank).run(model, batches)
+
+
+def in_turns(sides, repeats):
+    """Each side's figures from `repeats` rounds, in an order that reverses every round."""
+    figures = {name: [] for name in sides}
+    for repeat in range(repeats):
+        for name in list(sides)[:: -1 if repeat % 2 else 1]:
+            figures[name].append(sides[name]())
+    return figures
+
+
+def ratio(ours, theirs):
+    ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
+    low, _, high = quantiles(ratios, n=4)
+    return f"{median(ratios):.3f} (quartiles {low:.3f} to {high:.3f}, {len(ratios)} rounds)"
+
+
+def python_seconds(*arguments, **options):
+    start = time.perf_counter()
+    subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL, **options)
+    return time.perf_counter() - start

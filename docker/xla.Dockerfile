@@ -1,0 +1,17 @@
+# OpenXLA on the CPU, which needs an older torch. See docs/install.md.
+FROM python:3.11-slim-bookworm
+
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ git \
+    && rm -rf /var/lib/apt/lists/*
+ENV PYTEST_ALMA_CACHE=/cache HF_HOME=/cache/huggingface PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1
+
+RUN pip install --no-cache-dir torch==2.9.1
+COPY pyproject.toml README.md LICENSE /src/
+COPY pytest_alma /src/pytest_alma
+# hadolint ignore=DL3013
+RUN pip install --no-cache-dir "/src[xla,examples]" pytest-xdist
+
+WORKDIR /project
+CMD ["pytest", "--alma-report"]
