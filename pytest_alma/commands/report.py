@@ -10,7 +10,7 @@ from .. import results_file
 from ..errors import UsageError
 from ..reports import merging, outputs, terminal
 
-HELP = "Merge results files into one report. Files from several commits also give a trend per benchmark."
+HELP = "merge results files into one report, with trends if they are from several commits"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -82,7 +82,9 @@ class Recorder:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._config.option.collectonly:
             return
-        contents = Contents(self.results, self.notices)
+        cut_short = ["The run was interrupted, so results may be missing."]
+        notices = self.notices + cut_short * (session.exitstatus == pytest.ExitCode.INTERRUPTED)
+        contents = Contents(self.results, notices, run_failed=session.exitstatus != pytest.ExitCode.OK)
         problems = outputs.write(self._outputs, contents)
         if self._config.get_verbosity() >= 0:
             self._remarks += [f"wrote {output.path}" for output in self._outputs if output not in problems]

@@ -25,4 +25,4 @@ def file_name(nodeid: str) -> str:
     """The id's readable end and a hash of all of it, which differs even where the file system ignores case."""
     readable = re.sub(r"[^A-Za-z0-9_+]+", "-", nodeid)[-_READABLE_LENGTH:].strip("-")
     digest = hashlib.sha256(nodeid.encode("utf-8", "surrogatepass")).hexdigest()[:12]
-    return f"{readable}-{digest}.json"
+    return f"{readable or 'trace'}-{digest}.json"

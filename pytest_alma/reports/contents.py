@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..results import Result
+from . import wording
 from .trends import Trend
 
 
@@ -17,3 +18,17 @@ class Contents:
     notices: Sequence[str] = ()
     earlier: Sequence[Result] = ()
     trends: Sequence[Trend] = ()
+    run_failed: bool = False
+
+    @property
+    def is_red(self) -> bool:
+        return self.run_failed or self._has_failures
+
+    @property
+    def headline(self) -> str:
+        """A run can fail although no benchmark did: when the gate compared nothing, say."""
+        return wording.outcome_counts(self.results) + "; the run failed" * (self.run_failed and not self._has_failures)
+
+    @property
+    def _has_failures(self) -> bool:
+        return any(result.status in ("failed", "error") for result in self.results)

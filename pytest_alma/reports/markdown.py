@@ -18,11 +18,12 @@ from .wording import optional
 # GitHub refuses a comment of more than 65,536 characters.
 MAX_CHARACTERS = 65_000
 _CUT = "\n*The rest does not fit into a comment. The HTML and CSV outputs have every result.*\n"
-_ROWS_IN_A_FOLD = 200
+_ROWS_ON_TOP = 50
+_ROWS_IN_A_FOLD = 100
 _GATE_HEADER = ["Benchmark", "Before", "After", "Change", "Interval", "Verdict"]
 
 _SAFE_IN_BACKTICKS = re.compile(r"(?! )(?:(?!\]\()[^`|<>&\\])+(?<! )")
-_SAFE_AS_PROSE = re.compile(r"(?:(?!www\.)[A-Za-z0-9 .,;()%+=/'-]|: |(?<=[A-Za-z0-9])_(?=[A-Za-z0-9]))*", re.I)
+_SAFE_AS_PROSE = re.compile(r"(?:(?!www\.)[A-Za-z0-9 .,;()%+=/'-]|: |(?<= -)>|(?<=[A-Za-z0-9])_(?=[A-Za-z0-9]))*", re.I)
 _ACTIVE = re.compile(r"[`|<>&\\*_~\[\]$@:.]")
 
 
@@ -39,29 +40,31 @@ def render(contents: Contents) -> str:
 
 def _pieces(contents: Contents) -> Iterator[str]:
     results, judged = contents.results, wording.by_verdict(contents.results)
-    yield f"## pytest-alma: {wording.headline(results)}"
+    yield f"## pytest-alma: {contents.headline}"
     yield from (f"\n> **Notice:** {_prose(sentence(notice, 4000))}" for notice in contents.notices)
-    yield from _verdicts(judged)
+    notable = sum(r.verdict not in ("unchanged", "new") for r in judged[:_ROWS_ON_TOP])
+    yield from _verdicts(judged, judged[:notable])
     yield from _failures(results)
     yield from _steps(contents.trends)
     ranked = rankings(results)
     if timed := [ranking for ranking in ranked if ranking.timed]:
         yield "\n### Best conversions\n"
         yield from _table(["Test", "Best"], [[_code(r.test), _best(r)] for r in timed], figures=0)
-    calm = [result for result in judged if result.verdict in ("unchanged", "new")]
-    for start in range(0, len(calm), _ROWS_IN_A_FOLD):
-        rows = calm[start : start + _ROWS_IN_A_FOLD]
+    for start in range(notable, len(judged), _ROWS_IN_A_FOLD):
+        rows = judged[start : start + _ROWS_IN_A_FOLD]
         yield _fold(wording.verdict_counts(rows), _table(_GATE_HEADER, list(map(_gate_row, rows))))
     yield from map(_test, ranked)
     if machines := wording.machines(results):
-        yield _fold("Machines and versions", [f"- {_code(', '.join(facts.values()))}" for facts in machines])
+        yield _fold(
+            "Machines and versions", [f"- {_code(', '.join(filter(None, facts.values())))}" for facts in machines]
+        )
 
 
-def _verdicts(judged: Sequence[Result]) -> Iterator[str]:
+def _verdicts(judged: Sequence[Result], notable: Sequence[Result]) -> Iterator[str]:
     if not judged:
         return
     yield f"\nThroughput in samples/s against {_code(wording.references(judged))}: {wording.verdict_counts(judged)}.\n"
-    if notable := [result for result in judged if result.verdict not in ("unchanged", "new")]:
+    if notable:
         yield from _table(_GATE_HEADER, list(map(_gate_row, notable)))
     for result in notable:
         lines = [f"- {_prose(sentence(remark))}" for remark in wording.gate_remarks(result)]

@@ -18,8 +18,8 @@ Data = dict[str, Any]
 def build(contents: Contents) -> Data:
     results = contents.results
     return {
-        "headline": wording.headline(results),
-        "bad": any(result.status in ("failed", "error") for result in results),
+        "headline": contents.headline,
+        "bad": contents.is_red,
         "sources": _lines(wording.sources(results)),
         "notices": list(map(block, contents.notices)),
         "reference": printable(wording.references(results)),
@@ -27,7 +27,7 @@ def build(contents: Contents) -> Data:
         "verdicts": list(map(_verdict, wording.by_verdict(results))),
         "tests": list(map(_test, rankings(results))),
         "trends": list(map(_trend, contents.trends)),
-        "machines": [[_lines(fact) for fact in facts.items()] for facts in wording.machines(results)],
+        "machines": [[_lines(fact) for fact in facts.items() if fact[1]] for facts in wording.machines(results)],
     }
 
 

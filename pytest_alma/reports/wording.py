@@ -80,7 +80,7 @@ def verdict_counts(results: Iterable[Result]) -> str:
     return ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in VERDICTS if counts[verdict])
 
 
-def headline(results: Iterable[Result]) -> str:
+def outcome_counts(results: Iterable[Result]) -> str:
     counts = Counter[str]("slower" if result.verdict == "slower" else result.status for result in results)
     words = {"slower": "slower", "failed": "failed", "error": "broken", "success": "passed", "skipped": "skipped"}
     return ", ".join(f"{counts[key]:,} {word}" for key, word in words.items() if counts[key]) or "no benchmark ran"
@@ -182,7 +182,7 @@ def costs(result: Result) -> list[str]:
 
 def cautions(result: Result) -> list[str]:
     fallback = ["fell back to eager"] * result.fell_back
-    return [*fallback, *result.warnings, *result.notes]
+    return [*fallback, *(_marked_noisy(warning) for warning in result.warnings), *result.notes]
 
 
 def choice(row: Row) -> str:
@@ -217,6 +217,10 @@ def recipe(ranking: Ranking) -> str | None:
     """The best row's code. Eager needs none."""
     best = ranking.best
     return best.result.recipe if best and best.result.conversion != "EAGER" else None
+
+
+def _marked_noisy(warning: str) -> str:
+    return warning if warning.startswith(("noisy", "unstable")) else f"noisy: {warning}"
 
 
 def _gpu(result: Result) -> str | None:

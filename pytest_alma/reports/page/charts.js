@@ -18,7 +18,8 @@ function linearScale(values) {
 function logScale(values) {
   const logs = values.filter((value) => value > 0).map(Math.log10);
   const [low, high] = logs.length ? [smallest(logs) - 0.15, largest(logs) + 0.15] : [0, 1];
-  const stride = Math.ceil((high - low) / 4), factors = high - low > 2.2 ? [1] : high - low > 1.2 ? [1, 3] : [1, 2, 5];
+  const decades = high - low, stride = Math.ceil(decades / 4);
+  const factors = decades > 2.2 ? [1] : decades > 1.3 ? [1, 3] : decades > 0.8 ? [1, 2, 5] : [1, 1.5, 2, 3, 5, 7];
   const ticks = range(6).flatMap((i) => factors.map((factor) => factor * 10 ** (Math.floor(low) + i * stride)));
   return {
     at: (value) => clamped((Math.log10(value) - low) / (high - low)),

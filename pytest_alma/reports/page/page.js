@@ -36,7 +36,7 @@ function explanation({ remarks, operators }) {
 
 function failureCard(row, index) {
   const summary = [plain("code", row.id), tag(row.status)];
-  const body = () => [plain("div.banner", row.reason ?? "No reason was recorded."), row.log && textBlock("Log", row.log)];
+  const body = () => [plain("div.banner.bad", row.reason ?? "No reason was recorded."), row.log && textBlock("Log", row.log)];
   return fold("card.failure", summary, body, index < 3);
 }
 
@@ -65,7 +65,7 @@ function trendCard({ id, setting, points, steps }, index) {
 }
 
 function page(data) {
-  const rows = data.tests.flatMap((test) => test.rows);
+  const rows = data.tests.flatMap((test) => test.rows.map((row) => ({ ...row, test: test.id })));
   const failures = rows.filter((row) => (row.status === "failed" || row.status === "error") && (row.verdict !== "slower" || row.log));
   const testText = (test) => `${test.id} ${test.rows.map((row) => row.label).join(" ")}`;
   const sections = [

@@ -1,9 +1,9 @@
 // Every result in one table that can be sorted and filtered.
 
 const COLUMNS = [
-  ["Benchmark", "id", String], ["Status", "status", tag], ["Device", "device", String], ["Batch", "batchSize", count],
+  ["Benchmark", "id"], ["Status", "status", tag], ["Device", "device", String], ["Batch", "batchSize", count],
   ["Samples/s", "throughput", number], ["Speed-up", "speedup", ratio], ["p50", "p50", duration], ["p99", "p99", duration],
-  ["Error", "error", errorText], ["Conversion", "conversionTime", duration], ["Memory", "memory", bytes],
+  ["Error", "error", errorText], ["Convert", "conversionTime", duration], ["Memory", "memory", bytes],
   ["Device memory", "deviceMemory", bytes], ["Change", "change", percent], ["Verdict", "verdict", tag],
 ];
 
@@ -38,7 +38,10 @@ function resultsTable(rows) {
     const matches = matcher(query.value);
     const found = ordered.filter((row) => (!outcome.value || [row.status, row.verdict].includes(outcome.value))
       && matches(`${row.id} ${row.device ?? ""}`));
-    const cells = (row) => columns.map(([, key, show]) => plain("td", known(row[key]) ? show(row[key]) : "\u2013"));
+    const cells = (row) => [
+      plain("td", plain("div.muted", row.test), row.label),
+      columns.slice(1).map(([, key, show]) => plain("td", known(row[key]) ? show(row[key]) : "\u2013")),
+    ];
     body.replaceChildren();
     footer.replaceChildren(paged(body, found, 100, (row) => plain("tr", cells(row))));
     tally.textContent = `${count(found.length)} of ${count(rows.length)} results`;

@@ -89,7 +89,7 @@ function latencyChart(test, timed) {
     mark(`bar.${toneOf(test, row)}`, scale, percentile(row, 25), percentile(row, 75)),
     mark("median", scale, row.p50),
     mark("dot", scale, row.p99),
-  ], [duration(row.p50), plain("span.muted", ` ${duration(row.p99)}`)]);
+  ], [duration(row.p50), plain("span.muted", `, ${duration(row.p99)}`)]);
   const hint = "Median and p99 (dot). Box: p25 to p75. Whiskers: p5 to p95. Log scale.";
   const sparse = { ...scale, ticks: scale.ticks.filter((_, index) => scale.ticks.length < 4 || index % 2 === 0) };
   return figure("", "Latency per call", hint, pagedList(rows, LANES, build), axisLane(sparse, briefDuration));
@@ -101,6 +101,29 @@ function errorScale(errors) {
   return { at: (value) => (value > 0 ? 0.2 + 0.8 * log.at(value) : 0.05), ticks: [0, ...log.ticks] };
 }
 
+// Exact outputs of like speed would hide each other, so they stand side by side.
+function spreadOut(rows, px, py) {
+  let [lastY, column] = [-Infinity, 0];
+  return rows.map((row) => {
+    const y = py(row.throughput);
+    if (row.error > 0) return { row, x: px(row.error), y };
+    [lastY, column] = y - lastY < 20 ? [lastY, (column + 1) % 4] : [y, 0];
+    return { row, x: px(0) + 19 * column, y };
+  });
+}
+
+// Names above the best trade-offs, where there is room.
+function callouts(frontier, px, py, box) {
+  let lastY = -Infinity;
+  return frontier.map((row) => {
+    const y = py(row.throughput), half = 3.6 * row.label.length;
+    if (y - lastY < 28 || y - box.top < 8 || 2 * half > box.right - box.left) return null;
+    lastY = y;
+    const x = Math.min(Math.max(px(row.error), box.left + half), box.right - half);
+    return element("text.callout", { x, y: y - 15, "text-anchor": "middle" }, row.label);
+  });
+}
+
 function tradeOffChart(timed) {
   const rows = timed.filter((row) => known(row.error));
   if (rows.length < 2) return null;
@@ -108,7 +131,7 @@ function tradeOffChart(timed) {
   const budgets = new Set(rows.map((row) => row.budget));
   const budget = budgets.size === 1 && rows[0].budget < 10 ? rows[0].budget : null;
   const x = errorScale([1e-7, 0.1, budget, ...rows.map((row) => row.error)]);
-  const y = linearScale(rows.map((row) => row.throughput));
+  const y = linearScale(rows.map((row) => 1.08 * row.throughput));
   const label = `Throughput against output error. Best trade-offs: ${frontier.map((row) => row.label).join(", ")}.`;
   const badge = (row, cx, cy) => plain(`g.badge.${row.frontier ? "good" : row.status === "failed" ? "bad" : "plain"}`,
     plain("title", `${row.label}: ${number(row.throughput)} samples/s, error ${errorText(row.error)}`),
@@ -117,7 +140,8 @@ function tradeOffChart(timed) {
     known(budget) && [upright("limit", px(budget), box),
       element("text", { x: px(budget), y: box.top - 5, "text-anchor": "end" }, `error budget ${errorText(budget)}`)],
     plain("g.good", curve(frontier.map((row) => [px(row.error), py(row.throughput)]))),
-    [...rows.filter((row) => !row.frontier).reverse(), ...frontier].map((row) => badge(row, px(row.error), py(row.throughput))),
+    spreadOut(rows, px, py).reverse().sort((a, b) => a.row.frontier - b.row.frontier).map(({ row, x, y }) => badge(row, x, y)),
+    callouts(frontier, px, py, box),
   ]);
   const hint = "Samples per second, by rank. Filled: a best trade-off, since nothing is both faster and closer to eager.";
   return figure("", "Speed against output error", hint, drawing);
