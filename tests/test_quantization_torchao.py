@@ -86,7 +86,7 @@ def with_rigged_clock(base, wins):
 @pytest.mark.parametrize("name", ["TORCHAO_AUTOQUANT_DEFAULT", "TORCHAO_AUTOQUANT_NONDEFAULT"])
 def test_autoquant_applies_its_choice(measure, register, name):
     register("RIGGED", with_rigged_clock(registry.known_steps()[name], {"1"}), precision="int4")
-    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 32))
     result = measure("RIGGED", model, [torch.randn(32, 64)])
     assert (result.layers_converted, result.layers_unconverted) == (1, 1)
     assert any("autoquant chose int8" in note for note in result.notes)

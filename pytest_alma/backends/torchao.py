@@ -57,7 +57,7 @@ def autoquant(model: nn.Module, context: Context, *, schemes: tuple[str, ...], g
     if not chosen:
         raise ConversionError(
             f"no layer was quantised: for all {len(linears)} Linear layers, floating point is faster than"
-            f" {' and '.join(schemes)} at these sizes"
+            f" {' and '.join(schemes)} at these sizes, or they do not run"
         )
     for name, scheme in chosen.items():
         _apply(linears[name].module, scheme, group_size)
