@@ -80,7 +80,6 @@ class Runner:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
-        __tracebackhide__ = True
         benchmark = item.stash.get(_ITEM, None)
         if benchmark and benchmark.lack:
             pytest.fail(f"--alma-strict: {benchmark.lack}", pytrace=False)

@@ -7,6 +7,7 @@ seconds. The keeper has imported torch and run nothing.
 from __future__ import annotations
 
 import ctypes
+import gc
 import os
 import select
 import shutil
@@ -69,6 +70,7 @@ class Keeper:
             # The worker imports it again, and reports the error where it matters.
             with suppress(Exception):
                 import_module(module)
+        gc.freeze()  # or each worker's first collection would walk, and so copy, all of these objects
 
     def fork(self, requests: str, replies: str, log: str) -> int:
         with open(requests, "rb") as incoming, open(replies, "wb") as outgoing:

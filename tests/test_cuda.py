@@ -1,0 +1,104 @@
+"""What only a real GPU can show."""
+
+import pytest
+import torch
+import zoo
+from torch import nn
+
+from pytest_alma import ConversionError, register_step
+from pytest_alma.conversions import registry
+from pytest_alma.errors import Unavailable, UsageError
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def on_gpu(measure):
+    return lambda *arguments, **settings: measure(*arguments, **{"device": "cuda", "timed": True, **settings})
+
+
+def square(x):
+    return x @ x
+
+
+def test_events_and_the_wall_clock_agree_and_include_the_queued_work(on_gpu):
+    x = torch.randn(4096, 4096, device="cuda")  # the parent has used CUDA
+    events, wall = on_gpu("EAGER", square, [x]), on_gpu("EAGER", square, [x], timer="wall")
+    assert (events.timer, wall.timer) == ("cuda-events", "wall")
+    assert events.throughput == pytest.approx(wall.throughput, rel=0.2)
+    assert 2 * 4096**3 / events.latency.p50 < 200e12  # beyond any card's fp32 rate
+    assert events.machine.gpu == torch.cuda.get_device_name()
+
+
+def on_a_side_stream(x):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x @ x
+    return x
+
+
+def test_work_on_another_stream_is_timed_by_the_wall_clock(on_gpu):
+    x = torch.randn(4096, 4096)
+    result = on_gpu("EAGER", on_a_side_stream, [x])
+    assert result.timer == "wall"
+    assert 2 * 4096**3 / result.latency.p50 < 200e12
+    with pytest.raises(UsageError, match="another stream"):
+        on_gpu("EAGER", on_a_side_stream, [x], timer="cuda-events")
+
+
+def test_tf32_is_one_recorded_policy(on_gpu):
+    x = torch.randn(4096, 4096)
+    exact, fast = on_gpu("EAGER", square, [x]), on_gpu("EAGER", square, [x], tf32=True)
+    assert (exact.precision, fast.precision) == ("fp32", "tf32")
+    assert fast.throughput > 1.3 * exact.throughput
+
+
+def test_device_memory(on_gpu):
+    result = on_gpu("EAGER", lambda x: torch.ones(50_000_000, device=x.device).sum() * x, [torch.ones(1)])
+    assert result.peak_device_memory == pytest.approx(200e6, rel=0.1)
+
+
+def test_memory_that_another_allocator_takes_is_counted(on_gpu, monkeypatch):
+    cupy = pytest.importorskip("cupy")
+    monkeypatch.setattr(registry, "_registered", {})
+
+    def foreign(model, context):
+        context.facts.device_allocator = True
+        held = cupy.cuda.Memory(500_000_000)
+        return lambda x: (held, model(x))[1]
+
+    register_step("FOREIGN", foreign)
+    assert 500e6 <= on_gpu("FOREIGN", lambda x: x + 1, [torch.ones(1)]).peak_device_memory < 700e6
+
+
+@pytest.mark.parametrize("name", ["COMPILE_CUDAGRAPHS", "COMPILE_INDUCTOR_REDUCE_OVERHEAD"])
+def test_cuda_graphs_really_replay(on_gpu, name):
+    assert "CUDA graph replays per call" in on_gpu(name, *zoo.cnn()).evidence[-1]
+    with pytest.raises(Unavailable, match="callers"):
+        on_gpu(name, *zoo.cnn(), callers=2)
+
+
+class ThroughTheHost(nn.Module):
+    def forward(self, x):
+        return x.cpu().exp().to(x.device)
+
+
+def test_skipped_cuda_graphs_are_a_failure(on_gpu):
+    with pytest.raises(ConversionError, match="no CUDA graph was replayed"):
+        on_gpu("COMPILE_CUDAGRAPHS", ThroughTheHost(), [torch.ones(4)])
+
+
+def test_callers_and_a_model_that_is_on_the_gpu_already(on_gpu):
+    model, batches = zoo.encoder()
+    assert on_gpu("JIT_TRACE", model.cuda(), batches, callers=2).timer == "wall"
+    moved = on_gpu("ONNX_CPU", model, batches)
+    assert (moved.device, moved.notes[0]) == ("cpu", "ran on cpu, because it does not support cuda")
+
+
+def test_auto_batch_size_survives_a_full_gpu(on_gpu):
+    def hungry(x):
+        total = torch.cuda.get_device_properties(x.device).total_memory
+        torch.empty(len(x) * total // 3, dtype=torch.uint8, device=x.device)
+        return x + 1
+
+    result = on_gpu("EAGER", hungry, [torch.ones(1)], batch_size="auto")
+    assert (result.batch_size, result.notes) == (2, ("chose batch size 2: 4 ran out of memory",))

@@ -1,0 +1,48 @@
+"""The catalogue on real backends, through the plugin: `pytest -m matrix --alma-check-only`.
+
+`-m pretrained` runs it on MiniLM, ResNet-50 and distilgpt2. `--alma-select` and `--alma-device` narrow either.
+"""
+
+import pytest
+import torch
+import transformers
+import zoo
+
+pytestmark = pytest.mark.conversions("*", max_time=0.5)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", ["cnn", "encoder"])
+def test_small(alma, name):
+    alma.run(*getattr(zoo, name)())
+
+
+def text_model(kind, name):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    texts = ["The night train to the coast was late again.", "Which shelf holds the atlases?"]
+    return kind.from_pretrained(name), [tokenizer(texts, padding="max_length", max_length=16, return_tensors="pt")]
+
+
+def minilm():
+    return text_model(transformers.AutoModel, "sentence-transformers/all-MiniLM-L6-v2")
+
+
+def distilgpt2():
+    return text_model(transformers.AutoModelForCausalLM, "distilbert/distilgpt2")
+
+
+def resnet50():
+    coarse = torch.randn(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    images = torch.nn.functional.interpolate(coarse, size=128, mode="bicubic")
+    return transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"), [images]
+
+
+@pytest.fixture(scope="module", params=[minilm, resnet50, distilgpt2])
+def pretrained(request):
+    return request.param()
+
+
+@pytest.mark.pretrained
+def test_pretrained(alma, pretrained):
+    alma.run(*pretrained)
