@@ -1,12 +1,14 @@
-"""The catalogue on real backends, through the plugin: `pytest -m matrix --alma-check-only`.
+"""The catalogue on real backends, through the plugin. Select with `-m matrix`, `-m steps` or `-m pretrained`.
 
-`-m pretrained` runs it on MiniLM, ResNet-50 and distilgpt2. `--alma-select` and `--alma-device` narrow either.
+`--alma-check-only`, `--alma-select` and `--alma-device` apply as in any other suite.
 """
 
 import pytest
 import torch
 import transformers
 import zoo
+
+from pytest_alma.conversions import selectors
 
 pytestmark = pytest.mark.conversions("*", max_time=0.5)
 
@@ -15,6 +17,21 @@ pytestmark = pytest.mark.conversions("*", max_time=0.5)
 @pytest.mark.parametrize("name", ["cnn", "encoder"])
 def test_small(alma, name):
     alma.run(*getattr(zoo, name)())
+
+
+def one_row_per_step():
+    """For each step that runs on a CPU, the shortest listed chain that has it."""
+    rows = {}
+    for conversion in sorted(selectors.select("*"), key=lambda conversion: len(conversion.steps)):
+        for step in conversion.steps if "cpu" in conversion.devices else ():
+            rows.setdefault(step.name, conversion.name)
+    return list(rows.values())
+
+
+@pytest.mark.steps
+@pytest.mark.conversions(one_row_per_step())
+def test_each_step(alma):
+    alma.run(*zoo.cnn())
 
 
 def text_model(kind, name):
