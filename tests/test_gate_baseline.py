@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from pytest_alma import cli, results_file
 from pytest_alma.gate import baseline, stored
-from pytest_alma.results import Comparison
+from pytest_alma.results import Comparison, Latency
 
 SAMPLE = Path(__file__).parent / "samples/baseline-v1.json"
 OTHER_CPU = replace(MACHINE, cpu="Other CPU")
@@ -60,6 +60,18 @@ class TestVerdicts:
 
     def test_a_faster_machine_does_not_hide_a_threefold_slowdown(self):
         assert judged(*steady(1000 / 3 * 1.6, machine_speed=5000 * 1.6))[0] == "slower"
+
+    def test_a_calibration_that_was_unlucky_when_stored_fails_nothing(self):
+        assert judged(*steady(900, machine_speed=11000.0))[0] == "inconclusive"
+
+    def test_stalls_fail_unless_other_load_explains_them(self):
+        stalling = Latency(mean=0.02, p50=0.008, p90=0.05, p99=0.1)
+        assert judged(*steady(400, latency=stalling, spread=0.3))[0] == "slower"
+        assert judged(*steady(400, latency=stalling, warnings=("other processes",)))[0] == "inconclusive"
+
+    def test_a_baseline_stored_under_load_does_not_hide_a_threefold_slowdown(self):
+        entry = measured(500, spread=0.3, latency=Latency(mean=0.016, p50=0.008, p90=0.05, p99=0.1))
+        assert judged(*steady(333), entry=entry)[0] == "slower"
 
     def test_versions_are_shown_and_leave_the_gate_on(self):
         verdict, comparison = judged(*steady(400, versions={"torch": "2.10.0"}))

@@ -15,6 +15,7 @@ from .baseline import mismatches
 MEASUREMENTS = 4
 STALE = "the baseline is so slow that it would hide a drop"
 _HALF = math.log(0.5)
+_NEARLY_HALF = math.log(0.65)
 _FALSE_ALARMS = 0.025
 # A model suffers more from a busy neighbour than the small calibration workload does.
 _AMPLIFICATION = 3
@@ -32,7 +33,7 @@ def judge(entry: Result | None, runs: Sequence[Result], blank: Comparison, items
     logs = [math.log(_throughput(run) / _throughput(entry)) for run in runs]
     limit = math.log1p(-blank.max_regression)
     # Other load only ever slows a model down, so one measurement within the limit clears it.
-    cleared = max(logs) >= limit and median(logs) >= _HALF
+    cleared = max(logs) >= limit and median(logs) >= min(_HALF, limit)
     change = max(logs) if cleared else median(logs)
     reach = math.hypot(_reach(entry), median(map(_reach, runs)), stdev(logs) if len(logs) > 1 else 0)
     comparison = replace(
@@ -45,8 +46,7 @@ def judge(entry: Result | None, runs: Sequence[Result], blank: Comparison, items
     )
     if cleared:
         return _passed(comparison)
-    # A machine that is faster today must not lift a collapse over the line.
-    if change - max(0, _machine_shift(entry, runs)) < min(_HALF, limit):
+    if _has_collapsed(entry, runs, change):
         return "slower", comparison
     if doubt := _doubt(entry, runs, logs, limit, items):
         advice = "--alma-against=REF times both commits in turns, which cancels that out"
@@ -56,7 +56,7 @@ def judge(entry: Result | None, runs: Sequence[Result], blank: Comparison, items
 
 def needs_another(verdict: Verdict, comparison: Comparison, runs: Sequence[Result]) -> bool:
     """Whether a suspected drop is still to be confirmed in a fresh worker."""
-    collapsed = len(runs) >= 3 and math.log1p(comparison.change or 0) < _HALF
+    collapsed = verdict == "slower" and len(runs) >= 3 and math.log1p(comparison.change or 0) < _HALF
     return verdict in ("slower", "inconclusive") and len(runs) < MEASUREMENTS and not collapsed
 
 
@@ -69,12 +69,32 @@ def _passed(comparison: Comparison) -> tuple[Verdict, Comparison]:
     return "faster" if change > limit and comparison.interval.low > 0 else "unchanged", comparison
 
 
+def _has_collapsed(entry: Result, runs: Sequence[Result], drop: float) -> bool:
+    """Whether the model is down to less than half, which fails however unsteady the machine is."""
+    # Bursts of load can halve the mean, here or in the stored run, and leave the typical call alone.
+    if drop + median(map(_skew, runs)) - _skew(entry) < _HALF:
+        return True
+    # A machine that is faster today must not lift a collapse over the line. The calibration is too short
+    # to be trusted with a small drop.
+    lift = max(0, _machine_shift(entry, runs)) if drop < _NEARLY_HALF else 0
+    return drop - lift < _HALF and not _disturbances(runs)
+
+
+def _skew(result: Result) -> float:
+    latency = result.latency
+    return math.log(latency.mean / latency.p50) if latency and 0 < latency.p50 < latency.mean else 0.0
+
+
+def _disturbances(runs: Sequence[Result]) -> list[str]:
+    return [warning for run in runs for warning in run.warnings if not warning.startswith(_ABOUT_SPREAD)]
+
+
 def _doubt(entry: Result, runs: Sequence[Result], logs: Sequence[float], limit: float, items: int) -> str | None:
     """Why the machine, and not the code, may have caused the drop."""
     drop, shift = median(logs), _machine_shift(entry, runs)
     if drop - _AMPLIFICATION * min(0, shift) >= limit:
         return f"the machine itself is {-math.expm1(shift):.1%} slower than when the baseline was stored"
-    if disturbances := [warning for run in runs for warning in run.warnings if not warning.startswith(_ABOUT_SPREAD)]:
+    if disturbances := _disturbances(runs):
         return f"the machine is unsteady ({disturbances[0]})"
     speeds = [math.log(run.machine_speed) for run in (entry, *runs) if run.machine_speed and run.machine_speed > 0]
     wobble = max(_reach(entry), median(map(_reach, runs)), max(speeds, default=0) - min(speeds, default=0))
