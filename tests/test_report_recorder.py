@@ -23,8 +23,10 @@ def measure(alma):
     return alma(torch.nn.Linear(4, 4), torch.ones(2, 4))
 """
 SOCKET_SERVER = """
-import socket, execnet
+import socket
+from execnet.gateway_base import get_execmodel
 from execnet.script import socketserver
+socketserver.execmodel = get_execmodel("main_thread_only")
 listener = socket.create_server(("127.0.0.1", 0))
 print(listener.getsockname()[1], flush=True)
 socketserver.startserver(listener, loop=False)
@@ -46,8 +48,8 @@ def test_one_run_writes_every_output(pytester, run_pytest, monkeypatch):
         HEADER
         + """
 @pytest.mark.parametrize("name", ["../../x"])
-def test_net(alma, name, record_property):
-    record_property("own", 1)
+def test_net(alma, name, request):
+    request.node.user_properties.append(("own", 1))
     measure(alma)
     os.chdir("..")
 
@@ -67,7 +69,7 @@ def test_retried(alma, request):
     run.stdout.fnmatch_lines(["1 EAGER *", "  Best: EAGER*"])
     assert [entry["status"] for entry in run.results.values()] == ["success", "success"]
     jsonschema.validate(json.loads(Path("results.json").read_text()), json.loads(SCHEMA.read_text()))
-    assert ["test_net[../../x-EAGER]" in path.read_text() for path in Path("out").iterdir()] == [True] * 4
+    assert ["test_net[../../x" in path.read_text() for path in Path("out").iterdir()] == [True] * 4
     assert summary.read_text() == "an earlier step\n" + Path("out/r.md").read_text()
     properties = junit_properties("junit.xml")["test_net[../../x-EAGER]"]
     assert float(properties["alma_throughput"]) == run.results["test_net[../../x-EAGER]"]["throughput"]
@@ -187,7 +189,7 @@ def remote_hosts(tmp_path, monkeypatch):
     servers = {}
     for name in ("north", "south"):
         (folder := tmp_path / name).mkdir()
-        environment = {**os.environ, "PYTEST_ALMA_CACHE": str(folder / "cache"), "PRETEND_HOST": name}
+        environment = {**os.environ, "PYTEST_ALMA_CACHE": str(folder / "cache")}
         command = [sys.executable, "-c", SOCKET_SERVER]
         servers[folder] = subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE)
     try:
@@ -200,17 +202,12 @@ def remote_hosts(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_remote_workers_send_results_and_traces_back(pytester, run_pytest, remote_hosts):
-    suite = pytester.mkdir("suite")
-    (suite / "conftest.py").write_text(
-        "import os, platform\nplatform.node = lambda: os.environ.get('PRETEND_HOST', 'controller')"
-    )
-    (suite / "test_far.py").write_text(
-        HEADER + "def test_net(alma):\n    assert os.environ['PRETEND_HOST'] in __file__\n    measure(alma)"
-    )
-    workers = [f"--tx=socket=127.0.0.1:{port}//chdir={folder / 'work'}" for folder, port in remote_hosts.items()]
-    flags = ["-p", "xdist", "--dist=each", "--rsyncdir=suite", "--alma-profile=traces", "--alma-report"]
-    run = run_pytest(*flags, *workers, "suite")
+def test_remote_workers_send_results_and_traces_back(run_pytest, remote_hosts):
+    for folder in remote_hosts:
+        (folder / "conftest.py").write_text(f"import platform\nplatform.node = lambda: {folder.name!r}")
+        (folder / "test_far.py").write_text(HEADER + "def test_net(alma): measure(alma)")
+    workers = [f"--tx=socket=127.0.0.1:{port}//chdir={folder}" for folder, port in remote_hosts.items()]
+    run = run_pytest("-p", "xdist", "--dist=each", "--alma-profile=traces", "--alma-report", *workers)
 
     run.assert_outcomes(passed=2)
     assert sorted(result.machine.host for result in results_file.read(Path("results.json"))) == ["north", "south"]

@@ -106,7 +106,7 @@ def _speedup(result: Result) -> str:
 
 
 def _duration(seconds: float | None) -> str:
-    return optional(units.duration, seconds).replace(" ", "")
+    return "0" if seconds == 0 else optional(units.duration, seconds).replace(" ", "")
 
 
 def _legend(ranked: Sequence[Ranking], width: int) -> list[str]:
