@@ -50,6 +50,7 @@ def _session(name: str, summary: str, device: str, *, dynamo: bool = False) -> S
         preload=("torch._dynamo",) if dynamo else (),
         environment=_NO_TELEMETRY,
         recipe=_EXPORT + _RUN if device == "cpu" else None,
+        recipe_alone=True,
     )
 
 

@@ -27,6 +27,7 @@ STEPS = (
         fixes_shapes=True,
         supports_dynamic_shapes=True,
         recipe=_RECIPE,
+        recipe_alone=True,
         preload=("torch._dynamo",),
     ),
     Step(
