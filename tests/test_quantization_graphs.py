@@ -35,11 +35,7 @@ def test_pt2e_int8_leaves_other_compilations_alone():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize("build", [zoo.cnn, zoo.encoder])
-@pytest.mark.parametrize(
-    "name", ["OPTIMUM_QUANTO_WI8", "OPTIMUM_QUANTO_Wf8E5M2", "TORCHAO_INT8_WEIGHT_ONLY", "TORCHAO_INT8_DYNAMIC"]
-)
-def test_a_recipe_quantises(name, build):
+def error_of_recipe(name, build):
     model, (batch, *_) = build()
     args, kwargs = ((), batch) if isinstance(batch, dict) else ((batch,), {})
     scope = {"model": copy.deepcopy(model), "args": args, "kwargs": kwargs}
@@ -49,4 +45,23 @@ def test_a_recipe_quantises(name, build):
         actual, expected = scope["output"], model.eval()(*args, **kwargs)
     if isinstance(expected, dict):
         actual, expected = actual["hidden"], expected["hidden"]
-    assert 1e-4 < (actual - expected).norm() / expected.norm() < 0.1
+    return (actual - expected).norm() / expected.norm()
+
+
+@pytest.mark.parametrize("build", [zoo.cnn, zoo.encoder])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "OPTIMUM_QUANTO_WI8",
+        "OPTIMUM_QUANTO_Wf8E5M2",
+        "TORCHAO_INT8_WEIGHT_ONLY",
+        "TORCHAO_INT8_DYNAMIC",
+        "TORCHAO_FLOAT8_WEIGHT_ONLY",
+    ],
+)
+def test_a_recipe_quantises(name, build):
+    assert 1e-4 < error_of_recipe(name, build) < 0.1
+
+
+def test_the_decomposition_recipe_keeps_the_outputs():
+    assert error_of_recipe("EXPORT+RUN_DECOMPOSITION", zoo.cnn) < 1e-4

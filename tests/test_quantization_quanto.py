@@ -7,7 +7,6 @@ import zoo
 
 from pytest_alma import machine
 
-# Importing quanto takes seconds and starts CUDA, so it stays out of the test process.
 HOLD = """
 import sys
 from pathlib import Path

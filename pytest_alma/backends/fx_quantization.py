@@ -45,7 +45,7 @@ class SingleLayer(Part):
     @cached_property
     def weight(self) -> torch.Tensor:
         """For models that look up their type or device on a layer's weight."""
-        weight = self.graph.get_submodule("0").weight
+        weight: Any = self.graph.get_submodule("0").weight
         return weight().dequantize() if callable(weight) else weight  # type: ignore[no-any-return]
 
 

@@ -45,7 +45,9 @@ def survey(model: nn.Module, context: Context) -> list[Layer]:
         if type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers."):
             become(module, _as_linear(module))
             context.note("transformers' Conv1D layers were turned into Linear layers first")
-    layers = {m: Layer(name, m) for name, m in model.named_modules() if isinstance(m, _WEIGHTED)}
+    layers: dict[nn.Module, Layer] = {
+        m: Layer(name, m) for name, m in model.named_modules() if isinstance(m, _WEIGHTED)
+    }
 
     def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         first = next(iter((*args, *kwargs.values())), None)
@@ -74,7 +76,7 @@ def become(module: nn.Module, replacement: nn.Module) -> None:
     try:
         module.__class__ = type(replacement)
     except TypeError:
-        module.__class__ = _with_module_layout(type(replacement))
+        module.__class__ = _with_module_layout(type(replacement))  # type: ignore[arg-type]
     module.__dict__ = replacement.__dict__
 
 
@@ -115,7 +117,8 @@ def _leave_fused_path(module: nn.Module) -> None:
 
 
 def _as_linear(transposed: Any) -> nn.Linear:
-    linear = nn.Linear(*transposed.weight.shape, device=torch.device("meta"))
+    inputs, outputs = transposed.weight.shape
+    linear = nn.Linear(inputs, outputs, device=torch.device("meta"))
     linear.weight = nn.Parameter(transposed.weight.t().contiguous(), requires_grad=False)
     linear.bias = transposed.bias
     return linear.eval()

@@ -54,4 +54,4 @@ def _frozen(module: nn.Module, weights: str, activations: str | None) -> nn.Modu
     quantized.freeze()
     # The next layer rounds its own input. quanto's calibration switches this off too.
     quantized.disable_output_quantization()
-    return quantized.eval().requires_grad_(False)
+    return quantized.eval().requires_grad_(False)  # type: ignore[no-any-return]
