@@ -1,4 +1,5 @@
 import re
+import textwrap
 
 import pytest
 from hypothesis import given
@@ -6,7 +7,7 @@ from hypothesis import strategies as st
 from report_samples import HOSTILE, REAL_FILE, everywhere, result, slower
 
 from pytest_alma import results_file
-from pytest_alma.reports import terminal, text
+from pytest_alma.reports import code_wrapping, terminal, text
 from pytest_alma.reports.ranking import best_trade_offs, rankings
 from pytest_alma.results import Machine
 
@@ -63,6 +64,21 @@ def test_the_report_ends_with_the_best_batch_size_its_ties_and_its_code():
     assert "Best: JIT_TRACE at batch size 8:" in flowing(lines)
     assert "Tied within the noise: bs64-JIT_TRACE." in flowing(lines)
     assert lines[-2:] == ["    if model:", "        output = 1"]
+
+
+def test_a_long_recipe_is_wrapped_and_still_runs():
+    words = ", ".join(["'a (b, c'"] * 12)
+    recipe = f"if True:\n    output = {' + '.join(['1'] * 40)}, [{words}]"
+    lines = terminal.render([result("EXPORT", recipe=recipe)])
+    assert max(map(len, lines)) <= 80
+    names = {}
+    exec(textwrap.dedent("\n".join(lines[lines.index("    if True:") :])), names)
+    assert names["output"] == (40, ["a (b, c"] * 12)
+
+
+@pytest.mark.parametrize("code", ["text = '''\none two three four\n'''", "not python at all ("])
+def test_code_that_wrapping_would_change_is_left_alone(code):
+    assert code_wrapping.wrap(code, 10) == code.splitlines()
 
 
 @pytest.mark.parametrize("length", [5, 24, 31, 60])

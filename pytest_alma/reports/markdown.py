@@ -29,7 +29,8 @@ _ACTIVE = re.compile(r"[`|<>&\\*_~\[\]$@:.]")
 
 def render(contents: Contents) -> str:
     """Whole rows and folds are added until the comment is full, so that a cut never leaves one open."""
-    pieces, room = [], MAX_CHARACTERS - len(_CUT)
+    pieces: list[str] = []
+    room = MAX_CHARACTERS - len(_CUT)
     for piece in _pieces(contents):
         room -= len(piece) + 1
         if room < 0:

@@ -105,9 +105,9 @@ def _rank(test: str, results: Sequence[Result]) -> Ranking:
         Row(result, label, place if is_timed(result) else None)
         for place, (result, label) in enumerate(zip(ordered, _labels(ordered), strict=True), start=1)
     )
-    best, *others = [row for row in rows if row.rank and not objection(row.result)] or [None]
-    ties = tuple(row for row in others if best and row and _overlap(best.result, row.result))
-    return Ranking(test, rows, best, ties)
+    eligible = [row for row in rows if row.rank and not objection(row.result)]
+    ties = tuple(row for row in eligible[1:] if _overlap(eligible[0].result, row.result))
+    return Ranking(test, rows, eligible[0] if eligible else None, ties)
 
 
 def _labels(results: Sequence[Result]) -> list[str]:

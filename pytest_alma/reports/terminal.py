@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .. import units
 from ..results import Result
-from . import wording
+from . import code_wrapping, wording
 from .ranking import Ranking, Row, rankings
 from .text import ascii_only, block, sentence
 from .trends import Trend
@@ -122,8 +122,7 @@ def _recommendation(ranking: Ranking, width: int) -> list[str]:
     lines += _wrap(f"Best: {wording.choice(best)}" if best else "No conversion qualifies.", width)
     lines += [line for caveat in wording.caveats(ranking) for line in _wrap(caveat, width)]
     if recipe := wording.recipe(ranking):
-        # Code is never wrapped: it has to run when pasted.
-        lines += ["", *(f"    {ascii_only(line)}" for line in block(recipe).splitlines())]
+        lines += ["", *(f"    {ascii_only(line)}" for line in code_wrapping.wrap(block(recipe), width - 4))]
     return lines
 
 

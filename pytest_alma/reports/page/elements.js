@@ -89,8 +89,8 @@ const percent = (value) => `${value < 0 ? "" : "+"}${(100 * value).toFixed(1)}%`
 const errorText = (value) => (value === 0 ? "0" : value < 1e-3 ? value.toExponential(0) : String(+value.toPrecision(2)));
 const inUnits = (units) => (value, show = number) => {
   const [scale, unit] = units.find(([least]) => value >= least) ?? units.at(-1);
-  return `${show(value / scale)}\u00a0${unit}`;
+  return value === 0 ? "0" : `${show(value / scale)}\u00a0${unit}`;
 };
 const duration = inUnits([[1, "s"], [1e-3, "ms"], [1e-6, "\u00b5s"]]);
 const bytes = inUnits([[1e9, "GB"], [1e6, "MB"], [1e3, "kB"]]);
-const briefDuration = (value) => (value ? duration(value, brief) : "0");
+const briefDuration = (value) => duration(value, brief);
