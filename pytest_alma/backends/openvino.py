@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -12,6 +13,7 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
+from ..errors import ConversionError, one_line
 from ..worker.context import Context
 from . import builds, captured, graphs
 from .graphs import Graph, Runner
@@ -52,7 +54,8 @@ def _runner(graph: Graph, context: Context, properties: Mapping[str, Any]) -> Ru
     def load(wide: Graph) -> Runner:
         path = context.artifact(f"{wide.name}.xml", lambda target: _save(wide, context, target))
         graphs.add_size(context, builds.size_of(path.parent))
-        compiled = openvino.Core().compile_model(path, "CPU", settings)
+        with _explained():
+            compiled = openvino.Core().compile_model(path, "CPU", settings)
         _record_kernels(compiled, context)
         return _per_thread(compiled)
 
@@ -63,12 +66,24 @@ def _save(graph: Graph, context: Context, path: Path) -> None:
     program = graph.program()
 
     def build() -> None:
-        with patch.dict(os.environ, _NO_TELEMETRY):
+        with patch.dict(os.environ, _NO_TELEMETRY), _explained():
             model = openvino.convert_model(program)
         _describe_inputs(model, graph, program.graph_signature.user_inputs)
         openvino.save_model(model, path, compress_to_fp16=False)
 
     builds.reuse_or_build(context, builds.key_of(program, path.name, openvino.__version__), path, build)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """OpenVINO's messages open with places in its source. The cause is in their summary, or follows those."""
+    try:
+        yield
+    except Exception as error:
+        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+        causes = [line[3:] for line in lines if line.startswith("-- ")]
+        causes = causes or [line for line in lines if not line.endswith(":")][:1]
+        raise ConversionError(f"{_RUNTIME} failed: {'; '.join(causes)[:300] or one_line(error)}") from error
 
 
 def _describe_inputs(model: Any, graph: Graph, names: tuple[Any, ...]) -> None:
