@@ -23,6 +23,11 @@ def test_the_reference_operators_survive_decomposition(measure, device):
     assert 1e-4 < result.output_error < 0.1
 
 
+def test_the_reference_operators_take_a_layer_without_bias(measure):
+    result = measure("EXPORT+AI8WI8_STATIC_QUANTIZED", torch.nn.Linear(32, 16, bias=False), [torch.randn(8, 32)])
+    assert 1e-4 < result.output_error < 0.1
+
+
 def test_pt2e_int8_runs_int8_kernels(measure):
     result = measure("EXPORT+PT2E_INT8", *zoo.cnn())
     assert "4 oneDNN int8 kernels per call" in result.evidence

@@ -109,6 +109,8 @@ def _round_through_float(model: fx.GraphModule, dtype: torch.dtype) -> None:
     for node in graph.find_nodes(op="call_function", target=out_dtype):
         operator, integers, *operands = node.args
         with graph.inserting_before(node):
+            if operands[0] is None:  # the reference scales a bias even where the layer has none
+                operands[0] = graph.call_function(aten.zeros_like.default, (operands[1],))
             widened = fx.map_arg(tuple(operands), lambda operand: graph.call_function(aten.to.dtype, (operand, dtype)))
             rounded = graph.call_function(aten.round.default, (graph.call_function(operator, widened),))
         node.target, node.args = aten.to.dtype, (rounded, integers)

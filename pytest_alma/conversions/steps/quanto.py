@@ -19,6 +19,7 @@ def _quanto(suffix: str, weights: str, precision: str, *, activations: str | Non
         programs=_BUILD_TOOLS if weights in ("qint4", "qint2") else (),
         precision=precision,
         accepts=PYTHON,
+        preload=("torch._dynamo",),
         options={"weights": weights, "activations": activations},
         recipe=None
         if calibration
