@@ -205,6 +205,64 @@ def test_a_runtime_is_explained_by_the_eager_models(project, run_pytest):
     assert any("eager models" in line for line in comparison["differences"])
 
 
+MISHAPS = """
+    import os
+    import pytest
+    import torch
+    from shop.net import Net
+
+    def test_crashes_there(alma):
+        if {at_ref}:
+            os._exit(3)
+        alma(Net(), torch.ones(4, 128))
+
+    def test_fails_there(alma):
+        assert not {at_ref}, "no weights"
+        alma(Net(), torch.ones(4, 128))
+
+    @pytest.mark.xfail
+    def test_xfails_here(alma):
+        alma(Net(), torch.ones(4, 128 if {at_ref} else 7))
+
+    @pytest.mark.xfail
+    def test_xfails_on_both(alma):
+        alma(Net(), torch.ones(4, 7))
+"""
+
+
+@pytest.mark.slow
+def test_mishaps_on_one_side_in_strict_mode(project, run_pytest):
+    # The ref's own addopts must not make its pytest gate, or be strict, in turn.
+    ini = INI + "    addopts = --alma-against=HEAD --alma-strict\n"
+    project.commit({**package(2), "pytest.ini": ini, "test_speed.py": MISHAPS.format(at_ref=True)})
+    project.write({"test_speed.py": MISHAPS.format(at_ref=False)})
+    outcome = run_pytest()
+    outcome.assert_outcomes(failed=2, xfailed=2)
+    assert "exit code 3" in outcome.results["test_crashes_there[EAGER]"]["reason"]
+    assert "incomparable: at HEAD, the test fails" in outcome.results["test_fails_there[EAGER]"]["reason"]
+    (lost,) = (line for line in outcome.outlines if "lost:" in line)
+    assert "test_xfails_here[EAGER], which is no longer measured" in lost
+
+
+@pytest.mark.slow
+def test_the_same_code_gets_a_notice_and_one_batch_size(project, run_pytest):
+    project.commit({**package(2), "pytest.ini": INI, "test_speed.py": ONE_TEST})
+    outcome = run_pytest("--alma-against=HEAD", "--alma-batch-size=auto", "--alma-max-latency=0.5")
+    assert verdicts(outcome)["test_net"] in ("unchanged", "inconclusive")
+    outcome.stdout.fnmatch_lines(["*HEAD is the same code as the work tree*"])
+
+
+@pytest.mark.slow
+def test_a_new_graph_break_is_named(project, run_pytest):
+    project.commit({**package(2), "pytest.ini": INI, "test_speed.py": ONE_TEST})
+    broken = NETWORK.format(repeats=20).replace("return x", "torch._dynamo.graph_break()\n            return x")
+    project.write({"shop/net.py": broken})
+    outcome = run_pytest("--alma-against=HEAD", "-o", "alma_conversions=COMPILE_INDUCTOR_DEFAULT")
+    comparison = outcome.results["test_net[COMPILE_INDUCTOR_DEFAULT]"]["comparison"]
+    assert comparison["operators"][0]["name"] == "aten::mm"
+    assert "graph breaks: 0 -> 1" in comparison["differences"]
+
+
 def environment_in(folder):
     """A second interpreter with this one's packages, and its own site-packages."""
     venv.create(folder, symlinks=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..errors import UsageError
 from .git import GitError, Repository
-from .redirect import Redirect, is_environment, is_extension
+from .redirect import Redirect, is_environment, is_extension, library_folder
 
 _NEVER = {".git", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
 # Copies keep what the ref's tests write away from the user's files. What exceeds these is linked.
@@ -38,7 +38,7 @@ def _fill(repository: Repository, commit: str, mirror: _Mirror, index: Path) -> 
         _fill(submodule, pinned, mirror, index)
     for name in repository.names("ls-files", "--others", "--exclude-standard"):
         # Python files that are not committed yet belong to the candidate. Ignored ones are generated.
-        if not name.endswith(".py"):
+        if not name.endswith(".py") and not library_folder(Path(name)):
             mirror.add(repository.root / name)
     for entry in repository.names("status", "--porcelain", "--no-renames", "--ignored=matching", "-unormal"):
         if entry.startswith("!! "):

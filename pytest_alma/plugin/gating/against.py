@@ -120,8 +120,8 @@ class RefGate(Gate):
             )
             return
         fix = (
-            "Merge a rename or a change of inputs on its own, without --alma-against, or select a benchmark"
-            " that runs on both sides."
+            "Select a benchmark that runs on both sides. A change that leaves none, such as a rename or new input"
+            " shapes, has to be merged on its own, without --alma-against."
         )
         found.require_comparison(results, self.lost, self.reference, fix)
         if self._python == sys.executable and self._repository.matches(self._commit):

@@ -71,10 +71,12 @@ class RefProcess:
         self.kill()
 
     def kill(self) -> None:
-        if self._process.poll() is None:
+        # Also after it has ended, for what its fixtures started; but only once, since its id is then reused.
+        if not self._killed:
+            self._killed = True
             kill_tree(self._process.pid)
             self._process.wait()
-        self._channel.close()
+            self._channel.close()
 
     def _breakage(self, nodeid: str) -> str | None:
         for name, reason in self.inventory.broken.items():
@@ -89,6 +91,7 @@ class RefProcess:
             patience = Watch(watch.timeout, lambda *_: watch.tick())
             try:
                 if self._process.poll() is not None:
+                    self.kill()
                     self._start()
                     self._receive(patience)
                 self._channel.send(request)
@@ -107,7 +110,7 @@ class RefProcess:
     def _start(self) -> None:
         folder = self._workshop.new_folder("ref-pytest")
         self._log = folder / "log"
-        self._holding = False
+        self._holding = self._killed = False
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 bootstrap.command(self._python, f"{__package__}.ref_side", str(folder)),
@@ -143,8 +146,8 @@ class RefProcess:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         self.kill()
-        lines = [line.strip() for line in self._log.read_text(errors="replace").splitlines() if line.strip()]
+        lines = map(str.strip, self._log.read_text(errors="replace").splitlines())
         errors = [line for line in lines if "error" in line.lower()]
-        cause = (errors or lines or ["no output"])[-1].removeprefix("E ").strip()
+        cause = (errors or ["it gave no reason"])[-1].removeprefix("E ").strip()
         hint = ". Install pytest-alma and the tests' packages for it" * ("No module named" in cause)
         return f"{cause} (exit code {self._process.returncode}){hint}"
