@@ -16,7 +16,9 @@ from pytest_alma.measure.workshop import Workshop
 
 def callers(workshop):
     torch.set_num_threads(1)
-    scripted = torch.jit.script(nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 512)).eval().requires_grad_(False))
+    scripted = torch.jit.script(
+        nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 512)).eval().requires_grad_(False)
+    )
     x = torch.randn(230, 512)
 
     def ours(count):
@@ -60,7 +62,9 @@ def auto(workshop):
     sweep, sweep_seconds = timed([2**power for power in range(13)])
     best = max(sweep, key=lambda result: result.throughput)
     print(f"auto chose {found.batch_size}; the sweep from 1 to 4096 chose {best.batch_size}")
-    print(f"  time / the sweep's: {search_seconds / sweep_seconds:.2f} ({search_seconds:.0f} s and {sweep_seconds:.0f} s)")
+    print(
+        f"  time / the sweep's: {search_seconds / sweep_seconds:.2f} ({search_seconds:.0f} s and {sweep_seconds:.0f} s)"
+    )
     # The best of 13 noisy figures is too high, so both choices are measured again, in turns.
     sides = {
         name: lambda size=result.batch_size: run(batch_size=size, max_time=0.5).throughput

@@ -67,7 +67,10 @@ def idle():
         run = partial(python_seconds, *PYTEST, cwd=folder)
         # An empty plugin on the other side makes pytest look through the entry points there too.
         Path(folder, "empty_plugin.py").touch()
-        sides = {"with": partial(run, "-p", "alma", env=ONLY_ALMA), "without": partial(run, "-p", "empty_plugin", env=ONLY_ALMA)}
+        sides = {
+            "with": partial(run, "-p", "alma", env=ONLY_ALMA),
+            "without": partial(run, "-p", "empty_plugin", env=ONLY_ALMA),
+        }
         figures = in_turns(sides, 40)
     print(f"idle run of {median(figures['without']):.2f} s, with the plugin / without:", ratio(*figures.values()))
 
@@ -93,7 +96,10 @@ def item():
         sides = {name: lambda name=name: (run(name, 11) - run(name, 1)) / 10 for name in ("EAGER", "JIT_TRACE")}
         figures = in_turns({**sides, "import": partial(python_seconds, "-c", "import torch")}, 3)
     for name in sides:
-        print(f"one more {name} item ({median(figures[name]):.2f} s) / import torch:", ratio(figures[name], figures["import"]))
+        print(
+            f"one more {name} item ({median(figures[name]):.2f} s) / import torch:",
+            ratio(figures[name], figures["import"]),
+        )
 
 
 HEAVY = """
@@ -136,7 +142,9 @@ def memory():
     weights = 4 * 10_000**2
     empty = pss_while_timing("Net(1, 1)", 1)
     for model in ("Net(10_000, 10_000)", "lazyload(Net, 10_000, 10_000)"):
-        own, total = ((size - base) / weights for size, base in zip(pss_while_timing(model, 10_000), empty, strict=True))
+        own, total = (
+            (size - base) / weights for size, base in zip(pss_while_timing(model, 10_000), empty, strict=True)
+        )
         print(f"{model}: PSS above an empty model's / weights: {total:.2f} in all, {own:.2f} in pytest")
 
 

@@ -46,7 +46,7 @@ def load(path: Path, device: torch.device | None = None, *, everything: bool = F
     if path in kept_in_process:
         return kept_in_process[path]()
 
-    def place(storage: torch.UntypedStorage, location: str) -> Any:
+    def place(storage: Any, location: str) -> Any:
         stays = device is None or device.type == "cpu" or (location == "cpu" and not everything)
         return storage if stays else storage.to(device=device)
 

@@ -15,5 +15,7 @@ def duration(seconds: float) -> str:
 
 
 def size(count: float) -> str:
+    if abs(count) < 1e3:
+        return f"{count:.0f} B"
     unit, scale = next(((u, s) for u, s in (("GB", 1e9), ("MB", 1e6)) if abs(count) >= s), ("kB", 1e3))
     return f"{number(count / scale)} {unit}"

@@ -25,9 +25,16 @@ class Unscriptable(nn.Module):
 
 def test_an_alma_torch_script_runs(tmp_path, capsys):
     config = {
-        **{"n_samples": 256, "batch_size": 16, "device": torch.device("cpu"), "multiprocessing": True},
-        **{"fail_on_error": False, "allow_device_override": False, "allow_cuda": False, "allow_mps": False},
-        **{"non_blocking": True, "max_time": 0.1},
+        "n_samples": 256,
+        "batch_size": 16,
+        "device": torch.device("cpu"),
+        "multiprocessing": True,
+        "fail_on_error": False,
+        "allow_device_override": False,
+        "allow_cuda": False,
+        "allow_mps": False,
+        "non_blocking": True,
+        "max_time": 0.1,
     }
     results = benchmark_model(lambda: Unscriptable(), config, [0, "torch_script", 5], data=torch.arange(8.0))
 

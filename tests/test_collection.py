@@ -1,5 +1,7 @@
 """Markers, flags and ini keys. Nothing here needs torch, so the inner runs are quick."""
 
+import re
+
 import pytest
 
 MARKED = """
@@ -13,11 +15,7 @@ def collect(pytester, run_pytest):
     def run(source, *arguments):
         pytester.makepyfile(test_it=MARKED + source)
         outcome = run_pytest("--collect-only", "-q", *arguments)
-        outcome.ids = [
-            line.removeprefix("test_it.py::")
-            for line in outcome.outlines
-            if line.startswith("test_it.py::") and " " not in line
-        ]
+        outcome.ids = re.findall(r"^test_it\.py::(\S+)$", outcome.stdout.str(), re.MULTILINE)
         outcome.text = outcome.stdout.str() + outcome.stderr.str()
         return outcome
 
@@ -31,7 +29,9 @@ def test_ids_for_every_selector_and_level(collect):
     def test_module(alma): ...
     def test_plain(): ...
 
-    @conversions("eager", 17, "FP16+*TRACE", ["bf16 + onnx_cpu", "EAGER"], pytest.param("TORCH_SCRIPT", marks=pytest.mark.skip))
+    marked = pytest.param("TORCH_SCRIPT", marks=pytest.mark.skip)
+
+    @conversions("eager", 17, "FP16+*TRACE", ["bf16 + onnx_cpu", "EAGER"], marked)
     def test_forms(alma): ...
 
     @conversions("EAGER")

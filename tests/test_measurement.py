@@ -227,7 +227,9 @@ def test_memory_counts_inference_apart_from_conversion(measure):
         measure("EAGER", model, [torch.ones(1)], timed=True, warmup=0, max_memory=50e6)
 
 
-@pytest.mark.parametrize("exhaust", [lambda: os.kill(os.getpid(), 9), lambda: torch.empty(2**60)], ids=["killed", "refused"])
+@pytest.mark.parametrize(
+    "exhaust", [lambda: os.kill(os.getpid(), 9), lambda: torch.empty(2**60)], ids=["killed", "refused"]
+)
 def test_auto_batch_size_survives_running_out_of_memory(measure, exhaust):
     def model(x):
         if len(x) > 4:

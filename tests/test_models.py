@@ -106,7 +106,7 @@ def test_methods_and_plain_callables(measure, kind, name):
 
 
 def test_a_conversion_that_cannot_take_a_method_skips(measure):
-    with pytest.raises(Unavailable, match="TORCH_SCRIPT takes an nn.Module or a plain callable, not a bound method"):
+    with pytest.raises(Unavailable, match=r"TORCH_SCRIPT takes an nn\.Module or a plain callable, not a bound method"):
         measure("TORCH_SCRIPT", tiny_gpt2().generate, [torch.ones(1, 2).long()])
 
 

@@ -35,6 +35,7 @@ def _verified(model: Any, context: Context) -> Any:
         raise ConversionError("TorchScript is switched off, so the model would run eagerly. Unset PYTORCH_JIT")
     if isinstance(model, torch.jit.ScriptModule) and not model._c._has_method("forward"):
         raise ConversionError("TorchScript compiled no forward method, so the model would run eagerly")
-    nodes = sum(1 for _ in model.inlined_graph.nodes())
+    graph: Any = model.inlined_graph
+    nodes = len(list(graph.nodes()))
     context.verify(lambda _: f"a TorchScript graph of {nodes} nodes")
     return model

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from importlib import import_module, metadata
 from pkgutil import iter_modules
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar
 
 from ..errors import UsageError, one_line, suggestion
 from . import steps as families
@@ -34,10 +34,6 @@ def registered_names() -> list[str]:
     return sorted(step.name for step in _registered.values())
 
 
-@overload
-def register_step(name: str, convert: Convert, /, **traits: Any) -> Convert: ...
-@overload
-def register_step(name: str, /, **traits: Any) -> Callable[[Convert], Convert]: ...
 def register_step(
     name: str,
     convert: Callable[..., Any] | None = None,

@@ -74,7 +74,7 @@ def _core_times() -> dict[int, tuple[float, ...]]:
 
 
 def _busy(times: tuple[float, ...]) -> float:
-    return sum(getattr(times, name, 0.0) for name in ("user", "nice", "system"))
+    return float(sum(getattr(times, name, 0.0) for name in ("user", "nice", "system")))
 
 
 def _is_second_thread(core: int) -> bool:

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
-from .. import machine, settings
+from .. import machine
 from ..conversions import availability
 from ..errors import AlmaError, ConversionError, OutputMismatch, Unavailable, UsageError
 from ..results import Result
+from ..settings import Settings, checked, resolve
 from . import collection, markers, options
 from .collection import Case
 from .progress import progress_line
@@ -43,11 +44,11 @@ class BenchmarkItem:
         )
         self._runner = runner
 
-    def settings(self, from_call: dict[str, Any] | None = None) -> settings.Settings:
+    def settings(self, from_call: dict[str, Any] | None = None) -> Settings:
         conversion = self.case.conversion
         marks = markers.layers(self.node, conversion, getattr(self.node, "callspec").marks)  # noqa: B009
-        layers = [settings.checked(from_call or {}), self.case.swept, *marks]
-        resolved = settings.resolve(conversion.name, layers, *self.node.config.stash[options.LAYERS])
+        layers = [checked(from_call or {}), self.case.swept, *marks]
+        resolved = resolve(conversion.name, layers, *self.node.config.stash[options.LAYERS])
         return self._runner.with_own_gpu(resolved, conversion)
 
     def place(self) -> None:
@@ -74,7 +75,7 @@ class BenchmarkItem:
     def fails_for_lack(self, error: Unavailable) -> bool:
         return error.fixable and bool(self.node.config.option.alma_strict)
 
-    def _settings_of_call(self, from_call: dict[str, Any]) -> settings.Settings:
+    def _settings_of_call(self, from_call: dict[str, Any]) -> Settings:
         if self.called:
             raise UsageError("alma was already called in this test. Give each model a test of its own, or parametrize.")
         self.called = True
@@ -82,7 +83,7 @@ class BenchmarkItem:
             raise UsageError(f"the marker sweeps {clash[0]}, so the call cannot set it too.")
         return self.settings(from_call)
 
-    def _benchmark(self, model: Any, batches: Any, resolved: settings.Settings) -> None:
+    def _benchmark(self, model: Any, batches: Any, resolved: Settings) -> None:
         from ..measure.benchmark import Benchmark
 
         runner, option = self._runner, self.node.config.option

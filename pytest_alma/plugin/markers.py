@@ -43,7 +43,7 @@ def choices(selectors: Iterable[Any]) -> list[Choice]:
 
 def layers(node: pytest.Item, conversion: Conversion, parameter_marks: Iterable[Any] = ()) -> list[dict[str, Any]]:
     """The checked settings of each mark, nearest first."""
-    marks = [getattr(mark, "mark", mark) for mark in parameter_marks if mark.name == MARKER]
+    marks = _ours(parameter_marks)
     for level in _levels(node):
         # Among stacked marks, one that selects other conversions has no say over this one.
         own = [mark for mark in level if conversion in (choice.conversion for choice in choices(mark.args))]
@@ -60,8 +60,11 @@ def _levels(node: pytest.Item) -> Iterator[list[pytest.Mark]]:
         # One node holds the marks of a class and of its bases. A subclass is nearer.
         for cls in owner.obj.__mro__:
             declared = vars(cls).get("pytestmark", [])
-            own = [getattr(mark, "mark", mark) for mark in (declared if isinstance(declared, list) else [declared])]
-            yield [mark for mark in own if mark.name == MARKER]
+            yield _ours(declared if isinstance(declared, list) else [declared])
+
+
+def _ours(marks: Iterable[Any]) -> list[pytest.Mark]:
+    return [mark.mark if isinstance(mark, pytest.MarkDecorator) else mark for mark in marks if mark.name == MARKER]
 
 
 def _expanded(selectors: Iterable[Any], marks: tuple[Any, ...]) -> Iterator[Choice]:

@@ -98,7 +98,7 @@ def _wide(tensor: torch.Tensor) -> torch.Tensor:
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_nested:
-        return torch.nested.to_padded_tensor(tensor, 0.0)
+        return tensor.to_padded_tensor(0.0)
     if tensor.is_quantized or hasattr(tensor, "qtype"):
         return tensor.dequantize()
     return tensor.to_dense()

@@ -45,13 +45,13 @@ class Runnable:
             found += [verify(partial(request.call.on, request.model)) for verify in variant.context.verifications]
         return list(dict.fromkeys(filter(None, found)))
 
-    def outputs(self, position: int) -> outputs.Snapshot:
+    def snapshot(self, position: int) -> outputs.Snapshot:
         request = self.requests[position]
         torch_state.seed()
         with self._explained(request.call):
-            return self._snapshot(position, request.call.on(request.model))
+            return self._restored(position, request.call.on(request.model))
 
-    def outputs_under_load(self, callers: Callers, positions: list[int]) -> Iterator[tuple[int, outputs.Snapshot]]:
+    def snapshots_under_load(self, callers: Callers, positions: list[int]) -> Iterator[tuple[int, outputs.Snapshot]]:
         def answer(shift: int, caller: int) -> tuple[int, Any]:
             position = positions[(caller + shift) % len(positions)]
             return position, self.requests[position].call.on(self.requests[position].model)
@@ -60,7 +60,7 @@ class Runnable:
             # Every caller holds its output until all have finished, which exposes a shared buffer.
             with self._explained():
                 answers = callers.together(partial(answer, shift))
-            yield from ((position, self._snapshot(position, raw)) for position, raw in answers)
+            yield from ((position, self._restored(position, raw)) for position, raw in answers)
 
     def wait(self) -> None:
         if self.synchronize:
@@ -90,7 +90,7 @@ class Runnable:
             writes = _differ(used, original)
             yield from ((variant.positions[member], Request(model, calls[member], writes)) for member in members)
 
-    def _snapshot(self, position: int, raw: Any) -> outputs.Snapshot:
+    def _restored(self, position: int, raw: Any) -> outputs.Snapshot:
         return outputs.snapshot(self._contexts[position].restore(raw))
 
     @contextmanager

@@ -152,7 +152,7 @@ class Subject:
         found = {}
         for position in range(len(self._runnable.requests)):
             try:
-                found[position] = self._runnable.outputs(position)
+                found[position] = self._runnable.snapshot(position)
             except AlmaError:
                 # Past the user's own batches comes our probe, which need not suit the model.
                 if position < len(self._timed):
@@ -161,10 +161,10 @@ class Subject:
 
     def _check_against(self, expected: dict[int, outputs.Snapshot]) -> Check:
         tolerance, callers = self._tolerance(), self._pacer.timer
-        alone = outputs.compare(((self._runnable.outputs(p), wanted) for p, wanted in expected.items()), tolerance)
+        alone = outputs.compare(((self._runnable.snapshot(p), wanted) for p, wanted in expected.items()), tolerance)
         if alone.mismatch or not isinstance(callers, Callers):
             return alone
-        answers = self._runnable.outputs_under_load(callers, list(expected))
+        answers = self._runnable.snapshots_under_load(callers, list(expected))
         loaded = outputs.compare(((actual, expected[position]) for position, actual in answers), tolerance)
         if loaded.mismatch:
             return replace(loaded, mismatch=f"with {self._settings.callers} callers at once, {loaded.mismatch}")

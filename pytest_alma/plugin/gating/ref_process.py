@@ -24,6 +24,10 @@ class _Gone(Exception):
 
 
 class RefProcess:
+    _process: subprocess.Popen[bytes]
+    _channel: Channel
+    _killed: bool
+
     def __init__(
         self, workshop: Workshop, python: str, plan: Plan, environment: Mapping[str, str], patience: Watch
     ) -> None:
