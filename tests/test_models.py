@@ -105,6 +105,14 @@ def test_methods_and_plain_callables(measure, kind, name):
     assert codec.training
 
 
+@pytest.mark.parametrize("name", CAPTURING)
+def test_torchs_encoder_with_padding_which_its_fused_path_sets_to_zero(measure, name):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+    masks = [torch.arange(5) >= torch.tensor(lengths)[:, None] for lengths in ([5, 3], [2, 4])]
+    batches = [{"src": torch.randn(2, 5, 8), "src_key_padding_mask": mask} for mask in masks]
+    assert measure(name, model, batches).output_error < 1e-5
+
+
 def test_a_conversion_that_cannot_take_a_method_skips(measure):
     with pytest.raises(Unavailable, match=r"TORCH_SCRIPT takes an nn\.Module or a plain callable, not a bound method"):
         measure("TORCH_SCRIPT", tiny_gpt2().generate, [torch.ones(1, 2).long()])

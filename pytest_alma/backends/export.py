@@ -1,13 +1,12 @@
 """torch.export."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..worker.context import Context
+from ..worker.models import without_fused_attention
 
 
 def export(model: nn.Module, context: Context) -> nn.Module:
@@ -40,14 +39,3 @@ def dynamic_shapes(example: tuple[torch.Tensor, ...], context: Context) -> Any:
     for tensor, axes in zip(example, context.dynamic_dimensions, strict=True):
         shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.AUTO)
     return shapes
-
-
-@contextmanager
-def without_fused_attention() -> Iterator[None]:
-    """nn.TransformerEncoder's fast path is one private operator, which no other runtime knows."""
-    enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(enabled)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from hashlib import sha256
 from typing import Any
@@ -117,3 +117,14 @@ def fingerprint(model: nn.Module) -> str:
         part.detach().flatten()[:8].tolist() for parameter in model.parameters() for part in _plain_parts(parameter)
     ]
     return sha256(repr(starts).encode()).hexdigest()
+
+
+@contextmanager
+def without_fused_attention() -> Iterator[None]:
+    """nn.TransformerEncoder's fast path is one private operator, which no other runtime knows."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)

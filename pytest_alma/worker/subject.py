@@ -44,6 +44,7 @@ class Subject:
         loading.import_ahead(job, self._steps)
         self._meter = MemoryMeter(self._device, job.folder)
         self._model, self._form = loading.load_model(job, self._device)
+        self._has_fused_encoder = any(isinstance(part, torch.nn.TransformerEncoder) for part in self._model.modules())
         self._workload = workload.build(batches, models.unwrapped(self._model), self._settings)
         self._context.calls = self._workload.calls
         self._context.map_inputs(lambda tensor: tensor.to(self._device))
@@ -75,10 +76,16 @@ class Subject:
 
     def expect(self) -> None:
         """Store the unconverted model's outputs for the other side's check."""
-        torch.save(self._own_outputs(), self._job.expected_file)
+        right_answers = [self._own_outputs()]
+        # nn.TransformerEncoder gives zeros at padded positions on its fused path only. Either answer is right.
+        if self._has_fused_encoder:
+            with models.without_fused_attention():
+                right_answers.append(self._own_outputs())
+        torch.save(right_answers, self._job.expected_file)
 
     def check(self) -> Check:
-        return self._check_against(torch.load(self._job.expected_file))
+        checks = map(self._check_against, torch.load(self._job.expected_file))
+        return min(checks, key=lambda check: (bool(check.mismatch), check.error is None, check.error or 0))
 
     def check_alone(self) -> Check:
         """The check of an unconverted model, which is its own reference."""
