@@ -33,7 +33,8 @@ class Attention(nn.Module):
 
     def forward(self, x, visible):
         y = self.linear(x)[:, None]
-        attended = functional.scaled_dot_product_attention(y, y, y, visible)
+        cached = torch.cat([y.new_empty(0), y], dim=-2)  # as a KV cache begins
+        attended = functional.scaled_dot_product_attention(y, cached, cached, visible)
         return attended, functional.gelu(y * 4), functional.gelu(y * 4, approximate="tanh"), y.tanh(), y.erf()
 
 

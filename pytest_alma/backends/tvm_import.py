@@ -18,7 +18,12 @@ def relax_module(program: torch.export.ExportedProgram) -> Any:
     table[aten.linear.default] = _linear
     table[aten._safe_softmax.default] = _attention_softmax
     table[aten.squeeze.dims] = _squeeze
-    converters = {"amax.default": _maximum, "expand.default": _expand, _folded.__name__: _constant}
+    converters = {
+        "amax.default": _maximum,
+        "cat.default": _concatenate,
+        "expand.default": _expand,
+        _folded.__name__: _constant,
+    }
     program = program.run_decompositions(table)
     _fold_constants(program)
     return from_exported_program(program, run_ep_decomposition=False, custom_convert_map=converters)
@@ -83,6 +88,14 @@ def _maximum(node: Any, importer: Any) -> Any:
     x, *given = importer.retrieve_args(node)
     axes, keep = (*given, *(None, False)[len(given) :])
     return importer.block_builder.emit(relax.op.max(x, axes or None, keep))
+
+
+def _concatenate(node: Any, importer: Any) -> Any:
+    """A KV cache starts as an empty vector, which torch joins to any shape and Relax does not."""
+    parts = [part for part in node.args[0] if part.meta["val"].numel()] or node.args[0][:1]
+    axis = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0)
+    dtype = str(node.meta["val"].dtype).removeprefix("torch.")
+    return importer.block_builder.emit(relax.op.concat([importer.env[part].astype(dtype) for part in parts], axis))
 
 
 def _expand(node: Any, importer: Any) -> Any:
