@@ -21,9 +21,11 @@ class Loaded:
 class Facts:
     """What the steps found out. Each field but `device_allocator` goes into the Result.
 
-    `device_allocator` is set by a runtime that takes GPU memory behind torch's back.
+    `device_allocator` is set by a runtime that takes GPU memory behind torch's back, and `device` by one
+    that cannot use the job's.
     """
 
+    device: str | None = None
     precision: str | None = None
     conversion_time: float | None = None
     first_call_time: float | None = None

@@ -15,7 +15,8 @@ from torch import fx, nn
 from .. import trees
 from ..errors import AlmaError, ConversionError, one_line
 from ..worker.context import Context
-from . import dynamo, evidence, export, graph_edits
+from ..worker.models import without_fused_attention
+from . import dynamo, evidence, graph_edits
 from .graphs import Graph, Runner
 
 _HEAVY_OPERATORS = (
@@ -43,7 +44,7 @@ def unfused(compiled: Callable[..., Any]) -> Callable[..., Any]:
         nonlocal active
         with lock:
             if not active:
-                switch.enter_context(export.without_fused_attention())
+                switch.enter_context(without_fused_attention())
             active += 1
         try:
             return compiled(*args, **kwargs)

@@ -1,5 +1,6 @@
 """torch.export."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,9 +20,18 @@ def export(model: nn.Module, context: Context) -> nn.Module:
 def program_of(model: nn.Module, context: Context) -> torch.export.ExportedProgram:
     """The model as a program with flat tensors in and out."""
     flat = context.flatten(model)
-    example = context.example.args
+    return capture(flat, context.example.args, context.dynamic_dimensions)
+
+
+def capture(
+    flat: nn.Module, inputs: tuple[torch.Tensor, ...], dynamic: Sequence[Sequence[int]]
+) -> torch.export.ExportedProgram:
+    """`dynamic` lists the dimensions of each input that vary."""
+    shapes: Any = torch.export.ShapesCollection()
+    for tensor, axes in zip(inputs, dynamic, strict=False):
+        shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.AUTO)
     with without_fused_attention():
-        return torch.export.export(flat, example, dynamic_shapes=dynamic_shapes(example, context), strict=False)
+        return torch.export.export(flat, inputs, dynamic_shapes=shapes if any(dynamic) else None, strict=False)
 
 
 def module_of(program: torch.export.ExportedProgram) -> torch.fx.GraphModule:
@@ -30,12 +40,3 @@ def module_of(program: torch.export.ExportedProgram) -> torch.fx.GraphModule:
     for refusal in ("train", "eval"):
         vars(module).pop(refusal, None)
     return module.eval()
-
-
-def dynamic_shapes(example: tuple[torch.Tensor, ...], context: Context) -> Any:
-    if not any(context.dynamic_dimensions):
-        return None
-    shapes = torch.export.ShapesCollection()
-    for tensor, axes in zip(example, context.dynamic_dimensions, strict=True):
-        shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.AUTO)
-    return shapes

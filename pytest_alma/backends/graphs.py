@@ -37,13 +37,7 @@ class Graph:
         return tuple(tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in self.example)
 
     def program(self) -> torch.export.ExportedProgram:
-        inputs, shapes = self.inputs(), torch.export.ShapesCollection()
-        for tensor, axes in zip(inputs, self.dynamic, strict=False):
-            shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.AUTO)
-        with export.without_fused_attention():
-            return torch.export.export(
-                Positional(self.module), inputs, dynamic_shapes=shapes if any(self.dynamic) else None, strict=False
-            )
+        return export.capture(Positional(self.module), self.inputs(), self.dynamic)
 
 
 class Positional(nn.Module):
@@ -70,7 +64,8 @@ def in_float32(graph: Graph, build: Callable[[Graph], Runner]) -> Runner:
     if graph.half_type is None:
         return build(graph)
     module = export.module_of(graph.program())
-    types = [node.meta["val"].dtype for node in module.graph.output_node().args[0]]
+    returned: Any = module.graph.output_node().args[0]
+    types = [node.meta["val"].dtype for node in returned]
     wide = replace(graph, name=f"{graph.name}-fp32", module=graph_edits.widened(module), example=_wide(graph.example))
     run = build(wide)
     return lambda *tensors: [output.to(dtype) for output, dtype in zip(run(*_wide(tensors)), types, strict=True)]
@@ -93,7 +88,7 @@ def off_mps(model: nn.Module, context: Context, runtime: str) -> nn.Module:
     if context.device.type != "mps":
         return model
     context.note(f"ran on the CPU, because {runtime} cannot use mps")
-    context.device = torch.device("cpu")
+    context.device, context.facts.device = torch.device("cpu"), "cpu"
     context.map_inputs(torch.Tensor.cpu)
     return graph_edits.moved(model, context.device)
 

@@ -12,7 +12,8 @@ from torch import fx
 from .. import machine
 from ..errors import ConversionError, one_line
 from ..worker.context import Context
-from . import builds, export
+from ..worker.models import without_fused_attention
+from . import builds
 from .graphs import Graph, Positional
 
 
@@ -33,7 +34,7 @@ def _trace(graph: Graph, path: Path, options: Mapping[str, Any]) -> None:
         for name, varying in zip(options["input_names"], graph.dynamic, strict=False)
         if varying
     }
-    with export.without_fused_attention():
+    with without_fused_attention():
         torch.onnx.export(
             Positional(graph.module), graph.inputs(), str(path), dynamo=False, **{"dynamic_axes": axes, **options}
         )

@@ -86,7 +86,7 @@ def _squeeze(x: Any, dims: list[int]) -> Any:
 
 def _maximum(node: Any, importer: Any) -> Any:
     x, *given = importer.retrieve_args(node)
-    axes, keep = (*given, *(None, False)[len(given) :])
+    axes, keep = given + [None, False][len(given) :]
     return importer.block_builder.emit(relax.op.max(x, axes or None, keep))
 
 

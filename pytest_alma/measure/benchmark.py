@@ -155,6 +155,7 @@ class Benchmark:
     def _record_facts(self, facts: Facts, job: Job) -> None:
         fields = asdict(facts)
         del fields["device_allocator"]
+        fields["device"] = facts.device or job.device
         self.note(*fields.pop("notes"))
         if self.result.conversion_time is not None:
             # A second worker reuses what the first one built.

@@ -47,7 +47,7 @@ def _session(name: str, summary: str, device: str, *, dynamo: bool = False) -> S
         options={"dynamo": dynamo},
         fixes_shapes=True,
         supports_dynamic_shapes=True,
-        preload=("torch._dynamo",) if dynamo else (),
+        preload=("torch._dynamo",),
         environment=_NO_TELEMETRY,
         recipe=_EXPORT + _RUN if device == "cpu" else None,
         recipe_alone=True,
