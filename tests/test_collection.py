@@ -148,4 +148,5 @@ def test_a_run_that_does_not_use_the_plugin_is_left_alone(pytester, monkeypatch)
     outcome = pytester.runpytest_subprocess("-p", "alma", "-p", "no:cacheprovider", "-q")
     assert outcome.ret == 0
     assert (len(outcome.outlines), outcome.errlines) == (2, [])
-    assert {path.name for path in set(pytester.path.rglob("*")) - before} <= {"stdout", "stderr", "runpytest-0"}
+    created = {path.name for path in set(pytester.path.rglob("*")) - before}
+    assert created <= {"stdout", "stderr", "runpytest-0", "runpytest-current"}  # pytester's own

@@ -125,7 +125,9 @@ def _origin(imports: list[str], preload: list[str]) -> Origin:
     modules = _modules_outside_libraries()
     # transformers takes seconds to import. On an accelerator, these imports could start it and spoil a fork.
     heavy = [name for name in imports if name.startswith("transformers.")]
-    shared = [name for name in ("pytest", "transformers.modeling_utils", *heavy) if name in sys.modules]
+    shared = [
+        name for name in ("pytest", "torch._dynamo", "transformers.modeling_utils", *heavy) if name in sys.modules
+    ]
     forkable = [name for name in (*shared, *preload) if name not in modules]
     return Origin(
         python=sys.executable,
