@@ -19,6 +19,10 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from .errors import UsageError, one_line
+from .source import library_folders
+from .worker.models import modules_used_by
+
+_LIBRARIES = library_folders()
 
 # What could not be pickled and is copied within this process instead, by the file that stands for it.
 kept_in_process: dict[Path, Any] = {}
@@ -32,6 +36,9 @@ def save(value: Any, path: Path) -> set[str]:
         def reducer_override(self, item: Any) -> Any:
             if isinstance(item, type | types.FunctionType) and isinstance(item.__module__, str):
                 modules.add(item.__module__)
+            # Imported again, a function would find its global module with other weights, so it goes by value.
+            if _is_users_function_with_a_module(item):
+                return self._dynamic_function_reduce(item)
             return _special_reduction(item) or super().reducer_override(item)
 
     # torch.save streams each storage once, so tied weights stay tied and nothing is held twice.
@@ -57,6 +64,12 @@ def load(path: Path, device: torch.device | None = None, *, everything: bool = F
             f"the {path.stem} could not be rebuilt in a worker: {one_line(error)}."
             " Build the model there with lazyload(factory, ...), or set isolate=False."
         ) from error
+
+
+def _is_users_function_with_a_module(item: Any) -> bool:
+    if not isinstance(item, types.FunctionType) or item.__code__.co_filename.startswith(_LIBRARIES):
+        return False
+    return next(modules_used_by(item), None) is not None
 
 
 def _special_reduction(item: Any) -> Any:

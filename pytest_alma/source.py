@@ -2,8 +2,10 @@
 
 import os
 import re
+import site
 import subprocess
 import sys
+import sysconfig
 from datetime import datetime, timezone
 from pathlib import Path
 from types import ModuleType
@@ -27,6 +29,15 @@ def without_user_name(text: str | None) -> str | None:
     if text and len(Path(home).parts) > 1:
         text = re.sub(rf"(?<![\w/\\]){re.escape(home)}\b", "~", text)
     return text and re.sub(r"pytest-of-[^/\\\s]+", "pytest-of-USER", text)
+
+
+def library_folders() -> tuple[str, ...]:
+    """The standard library and site-packages, each with a trailing separator."""
+    folders = [
+        *map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")),
+        *site.getsitepackages(),
+    ]
+    return tuple(os.path.join(folder, "") for folder in (*folders, site.getusersitepackages()))
 
 
 def module_namespaces() -> dict[str, dict[str, Any]]:

@@ -122,6 +122,13 @@ def test_check_only_and_strict(pytester, run_pytest):
     def test_mismatch(alma):
         alma.run(lambda x: x * x.sum().item(), [X, 2 * X])
 
+    @pytest.fixture
+    def measured(alma):
+        return alma(Net(), X)
+
+    def test_through_a_fixture(measured):
+        assert measured.throughput > 0
+
     @conversions("EAGER", device="cuda:99")
     def test_absent(alma): ...
 
@@ -131,7 +138,7 @@ def test_check_only_and_strict(pytester, run_pytest):
     """
     )
     outcome = run_pytest("--alma-check-only", "--alma-strict")
-    outcome.assert_outcomes(passed=1, failed=2, skipped=1)
+    outcome.assert_outcomes(passed=1, failed=2, skipped=2)
     checked = outcome.results["test_ends_at_the_call[JIT_TRACE]"]
     assert (checked["status"], checked["throughput"], checked["output_error"]) == ("success", None, 0)
     assert "--alma-strict: device cuda:99" in outcome.results["test_absent[EAGER]"]["reason"]

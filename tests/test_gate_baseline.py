@@ -68,6 +68,8 @@ class TestVerdicts:
         stalling = Latency(mean=0.02, p50=0.008, p90=0.05, p99=0.1)
         assert judged(*steady(400, latency=stalling, spread=0.3))[0] == "slower"
         assert judged(*steady(400, latency=stalling, warnings=("other processes",)))[0] == "inconclusive"
+        once = measured(400, latency=stalling, warnings=("other processes",))
+        assert judged(once, *steady(400, latency=stalling, warnings=("unstable: still getting faster",)))[0] == "slower"
 
     def test_a_baseline_stored_under_load_does_not_hide_a_threefold_slowdown(self):
         entry = measured(500, spread=0.3, latency=Latency(mean=0.016, p50=0.008, p90=0.05, p99=0.1))

@@ -40,11 +40,11 @@ def test_the_speedup_is_over_the_unconverted_model(measure):
     assert result.throughput < 2 / 0.002
 
 
-@pytest.mark.parametrize("count", [1, 2])
-def test_a_value_baked_in_by_tracing_is_caught_even_with_one_batch(measure, count):
+@pytest.mark.parametrize(("count", "size"), [(1, None), (2, None), (1, 1)])
+def test_a_value_baked_in_by_tracing_is_caught_even_with_one_batch(measure, count, size):
     batches = [torch.randn(4, 8) for _ in range(count)]
     with pytest.raises(OutputMismatch, match=r"output\.y has a relative error of") as caught:
-        measure("JIT_TRACE", lambda x: {"y": x * float(x[0, 0])}, batches, timed=True)
+        measure("JIT_TRACE", lambda x: {"y": x * float(x[0, 0])}, batches, timed=True, batch_size=size)
     assert (caught.value.result.status, caught.value.result.throughput) == ("error", None)
 
 

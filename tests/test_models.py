@@ -6,6 +6,7 @@ import itertools
 import random
 import threading
 from collections import namedtuple
+from functools import partial
 
 import numpy as np
 import pytest
@@ -113,6 +114,29 @@ def test_torchs_encoder_with_padding_which_its_fused_path_sets_to_zero(measure, 
     assert measure(name, model, batches).output_error < 1e-5
 
 
+GLOBAL_NET = nn.Sequential(nn.Linear(8, 1), nn.Dropout())
+
+
+def through_the_global(x):
+    return sum(GLOBAL_NET(x) + GLOBAL_NET.training for _ in range(1))
+
+
+def pipeline(x, expected):
+    output = through_the_global(x)
+    assert (output == expected).all()
+    return output
+
+
+def test_a_global_module_arrives_in_eval_mode_with_the_weights_that_the_test_gave_it(measure):
+    nn.init.zeros_(GLOBAL_NET[0].weight)
+    nn.init.constant_(GLOBAL_NET[0].bias, 7)
+    assert measure("EAGER", partial(pipeline, expected=7), zoo.mlp()[1]).status == "success"
+
+
+def test_a_list_of_tensors_says_how_samples_were_counted(measure):
+    assert "set samples_per_call" in measure("EAGER", torch.stack, [Call(([torch.ones(3, 8)] * 5,), {})]).notes[0]
+
+
 def test_a_conversion_that_cannot_take_a_method_skips(measure):
     with pytest.raises(Unavailable, match=r"TORCH_SCRIPT takes an nn\.Module or a plain callable, not a bound method"):
         measure("TORCH_SCRIPT", tiny_gpt2().generate, [torch.ones(1, 2).long()])
@@ -180,6 +204,7 @@ def test_batch_size_cuts_or_repeats_only_batched_inputs(measure, size):
 def test_samples_per_call_sets_what_is_counted(measure):
     result = measure("EAGER", *zoo.mlp(), samples_per_call=1000, timed=True)
     assert result.throughput * result.latency.mean == pytest.approx(1000)
+    assert result.inputs == ("4x8 as 1000 samples",)
 
 
 @pytest.mark.parametrize("isolate", [True, False])
@@ -243,6 +268,7 @@ def unseeded_model():
         (nn.Linear(8, 2), [], "gave no batches"),
         (nn.Linear(8, 2), DataLoader(range(3), 4, drop_last=True), "drop_last=True"),
         (nn.Linear(8, 2), torch.ones(2, 8), "iterable of batches, not a Tensor"),
+        (nn.Linear(8, 2), TensorDataset(torch.ones(2, 8)), "Wrap it in a DataLoader"),
         (nn.Linear(8, 2), [torch.ones(0, 8)], "no samples"),
         (nn.Linear, [torch.ones(2, 8)], "not the class Linear"),
         (lazyload(nn.Linear), [torch.ones(2, 8)], "factory raised TypeError"),

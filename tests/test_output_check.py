@@ -26,7 +26,7 @@ def test_a_small_output_cannot_hide_behind_a_large_one():
     assert check.mismatch == "output.small[0] has a relative error of 0.5; the tolerance is 0.0001"
 
 
-@pytest.mark.parametrize("mask", [-math.inf, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("mask", [-math.inf, torch.finfo(torch.float32).min, -1e9, -1e4])
 def test_masked_values_neither_fail_nor_hide_an_error(mask):
     expected = torch.tensor([1.0, mask])
     assert compare(expected.clone(), expected).mismatch is None

@@ -84,6 +84,11 @@ def test_turns_cover_whole_passes_when_shapes_differ(time):
     assert (turn.samples, turn.seconds) == (12, 7)
 
 
+def test_every_caller_gets_a_call_whatever_the_number_of_batches(time):
+    requests = [Request(time.spend, Call((1,), {}))] * 3
+    assert Pacer(requests, [1] * 3, WallTimer(None), unit=1, callers=4).turn(0.01, lead_in=False).samples == 4
+
+
 def test_warm_up_lasts_until_the_model_stops_getting_faster(time):
     costs = itertools.chain((0.05 * 0.8**step for step in range(15)), itertools.repeat(0.001))
     paced = pacer(lambda _: time.spend(next(costs)))

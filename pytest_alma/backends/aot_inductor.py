@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch._inductor
 from torch import nn
+from torch.export.pt2_archive._package import load_pt2
 
 from ..worker.context import Context
 from . import export, inductor
@@ -21,7 +22,7 @@ def compile_ahead(model: nn.Module, context: Context, **config: Any) -> Any:
     package = context.artifact("model.pt2", build)
     context.facts.model_size = package.stat().st_size
     context.facts.device_allocator = context.device.type == "cuda"
-    loader = torch._inductor.aoti_load_package(str(package)).loader
+    loader = load_pt2(str(package), num_runners=context.callers).aoti_runners["model"].loader
     context.verify(lambda _: "every call runs the shared library that AOTInductor built")
     # The package's Python wrapper parses its call specification on every call; our inputs are flat already.
     return lambda *tensors: loader.run(list(tensors))

@@ -21,7 +21,7 @@ _FALSE_ALARMS = 0.025
 _AMPLIFICATION = 3
 _STALE_GAIN = 0.2
 # These warnings describe the timings' own spread, which the intervals already allow for.
-_ABOUT_SPREAD = ("noisy", "unstable: throughput")
+_ABOUT_SPREAD = ("noisy", "unstable")
 
 
 def judge(entry: Result | None, runs: Sequence[Result], blank: Comparison, items: int) -> tuple[Verdict, Comparison]:
@@ -77,7 +77,7 @@ def _has_collapsed(entry: Result, runs: Sequence[Result], drop: float) -> bool:
     # A machine that is faster today must not lift a collapse over the line. The calibration is too short
     # to be trusted with a small drop.
     lift = max(0, _machine_shift(entry, runs)) if drop < _NEARLY_HALF else 0
-    return drop - lift < _HALF and not _disturbances(runs)
+    return drop - lift < _HALF and not all(_disturbances([run]) for run in runs)
 
 
 def _skew(result: Result) -> float:

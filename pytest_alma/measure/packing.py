@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import copy
-import inspect
 import os
-import site
 import sys
-import sysconfig
-import types
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+from torch.utils.data import Dataset, IterableDataset
 
 from .. import machine, pickling, source, torch_state, trees
 from ..calls import Call
@@ -35,6 +33,8 @@ def draw(batches: Iterable[Any], settings: Settings) -> list[Any]:
             f"expected a DataLoader or another iterable of batches, not a {type(batches).__name__}."
             " Put a single batch in a list."
         )
+    if isinstance(batches, Dataset) and not isinstance(batches, IterableDataset):
+        raise UsageError(f"a {type(batches).__name__} gives single samples, not batches. Wrap it in a DataLoader.")
     with torch_state.random_state_kept():
         drawn = [_as_input(trees.clone(batch), settings.inputs) for batch in islice(batches, MAX_BATCHES)]
     if not drawn:
@@ -53,7 +53,7 @@ def pack(folder: Path, model: Any, batches: list[Any], conversion: Conversion, d
     for value, file, fix in (
         (conversion, folder / CONVERSION_FILE, "Define the step's function in a module"),
         (batches, folder / BATCHES_FILE, "Pass tensors, numbers and containers of them"),
-        (_with_its_modules(model), folder / MODEL_FILE, "Build it there with lazyload(factory, ...)"),
+        (model, folder / MODEL_FILE, "Build it there with lazyload(factory, ...)"),
     ):
         imports |= _store(value, file, fix, isolate=settings.isolate)
     return Job(
@@ -80,15 +80,6 @@ def _as_input(batch: Any, inputs: Callable[[Any], Any] | None) -> Any:
     if isinstance(given, Mapping):
         return Call((), dict(given))
     return Call(tuple(given) if isinstance(given, tuple | list) else (given,), {})
-
-
-def _with_its_modules(model: Any) -> Any:
-    """A function that uses a global module goes by value. Imported again, it would find other weights."""
-    if not inspect.isfunction(model) or next(models.modules_used_by(model), None) is None:
-        return model
-    twin = types.FunctionType(model.__code__, model.__globals__, model.__name__, model.__defaults__, model.__closure__)
-    twin.__kwdefaults__ = model.__kwdefaults__
-    return twin
 
 
 def _store(value: Any, file: Path, fix: str, *, isolate: bool) -> set[str]:
@@ -141,17 +132,8 @@ def _origin(imports: list[str], preload: list[str]) -> Origin:
     )
 
 
-def library_folders() -> tuple[str, ...]:
-    """The standard library and site-packages, each with a trailing separator."""
-    folders = [
-        *map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")),
-        *site.getsitepackages(),
-    ]
-    return tuple(os.path.join(folder, "") for folder in (*folders, site.getusersitepackages()))
-
-
 def _modules_outside_libraries() -> dict[str, tuple[str | None, tuple[str, ...] | None]]:
-    libraries, found = library_folders(), {}
+    libraries, found = source.library_folders(), {}
     for name, attributes in source.module_namespaces().items():
         file = attributes.get("__file__")
         if attributes.get("__name__") != name or name.partition(".")[0] in (

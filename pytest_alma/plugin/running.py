@@ -76,7 +76,10 @@ class Runner:
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         if case := collection.case_of(item):
             self._prepare(item, BenchmarkItem(self, item, case))
-        return (yield)
+        try:
+            yield
+        except CheckedOnly:
+            raise pytest.skip.Exception("--alma-check-only: checked in a fixture, which has no figures") from None
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:

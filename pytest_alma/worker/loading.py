@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from .. import pickling, torch_state
+from ..calls import Call
 from ..conversions.step import Form, Step
 from ..errors import UsageError, one_line
 from ..job import MODEL_FILE, Job
@@ -44,12 +45,17 @@ def describe(model: nn.Module, workload: Workload, device: torch.device) -> Load
     first = workload.calls[0]
     return Loaded(
         batch_size=first.batch_size(),
-        inputs=tuple(dict.fromkeys(call.shapes() for call in workload.timed)),
+        inputs=tuple(dict.fromkeys(map(_label, workload.timed, workload.samples))),
         data_dtype=next((str(array.dtype) for array in first.arrays()), None),
         weights=models.fingerprint(model),
         gpu=getattr(torch, device.type).get_device_name(device) if device.type in ("cuda", "xpu") else None,
         notes=tuple(workload.notes),
     )
+
+
+def _label(call: Call, samples: int) -> str:
+    """Two figures compare only if they count samples alike."""
+    return call.shapes() + f" as {samples} samples" * (samples != (call.batch_size() or 1))
 
 
 def _built(lazy: LazyModel) -> Any:

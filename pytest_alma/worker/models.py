@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from hashlib import sha256
+from types import CodeType
 from typing import Any
 
 import torch
@@ -76,12 +77,20 @@ def _parts(value: Any) -> list[Any]:
     if inspect.ismethod(value):
         return [value.__self__]
     if inspect.isfunction(value):
-        with suppress(ValueError):  # a closure cell that is still empty
-            found = inspect.getclosurevars(value)
-            return [*found.nonlocals.values(), *found.globals.values(), *(value.__defaults__ or ())]
+        parts = [value.__globals__.get(name) for name in _names_in(value.__code__)]
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # a cell that is still empty
+                parts.append(cell.cell_contents)
+        return [*parts, *(value.__defaults__ or ())]
     if isinstance(value, list | tuple | dict):
         return list(value.values() if isinstance(value, dict) else value)[:100]
     return [] if inspect.ismodule(value) else list(getattr(value, "__dict__", {}).values())
+
+
+def _names_in(code: CodeType) -> list[str]:
+    """Also those that only a comprehension or an inner function uses."""
+    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_in(constant)]
+    return list(dict.fromkeys([*code.co_names, *inner]))
 
 
 def native_precision(model: nn.Module, inputs: Any) -> str | None:

@@ -16,6 +16,7 @@ Snapshot = dict[str, Any]
 
 # Masks hold the type's lowest number, which would drown every other value in a norm.
 _MASKED = 1e30
+_LEAST_MASK = -9e3
 
 
 def snapshot(outputs: Any) -> Snapshot:
@@ -59,10 +60,23 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     if not (expected.is_floating_point() or expected.is_complex()):
         return float((actual != expected).double().mean())
     actual, expected = _wide(actual), _wide(expected)
-    kept = expected.abs() < _MASKED
-    lost_masks = float(((actual.abs() < 6e4) & ~kept).any())  # 6e4 is about the largest fp16 number
-    difference, size = float((actual - expected)[kept].norm()), float(expected[kept].norm())
-    return max(lost_masks, difference / (size or math.sqrt(expected.numel())))
+    boundless = expected.abs() >= _MASKED
+    lost_masks = float(((actual.abs() < 6e4) & boundless).any())  # 6e4 is about the largest fp16 number
+    finite = expected.abs() < _MASKED
+    masked = _finite_masks(expected, finite)
+    return max(lost_masks, *(_l2_error(actual[part], expected[part]) for part in (finite & ~masked, masked)))
+
+
+def _finite_masks(expected: torch.Tensor, finite: torch.Tensor) -> torch.Tensor:
+    """Where the output holds a stand-in for minus infinity, such as -1e9, far from all of its other values."""
+    low = finite & (expected <= _LEAST_MASK)
+    others = expected[finite & ~low]
+    apart = low.any() and others.numel() and 10 * others.abs().max() < expected[low].abs().min()
+    return low if apart else torch.zeros_like(low)
+
+
+def _l2_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((actual - expected).norm()) / (float(expected.norm()) or math.sqrt(expected.numel() or 1))
 
 
 def _structure_problem(actual: Snapshot, expected: Snapshot) -> str | None:

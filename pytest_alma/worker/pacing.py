@@ -26,6 +26,7 @@ class Pacer:
         self.timer = timer
         self._requests = requests
         self._samples = samples
+        self._callers = callers
         self._unit = unit * callers
         self._next = 0
         self._unit_seconds: float | None = None
@@ -60,7 +61,8 @@ class Pacer:
 
     def _run(self, units: int) -> Turn:
         count, total = units * self._unit, len(self._requests)
-        passes = count // total
+        # Rounding down to whole passes would leave some of several callers without work.
+        passes = count // total if self._callers == 1 or count % total == 0 else 0
         positions = [(self._next + step) % total for step in range(total if passes else count)]
         self._next = positions[-1] + 1
         passes = max(passes, 1)

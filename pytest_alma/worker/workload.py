@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from .. import trees
 from ..calls import Call
 from ..errors import UsageError
 from ..settings import Settings
@@ -36,14 +37,20 @@ class Workload:
 def build(batches: Sequence[Any], model: Callable[..., Any], settings: Settings) -> Workload:
     notes: list[str] = []
     calls = [batch if isinstance(batch, Call) else _bind(batch, model) for batch in batches]
+    first = calls[0]
     if isinstance(settings.batch_size, int):
         calls = [_resized(call, settings.batch_size) for call in calls]
     if not settings.dynamic_shapes:
         calls = _with_few_shapes(_without_short_last(calls, notes), notes)
     if any(call.batch_size() == 0 for call in calls):
         raise UsageError("a batch has no samples: its first dimension is 0.")
+    if not settings.samples_per_call and _starts_with_a_list_of_arrays(first):
+        notes.append(
+            f"the first input is a list of tensors, and a call counts as {calls[0].batch_size()} samples, the first"
+            " dimension of the first one; if each tensor is a sample, set samples_per_call"
+        )
     samples = [settings.samples_per_call or call.batch_size() or 1 for call in calls]
-    return Workload(calls + _probes(calls), samples, notes)
+    return Workload(calls + (_probes(first, calls[0]) if len(calls) == 1 else []), samples, notes)
 
 
 def group(calls: Sequence[Call], *, sizes: bool = True) -> list[list[int]]:
@@ -102,7 +109,12 @@ def _with_few_shapes(calls: list[Call], notes: list[str]) -> list[Call]:
     return [calls[position] for position in sorted(p for members in groups[:MAX_SHAPES] for p in members)]
 
 
-def _probes(calls: list[Call]) -> list[Call]:
+def _starts_with_a_list_of_arrays(call: Call) -> bool:
+    first = next(iter((*call.args, *call.kwargs.values())), None)
+    return isinstance(first, list) and bool(first) and all(map(trees.is_array, first))
+
+
+def _probes(given: Call, used: Call) -> list[Call]:
     """A lone batch with its rows rotated: a valid input that shows what tracing baked in."""
-    size = calls[0].batch_size() or 0
-    return [calls[0].take(np.roll(np.arange(size), 1))] if len(calls) == 1 and size > 1 else []
+    rows = given.batch_size() or 0
+    return [given.take((np.arange(used.batch_size() or 0) + 1) % rows)] if rows > 1 else []

@@ -36,6 +36,7 @@ class BaselineGate(Gate):
 
     def compare(self, benchmark: Benchmark, job: Job, blank: Comparison) -> tuple[Verdict, Comparison]:
         entry = self._baseline.nearest(benchmark.result)
+        own, chosen_job = benchmark.result, job
         job = self._at_stored_batch_size(benchmark, job, entry)
         runs = [benchmark.result]
         while True:
@@ -44,6 +45,10 @@ class BaselineGate(Gate):
                 break
             benchmark.measure(job)
             runs.append(benchmark.result)
+        if job is not chosen_job:
+            # The limits were judged at the size that the search chose, so that is what is reported and stored.
+            benchmark.result = own
+            benchmark.note(f"compared at the baseline's batch size, {job.settings.batch_size}")
         confirmed = [f"confirmed in {len(runs) - 1} fresh workers"] * (verdict == "slower")
         return verdict, replace(comparison, notes=(*comparison.notes, *confirmed))
 
@@ -81,7 +86,6 @@ class BaselineGate(Gate):
         if entry.batch_size == benchmark.result.batch_size or len(baseline.mismatches(entry, benchmark.result)) != 1:
             return job
         job = replace(job, settings=replace(job.settings, batch_size=entry.batch_size))
-        benchmark.note(f"measured at the baseline's batch size, {entry.batch_size}")
         benchmark.measure(job)
         return job
 
