@@ -14,6 +14,7 @@ class Loaded:
     data_dtype: str | None
     weights: str | None
     gpu: str | None
+    is_module: bool
     notes: tuple[str, ...]
 
 

@@ -102,7 +102,9 @@ def test_methods_and_plain_callables(measure, kind, name):
 
     codec = Codec()
     model = codec.encode if kind == "method" else lambda x: codec.layers(x) + 1
-    assert measure(name, model, zoo.mlp()[1]).evidence
+    result = measure(name, model, zoo.mlp()[1])
+    assert result.evidence
+    assert result.recipe is None  # recipes are written for modules
     assert codec.training
 
 

@@ -124,6 +124,7 @@ class Benchmark:
             inputs=own.inputs,
             data_dtype=own.data_dtype,
             machine=replace(machine.describe(), gpu=own.gpu),
+            recipe=recipes.recipe(self.conversion, candidate.job) if own.is_module else None,
         )
         self.note(*own.notes)
         if self.settings.check and own.weights != loaded[-1].weights:
@@ -160,7 +161,7 @@ class Benchmark:
         if self.result.conversion_time is not None:
             # A second worker reuses what the first one built.
             del fields["conversion_time"], fields["first_call_time"], fields["conversion_peak_memory"]
-        self.update(**{**fields, "evidence": tuple(facts.evidence)}, recipe=recipes.recipe(self.conversion, job))
+        self.update(**{**fields, "evidence": tuple(facts.evidence)})
 
     def _record_timing(self, timing: Timing) -> None:
         rounds = timing.rounds

@@ -115,7 +115,9 @@ def _ini_setting(config: pytest.Config, name: str) -> dict[str, Any]:
         value = config.getini(f"alma_{name}")
     except (TypeError, ValueError, pytest.UsageError):
         # pytest insists on one type for each key, but a setting such as warmup takes words and numbers.
-        value = _ini_values(config)[f"alma_{name}"]
+        # Before version 9, it keeps the values of -o apart.
+        overrides = dict(text.split("=", 1) for text in config.option.override_ini or ())
+        value = {**_ini_values(config), **overrides}[f"alma_{name}"]
         value = getattr(value, "value", value)
     if value is None:
         return {}

@@ -49,6 +49,7 @@ def describe(model: nn.Module, workload: Workload, device: torch.device) -> Load
         data_dtype=next((str(array.dtype) for array in first.arrays()), None),
         weights=models.fingerprint(model),
         gpu=getattr(torch, device.type).get_device_name(device) if device.type in ("cuda", "xpu") else None,
+        is_module=models.unwrapped(model) is model,
         notes=tuple(workload.notes),
     )
 
