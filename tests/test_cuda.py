@@ -1,4 +1,4 @@
-"""What only a real GPU can show."""
+"""What only a real GPU can show. Not yet run on a GPU."""
 
 import pytest
 import torch
