@@ -44,7 +44,7 @@ def accuracy():
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {max(cores)})  # all three on the same core
     with closing(Workshop()) as workshop:
-        for width, rows in ((64, 8), (512, 230)):
+        for width, rows in ((32, 4), (512, 230)):
             model = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)).eval()
             x = torch.randn(rows, width)
             call = rows / bare_loop(model, x, 100)

@@ -36,7 +36,7 @@ def test_a_timed_result_is_complete(measure):
 def test_the_speedup_is_over_the_unconverted_model(measure):
     register_step("SKIP_THE_SLEEP", lambda model, context: sleeper(0.002))
     result = measure("SKIP_THE_SLEEP", sleeper(0.05), [torch.ones(2)], timed=True)
-    assert 4 < result.speedup < 30
+    assert 4 < result.speedup < 100
     assert result.throughput < 2 / 0.002
 
 

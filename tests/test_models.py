@@ -70,7 +70,9 @@ def test_a_kv_cache_goes_in_and_out_and_does_not_grow_during_timing(measure, nam
     model = tiny_gpt2()
     with torch.no_grad():
         cache = model(torch.randint(50, (2, 1020))).past_key_values  # 1024 positions exist
-    result = measure(name, model, [{"input_ids": torch.randint(50, (2, 1)), "past_key_values": cache}], timed=True)
+    result = measure(
+        name, model, [{"input_ids": torch.randint(50, (2, 1)), "past_key_values": cache}], timed=True, n_samples=10
+    )
     assert result.total_samples > 8
     assert cache.get_seq_length() == 1020
 
