@@ -1,4 +1,6 @@
-"""What only a real GPU can show. Not yet run on a GPU."""
+"""What only a real GPU can show."""
+
+import time
 
 import pytest
 import torch
@@ -98,6 +100,7 @@ def test_auto_batch_size_survives_a_full_gpu(on_gpu):
     def hungry(x):
         total = torch.cuda.get_device_properties(x.device).total_memory
         torch.empty(len(x) * total // 3, dtype=torch.uint8, device=x.device)
+        time.sleep(0.01)  # a fixed cost, so that a larger batch is clearly faster
         return x + 1
 
     result = on_gpu("EAGER", hungry, [torch.ones(1)], batch_size="auto")

@@ -104,7 +104,7 @@ def test_outcomes_and_results(pytester, run_pytest, parallel):
         "never called alma",
     ):
         assert expected in text
-    assert "pytest-of-USER" in outcome.results["test_breaks[BREAK]"]["log"]
+    assert 'File "~/conftest.py"' in outcome.results["test_breaks[BREAK]"]["log"]  # pytester's folder is the home
     assert "pytest_alma/plugin" not in text
     assert "pytest_alma/measure" not in text
 
