@@ -59,9 +59,12 @@ class WarmUp:
 
 @dataclass(frozen=True)
 class Turn:
+    """`waited` is the longest that a thread went without a CPU, as a share of the turn."""
+
     samples: int
     seconds: float
     latencies: list[float]
+    waited: float = 0.0
 
 
 @dataclass(frozen=True)

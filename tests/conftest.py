@@ -1,9 +1,11 @@
 import json
 import os
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 
+from pytest_alma import clock
 from pytest_alma.measure.environment import NO_TELEMETRY
 
 os.environ.update(NO_TELEMETRY)
@@ -73,3 +75,16 @@ def pytest_runtest_setup(item):
 
         if not machine.has_device("cuda"):
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def time(monkeypatch):
+    """A clock that moves only by `time.spend(seconds)`."""
+    state = SimpleNamespace(now=0.0)
+
+    def spend(seconds):
+        state.now += seconds
+
+    monkeypatch.setattr(clock, "now", lambda: state.now)
+    state.spend = spend
+    return state

@@ -2,12 +2,11 @@
 
 import itertools
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from pytest_alma import clock, statistics
+from pytest_alma import statistics
 from pytest_alma.calls import Call
 from pytest_alma.errors import ConversionError
 from pytest_alma.measure import batch_search, turns
@@ -16,18 +15,6 @@ from pytest_alma.results import Latency, Result, Round
 from pytest_alma.settings import Settings
 from pytest_alma.worker.pacing import Pacer
 from pytest_alma.worker.timers import Request, WallTimer
-
-
-@pytest.fixture
-def time(monkeypatch):
-    state = SimpleNamespace(now=0.0)
-
-    def spend(seconds):
-        state.now += seconds
-
-    monkeypatch.setattr(clock, "now", lambda: state.now)
-    state.spend = spend
-    return state
 
 
 def pacer(model, *, inputs=(1,), unit=1, synchronize=None):
@@ -117,7 +104,7 @@ def test_no_tracer_runs_in_the_timed_region(time):
 def test_sides_take_turns_and_stop_once_stable(time):
     order = []
     sides = [side(time, itertools.repeat(0.01), order, "A"), side(time, itertools.repeat(0.03), order, "B")]
-    rounds, _ = turns.take_rounds(sides, Settings(), turns.is_stable)
+    rounds, _ = turns.take_rounds(sides, Settings())
     assert "".join(order[:8]) == "ABBAABBA"
     assert statistics.speedup(rounds) == pytest.approx(3)
     assert time.now < 2
@@ -125,8 +112,8 @@ def test_sides_take_turns_and_stop_once_stable(time):
 
 
 def test_an_unsteady_figure_uses_the_budget_and_is_marked(time):
-    costs = (0.01 if step // 40 % 2 == 0 else 0.03 for step in itertools.count())
-    rounds, _ = turns.take_rounds([side(time, costs)], Settings(max_time=3), lambda _: False)
+    costs = (0.01 if step // 25 % 2 == 0 else 0.03 for step in itertools.count())
+    rounds, _ = turns.take_rounds([side(time, costs)], Settings(max_time=3))
     assert 3 <= time.now < 3.5
     assert turns.unsteadiness(rounds)
 
@@ -138,15 +125,13 @@ def test_drift_is_called_unstable():
 
 
 def test_n_samples_outranks_max_time(time):
-    rounds, _ = turns.take_rounds(
-        [side(time, itertools.repeat(1))], Settings(max_time=1, n_samples=500), turns.is_stable
-    )
+    rounds, _ = turns.take_rounds([side(time, itertools.repeat(1))], Settings(max_time=1, n_samples=500))
     assert sum(r.samples for r in rounds) >= 500
 
 
 def test_a_slow_start_that_outlasted_the_warm_up_is_left_out(time):
     costs = itertools.chain([0.05] * 6, itertools.repeat(0.01))
-    rounds, latencies = turns.take_rounds([side(time, costs)], Settings(), turns.is_stable)
+    rounds, latencies = turns.take_rounds([side(time, costs)], Settings())
     assert statistics.throughput(rounds) == pytest.approx(1000)
     assert max(latencies) == pytest.approx(0.001)
 

@@ -15,12 +15,8 @@ from ..measure.turns import time_in_turns
 from ..measure.workers import Worker
 from ..observations import Facts, Loaded
 from ..results import Comparison, Round, Verdict
-from . import causes, sequential
+from . import calm, causes, sequential
 
-# A process's own bias outweighs what further rounds would add, so the time goes into further pairs.
-ROUNDS = 24
-_LEAST_ROUNDS = 6
-_PAIR_SECONDS = 1.5
 _PROFILED_PASSES = 7
 
 # Gets the module files of the candidate's worker and of the reference's, and raises if they are the wrong ones.
@@ -79,7 +75,7 @@ class PairedComparison:
         # The sides take turns at starting and warming up first.
         swapped = len(self._pairs) % 2 == 1
         with self._ready(self._jobs, swapped=swapped) as (first, second):
-            rounds = time_in_turns(first, second, self._benchmark.workshop.quiet, self._watch, _enough).rounds
+            rounds = time_in_turns(first, second, self._benchmark.workshop.quiet, self._watch, calm.take_rounds).rounds
         return [_mirrored(one) for one in rounds] if swapped else rounds
 
     @contextmanager
@@ -153,11 +149,6 @@ def _blaming_reference() -> Iterator[None]:
         yield
     except AlmaError as error:
         raise Incomparable(f"it does not run there: {error}") from None
-
-
-def _enough(rounds: Sequence[Round]) -> bool:
-    seconds = sum(one.seconds + (one.reference_seconds or 0) for one in rounds)
-    return len(rounds) >= ROUNDS or (len(rounds) >= _LEAST_ROUNDS and seconds >= _PAIR_SECONDS)
 
 
 def _mirrored(one: Round) -> Round:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from statistics import median
 from typing import Any
 
@@ -25,7 +26,9 @@ STABLE = 0.015
 NOISY = 0.05
 DRIFT = 0.1
 
-Enough = Callable[[Sequence[Round]], bool]
+Sides = Sequence[Callable[[], Turn]]
+# Returns the rounds that count, and the latencies of the first side in them.
+Sampler = Callable[[Sides, Settings], tuple[list[Round], list[float]]]
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,9 @@ class Timing:
 
 
 def time_in_turns(
-    candidate: Worker, reference: Worker | None, quiet: QuietLock, watch: Watch, enough: Enough | None = None
+    candidate: Worker, reference: Worker | None, quiet: QuietLock, watch: Watch, sampler: Sampler | None = None
 ) -> Timing:
-    """Warm both up and time them, by the candidate's settings, until `enough(rounds)` or the budget ends."""
+    """Warm both up and time them, by the candidate's settings."""
     job, settings = candidate.job, candidate.job.settings
     workers = [candidate, reference] if reference else [candidate]
     needed = (settings.threads or 1) * settings.callers if job.device in ("cpu", "xla") else 1
@@ -54,10 +57,9 @@ def time_in_turns(
         watch.phase = "timing"
         conditions = Conditions(workers, needed)
         seconds = TURN_SECONDS if settings.callers == 1 else LOADED_TURN_SECONDS
-        rounds, latencies = take_rounds(
+        rounds, latencies = (sampler or take_rounds)(
             [lambda worker=worker: _then_pause(worker, "turn", seconds) for worker in workers],  # type: ignore[misc]
             settings,
-            enough or is_stable,
         )
         warnings = [f"the GPU was throttled ({reason})" for reason in candidate.ask("throttle_reasons")]
         warnings += conditions.warnings()
@@ -69,24 +71,28 @@ def time_in_turns(
     return Timing(tuple(rounds), latencies, warm_ups[0].timer, machine_speed, (*unsteadiness(rounds), *warnings))
 
 
-def take_rounds(
-    sides: Sequence[Callable[[], Turn]], settings: Settings, enough: Enough
-) -> tuple[list[Round], list[float]]:
-    """Rounds in the order AB, BA, so that neither side always follows the other."""
+def mirrored_turns(sides: Sides) -> Iterator[list[Turn]]:
+    """A turn of each side at a time, taken in the order AB, BA, so that neither always follows the other."""
+    for order in cycle((sides, sides[::-1])):
+        turns = {side: side() for side in order}
+        yield [turns[side] for side in sides]
+
+
+def take_rounds(sides: Sides, settings: Settings) -> tuple[list[Round], list[float]]:
+    """Rounds until the figures are stable or the budget ends."""
     start = clock.now()
     rounds: list[Round] = []
     latencies: list[list[float]] = []
+    taken = mirrored_turns(sides)
     while True:
         # Judging takes longer as rounds add up, so it is done ever less often.
-        for _ in range(1 + len(rounds) // 32):
-            for order in (sides, sides[::-1]):
-                turns = {side: side() for side in order}
-                rounds.append(_round(*(turns[side] for side in sides)))
-                latencies.append(turns[sides[0]].latencies)
+        for turns in islice(taken, 2 * (1 + len(rounds) // 32)):
+            rounds.append(round_of(*turns))
+            latencies.append(turns[0].latencies)
         first = _late_warm_up(rounds) if settings.warmup == "auto" else 0
         kept = rounds[first:]
         if sum(r.samples for r in kept) >= (settings.n_samples or 0) and (
-            clock.now() - start >= settings.max_time or enough(kept)
+            clock.now() - start >= settings.max_time or is_stable(kept)
         ):
             return kept, [latency for turn in latencies[first:] for latency in turn]
 
@@ -120,7 +126,7 @@ def _late_warm_up(rounds: Sequence[Round]) -> int:
     return next((index for index, r in enumerate(rounds[:half]) if r.seconds / r.samples < 1.25 * pace), half)
 
 
-def _round(turn: Turn, reference: Turn | None = None) -> Round:
+def round_of(turn: Turn, reference: Turn | None = None) -> Round:
     alone = Round(turn.samples, turn.seconds)
     return (
         replace(alone, reference_samples=reference.samples, reference_seconds=reference.seconds) if reference else alone

@@ -7,10 +7,12 @@ import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from statistics import median
 
 from .. import clock
 from ..observations import Turn
+from . import scheduling
 from .timers import Request, WallTimer
 
 _WINDOW = 0.025
@@ -54,7 +56,10 @@ class Pacer:
         # The other side has had the caches and our threads have slept. That shows in short calls.
         if lead_in and self._unit_seconds is not None and self._unit_seconds < 5 * seconds:
             self._run(self._units_in(seconds / 4))
-        return self._run(self._units_in(seconds))
+        start, before = clock.now(), scheduling.thread_times()
+        turn = self._run(self._units_in(seconds))
+        waited = max((times.waited for times in scheduling.since(before).values()), default=0)
+        return replace(turn, waited=waited / max(clock.now() - start, 1e-9))
 
     def _units_in(self, seconds: float) -> int:
         return max(1, round(seconds / self._unit_seconds)) if self._unit_seconds else 1

@@ -8,9 +8,9 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from .. import clock
+from . import scheduling
 
 _BUSY_SHARE = 0.1
 
@@ -18,9 +18,9 @@ _BUSY_SHARE = 0.1
 @contextmanager
 def pin_busiest_afterwards(cores: Sequence[int]) -> Iterator[None]:
     """Watch the block run, then pin the threads that did its work."""
-    before, process_before = _thread_seconds(), _process_seconds()
+    before, process_before = scheduling.thread_times(), _process_seconds()
     yield
-    spent = {thread: seconds - before.get(thread, 0) for thread, seconds in _thread_seconds().items()}
+    spent = {thread: times.ran for thread, times in scheduling.since(before).items()}
     if not spent or not cores:
         return
     # In order of creation, so that the main thread gets the same core on both sides.
@@ -36,11 +36,3 @@ def pin_busiest_afterwards(cores: Sequence[int]) -> Iterator[None]:
 def _process_seconds() -> float:
     times = os.times()
     return clock.cpu_time() + times.children_user + times.children_system
-
-
-def _thread_seconds() -> dict[int, float]:
-    seconds = {}
-    for statistics in Path("/proc/self/task").glob("*/schedstat"):
-        with suppress(OSError, IndexError):
-            seconds[int(statistics.parent.name)] = int(statistics.read_text().split()[0]) / 1e9
-    return seconds
