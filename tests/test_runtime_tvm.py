@@ -78,3 +78,14 @@ def test_products_are_tiled_vectorised_and_spread_over_threads(monkeypatch, tmp_
     assert len(products) == 2
     for script in products:
         assert all(mark in script for mark in (".parallel(", ".unroll(", ".vectorized(", '"local"'))
+
+
+class MergedHeads(nn.Module):
+    def forward(self, x):
+        heads = x.view(2, 5, 3, 4).transpose(1, 2)
+        merged = nn.functional.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2)
+        return merged.reshape(2, 5, 12).view(-1, 12)
+
+
+def test_a_view_of_attention_survives_decomposition(measure):
+    assert measure("COMPILE_TVM", MergedHeads(), [torch.randn(2, 5, 12)]).output_error < 1e-5

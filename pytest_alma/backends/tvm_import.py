@@ -9,6 +9,8 @@ from torch import fx
 from tvm import relax
 from tvm.relax.frontend.torch import from_exported_program
 
+from . import graph_edits
+
 aten = torch.ops.aten
 
 
@@ -24,6 +26,7 @@ def relax_module(program: torch.export.ExportedProgram) -> Any:
         "expand.default": _expand,
         _folded.__name__: _constant,
     }
+    graph_edits.reshape_instead_of_view(program.graph_module)
     program = program.run_decompositions(table)
     _fold_constants(program)
     return from_exported_program(program, run_ep_decomposition=False, custom_convert_map=converters)
