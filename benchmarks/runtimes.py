@@ -34,7 +34,7 @@ from pytest_alma.settings import Settings
 
 TURN_SECONDS = 0.1
 ERROR_BUDGET = 0.05
-CANDIDATES = ("ONNX_CPU", "OPENVINO", "ONNX_INT8_DYNAMIC", "EXPORT+PT2E_INT8")
+CANDIDATES = ("ONNX_CPU", "OPENVINO", "ONNX_INT8_DYNAMIC", "ONNX_INT8_STATIC", "EXPORT+PT2E_INT8")
 TEXT = "A benchmark is only worth having if its numbers come from the code that they are said to come from. "
 
 
@@ -56,11 +56,16 @@ class Classifier(torch.nn.Module):
         return self.model(images).logits
 
 
-def minilm():
+def minilm(length=128):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    tokens = tokenizer([TEXT * 8], truncation=True, max_length=128, return_tensors="pt")
+    tokens = tokenizer([TEXT * 8], truncation=True, max_length=length, return_tensors="pt")
     return Encoder(name), (tokens["input_ids"], tokens["attention_mask"])
+
+
+def minilm_query():
+    """As long as a search query, where the time goes to overhead and not to arithmetic."""
+    return minilm(12)
 
 
 def resnet50():
@@ -191,7 +196,7 @@ class Contest:
             print(f"{self.name}: best with an error of at most {ERROR_BUDGET}: {best}, {speedups[best]:.2f} x eager")
 
 
-MODELS = {model.__name__: model for model in (minilm, resnet50, tiny)}
+MODELS = {model.__name__: model for model in (minilm, minilm_query, resnet50, tiny)}
 
 
 def main():

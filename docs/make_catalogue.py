@@ -56,7 +56,8 @@ def page(runs):
     for number, name in CATALOGUE.items():
         conversion = selectors.parse(name)
         steps.update({step.name: step for step in conversion.steps})
-        extras = ", ".join(dict.fromkeys(package.extra for step in conversion.steps for package in step.packages))
+        packages = [package for device in conversion.devices for package in conversion.packages(device)]
+        extras = ", ".join(dict.fromkeys(package.extra for package in packages)).replace("onnx, onnx-", "onnx or onnx-")
         cpu, gpu = ran_on(runs, conversion, "cpu", ["cpu", "xla"]), ran_on(runs, conversion, "gpu", ["cuda"])
         rows.append(f"| {number} | `{name}` | {', '.join(conversion.devices)} | {extras} | {cpu} | {gpu} |\n")
     failures = [

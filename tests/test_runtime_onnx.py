@@ -1,5 +1,7 @@
 """ONNX Runtime, directly."""
 
+from types import SimpleNamespace
+
 import onnx
 import onnxruntime
 import pytest
@@ -9,7 +11,7 @@ from torch import nn
 
 from pytest_alma import ConversionError, lazyload, register_step
 from pytest_alma.backends import onnx_session
-from pytest_alma.conversions import registry
+from pytest_alma.conversions import registry, selectors
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +48,50 @@ def test_int8_counts_its_layers_and_shrinks_the_model(measure):
 def test_int8_without_a_matmul_is_an_error(measure):
     with pytest.raises(ConversionError, match="quantised nothing"):
         measure("ONNX_INT8_DYNAMIC", nn.Conv2d(3, 4, 3), [torch.randn(1, 3, 8, 8)])
+
+
+@pytest.mark.parametrize("name", ["ONNX_INT8_STATIC", "FP16+ONNX_INT8_STATIC"])
+def test_static_int8_runs_every_layer_on_an_integer_kernel(measure, name):
+    result = measure(name, *zoo.cnn())
+    assert (result.precision, result.layers_converted, result.layers_unconverted) == ("int8", 4, 0)
+    assert 1e-4 < result.output_error < 0.05
+
+
+def test_static_int8_leaves_an_attention_mask_alone(measure):
+    result = measure("ONNX_INT8_STATIC", *zoo.encoder())
+    assert (result.layers_converted, result.layers_unconverted) == (4, 0)
+    assert result.output_error < 0.05
+
+
+def test_static_int8_keeps_the_weights_whose_sums_do_not_overflow(measure):
+    layer = nn.Conv2d(64, 4, 1, bias=False)
+    nn.init.ones_(layer.weight)
+    assert measure("ONNX_INT8_STATIC", layer, [torch.rand(2, 64, 4, 4) / 4 + 0.75]).output_error < 0.01
+
+
+def test_static_int8_without_a_layer_is_an_error(measure):
+    with pytest.raises(ConversionError, match="no layer was quantised"):
+        measure("ONNX_INT8_STATIC", nn.LayerNorm(8), [torch.randn(2, 8)])
+
+
+def test_autocast_on_a_cpu_says_that_it_ran_in_float32(measure):
+    assert measure("AUTOCAST_FP16+ONNX_CPU", *zoo.mlp()).precision == "fp32"
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_layer_on_another_provider_is_an_error(tmp_path):
+    model, batches = zoo.mlp()
+    torch.onnx.export(model, (batches[0],), tmp_path / "model.onnx", dynamo=False)
+    context = SimpleNamespace(threads=1, device=torch.device("cpu"))
+    with pytest.raises(ConversionError, match="has no kernel for 2 Gemm"):
+        onnx_session.require_heavy_work_on(
+            "CUDAExecutionProvider", onnx_session.open_file(tmp_path / "model.onnx", context)
+        )
+
+
+def test_each_device_needs_one_extra():
+    for device, extra in (("cpu", "onnx"), ("cuda", "onnx-gpu")):
+        assert {package.extra for package in selectors.parse("COMPILE_ONNXRT").packages(device)} == {extra}
 
 
 class Scores(nn.Module):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,23 +38,27 @@ def compile_model(model: nn.Module, context: Context, *, dynamo: bool | None = N
     return captured.compile_for(_RUNTIME, lambda graph: _runner(graph, context, file_of), model, context)
 
 
-def run_whole(model: nn.Module, context: Context, file_of: Callable[[Graph], Path]) -> Runner:
+def run_whole(
+    model: nn.Module, context: Context, file_of: Callable[[Graph], Path], disabled: Sequence[str] = ()
+) -> Runner:
     context.facts.model_size = None
     _name_provider(context)
-    return _runner(graphs.whole(model, context), context, file_of)
+    return _runner(graphs.whole(model, context), context, file_of, disabled)
 
 
 def _name_provider(context: Context) -> None:
     context.verify(lambda _: f"a session on {_RUNTIME}'s {onnx_session.provider_for(context)}")
 
 
-def _runner(graph: Graph, context: Context, file_of: Callable[[Graph], Path]) -> Runner:
+def _runner(graph: Graph, context: Context, file_of: Callable[[Graph], Path], disabled: Sequence[str] = ()) -> Runner:
     def load(chosen: Graph) -> Runner:
-        return onnx_session.load(file_of(chosen), context)
+        return onnx_session.load(file_of(chosen), context, disabled)
 
-    if graph.half_type is None:
-        return load(graph)
     # The CPU provider has no bfloat16 kernels, and quietly casts float16 up around nearly every operator.
+    if graph.half_type is None:
+        if context.device.type != "cuda" and context.facts.precision == "fp16":  # under autocast
+            graphs.record_precision(context, _RUNTIME, "fp32")
+        return load(graph)
     if context.device.type == "cuda":
         try:
             return load(graph)

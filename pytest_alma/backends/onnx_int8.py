@@ -39,14 +39,18 @@ def _quantize(source: Path, target: Path) -> None:
         target,
         op_types_to_quantize=["MatMul"],
         per_channel=True,
-        reduce_range=_sums_can_overflow(),
+        reduce_range=sums_can_overflow(),
         weight_type=quantization.QuantType.QInt8,
-        use_external_data_format=builds.size_of(source.parent) > _PROTOBUF_LIMIT,
+        use_external_data_format=is_too_large_for_one_file(source),
         extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
     )
 
 
-def _sums_can_overflow() -> bool:
+def is_too_large_for_one_file(source: Path) -> bool:
+    return builds.size_of(source.parent) > _PROTOBUF_LIMIT
+
+
+def sums_can_overflow() -> bool:
     """Without VNNI, x86 adds pairs of 8-bit products in 16 bits."""
     return platform.machine().lower() in ("x86_64", "amd64") and not torch.cpu._is_vnni_supported()
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,11 @@ from . import builds, graphs
 from .graphs import Runner
 
 _ERRORS_ONLY = 3
+_HEAVY_OPERATORS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN")
 
 
-def load(path: Path, context: Context) -> Runner:
-    session = _open(path, context)
+def load(path: Path, context: Context, disabled: Sequence[str] = ()) -> Runner:
+    session = open_file(path, context, disabled)
     graphs.add_size(context, builds.size_of(path.parent))
     if context.device.type != "cuda":
         return through_numpy(session)
@@ -34,8 +37,8 @@ def through_numpy(session: Any) -> Runner:
     inputs, outputs = _positions(session), [entry.name for entry in session.get_outputs()]
 
     def call(*tensors: torch.Tensor) -> list[torch.Tensor]:
-        feed = {name: tensors[position].numpy(force=True) for name, position in inputs.items()}
-        return [torch.from_numpy(result) for result in session.run(outputs, feed)]
+        arrays = {name: tensors[position].numpy(force=True) for name, position in inputs.items()}
+        return [torch.from_numpy(result) for result in session.run(outputs, arrays)]
 
     return call
 
@@ -63,19 +66,39 @@ def through_pointers(session: Any, device: torch.device) -> Runner:
     return call
 
 
-def _open(path: Path, context: Context) -> Any:
+def feed(session: Any, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+    return {name: tensors[position].numpy(force=True) for name, position in _positions(session).items()}
+
+
+def require_heavy_work_on(provider: str, session: Any) -> None:
+    """An operator without a kernel in this provider goes to the CPU's, unannounced. For shapes that is usual."""
+    parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name != provider]
+    left = Counter(node.op_type for part in parts for node in part.get_nodes() if node.op_type in _HEAVY_OPERATORS)
+    if left:
+        listing = ", ".join(f"{count} {name}" for name, count in sorted(left.items()))
+        raise ConversionError(f"ONNX Runtime's {provider} has no kernel for {listing}, which would run on the CPU")
+
+
+def open_file(path: Path, context: Context, disabled: Sequence[str] = (), *, profile: Path | None = None) -> Any:
+    """`disabled` names graph optimisers."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = context.threads
     options.log_severity_level = _ERRORS_ONLY
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if profile:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile)
     provider, settings = provider_for(context), {}
     if context.device.type == "cuda":
         settings = {"device_id": torch.cuda.current_device(), "use_tf32": int(context.tf32)}
-    session = onnxruntime.InferenceSession(str(path), options, providers=[(provider, settings)])
+    session = onnxruntime.InferenceSession(
+        str(path), options, providers=[(provider, settings)], disabled_optimizers=list(disabled)
+    )
     if session.get_providers()[0] != provider:
         raise ConversionError(
             f"ONNX Runtime could not load its {provider}, and would have run on the CPU. onnxruntime-gpu needs"
             " the CUDA version that it was built for, and no onnxruntime beside it"
         )
+    require_heavy_work_on(provider, session)
     session.disable_fallback()  # after an error it would carry on, on the CPU
     return session
 

@@ -108,6 +108,7 @@ CATALOGUE = {
     104: "TORCHAO_INT8_DYNAMIC",
     105: "TORCHAO_FLOAT8_WEIGHT_ONLY",
     106: "TORCHAO_FLOAT8_DYNAMIC",
+    107: "ONNX_INT8_STATIC",
 }
 
 # These names put the compiler first. It is lazy, so the weights are quantised before it sees them.

@@ -4,8 +4,14 @@ from dataclasses import replace
 
 from ..step import Backend, Form, Package, Step
 
-_ONNX = Package("onnx", "onnx", ">=1.23,<1.25")
-_ONNXSCRIPT = Package("onnxscript", "onnx", ">=0.7,<0.8")
+
+def _in_either_extra(name: str, tested: str) -> tuple[Package, ...]:
+    """A hint that named both extras would install both runtimes, which overwrite each other."""
+    return Package(name, "onnx", tested, devices=("cpu", "mps")), Package(name, "onnx-gpu", tested, devices=("cuda",))
+
+
+_ONNX = _in_either_extra("onnx", ">=1.23,<1.25")
+_ONNXSCRIPT = _in_either_extra("onnxscript", ">=0.7,<0.8")
 _RUNTIME = (
     Package("onnxruntime", "onnx", ">=1.30,<1.33", devices=("cpu", "mps"), alternatives=("onnxruntime-gpu",)),
     Package("onnxruntime-gpu", "onnx-gpu", ">=1.30,<1.33", devices=("cuda",)),
@@ -42,7 +48,7 @@ def _session(name: str, summary: str, device: str, *, dynamo: bool = False) -> S
         Backend("onnx", "convert"),
         summary,
         devices=(device,),
-        packages=(*_RUNTIME, _ONNX, _ONNXSCRIPT) if dynamo else (*_RUNTIME, _ONNX),
+        packages=(*_RUNTIME, *_ONNX, *_ONNXSCRIPT) if dynamo else (*_RUNTIME, *_ONNX),
         produces=Form.FINISHED,
         options={"dynamo": dynamo},
         fixes_shapes=True,
@@ -64,12 +70,18 @@ STEPS = (
         precision="int8",
         recipe=None,
     ),
+    replace(
+        _session("ONNX_INT8_STATIC", "ONNX Runtime with calibrated int8 convolutions and matmuls", "cpu"),
+        convert=Backend("onnx_static_int8", "convert"),
+        precision="int8",
+        recipe=None,
+    ),
     Step(
         "COMPILE_ONNXRT",
         Backend("onnx", "compile_model"),
         "`torch.compile`, with each graph run by ONNX Runtime",
         devices=("cpu", "cuda", "mps"),
-        packages=(*_RUNTIME, _ONNX, _ONNXSCRIPT),
+        packages=(*_RUNTIME, *_ONNX, *_ONNXSCRIPT),
         produces=Form.FINISHED,
         preload=("torch._dynamo",),
         environment=_NO_TELEMETRY,
