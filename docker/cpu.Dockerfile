@@ -7,7 +7,10 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 ENV PYTEST_ALMA_CACHE=/cache HF_HOME=/cache/huggingface
 
-RUN pip install --no-cache-dir torch==2.13.0
+# On Linux, pip's default index has torch's CUDA build, which is several GB larger.
+ARG TORCH_INDEX_URL=""
+# hadolint ignore=DL3013
+RUN pip install --no-cache-dir ${TORCH_INDEX_URL:+"--index-url=$TORCH_INDEX_URL"} torch==2.13.0
 COPY pyproject.toml README.md LICENSE /src/
 COPY pytest_alma /src/pytest_alma
 # hadolint ignore=DL3013

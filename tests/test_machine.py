@@ -64,7 +64,7 @@ def test_a_missing_package_or_compiler_comes_with_its_install_command(monkeypatc
 def test_a_version_outside_the_tested_range_is_named(monkeypatch):
     assert availability.untested_versions(parse("ONNX_CPU"), "cpu") == ""
     with_versions(monkeypatch, onnxruntime="9.0")
-    assert "onnxruntime 9.0 is outside the tested range: pip install" in availability.untested_versions(
+    assert "onnxruntime 9.0 is outside the range that this step was written for" in availability.untested_versions(
         parse("ONNX_CPU"), "cpu"
     )
 

@@ -20,18 +20,25 @@ from . import dynamo, evidence, graph_edits
 from .graphs import Graph, Runner
 
 _HEAVY_OPERATORS = (
-    *("conv", "mm", "addmm", "bmm", "baddbmm", "linear", "matmul"),
-    *("lstm", "gru", "rnn_", "scaled_dot_product", "_transformer_encoder", "_native_multi_head"),
+    *("conv", "_convolution", "cudnn_convolution", "mkldnn_convolution", "mkldnn_linear"),
+    *("mm", "addmm", "_addmm", "bmm", "addbmm", "baddbmm", "mv", "addmv", "linear", "bilinear", "matmul"),
+    *("_int_mm", "_scaled_mm", "_grouped_mm", "_scaled_grouped_mm", "_weight_int4pack_mm", "_weight_int8pack_mm"),
+    *("scaled_dot_product", "_scaled_dot_product", "_efficient_attention", "_flash_attention", "_cudnn_attention"),
+    *("lstm", "gru", "rnn_", "_cudnn_rnn", "mkldnn_rnn", "_transformer_encoder", "_native_multi_head"),
 )
 
 
 def compile_for(runtime: str, build: Callable[[Graph], Runner], model: nn.Module, context: Context) -> Any:
+    if isinstance(model, fx.GraphModule) and not all(t.is_contiguous() for t in context.calls[0].tensors()):
+        # The runtime would copy them in every call. The edited graph has no views that rely on their strides.
+        model = graph_edits.without_assertions(model)
+        context.map_inputs(torch.Tensor.contiguous)
     backend = _Backend(runtime, build, model)
     context.facts.model_size = None  # each graph adds its own
     if context.dynamic_shapes and len({call.signature() for call in context.calls}) > 1:
         context.note(f"compiled once for each input shape, as torch.compile gives {runtime} no dynamic shapes")
-    # Dynamo tells compiled code apart by its backend, so a new function keeps this model's weights to itself.
-    compiled = dynamo.compile_with(model, context, backend=lambda module, _: backend.take(module), dynamic=False)
+    compiler = dynamo.Compiler(runtime, lambda module, _: backend.take(module))
+    compiled = dynamo.compile_with(model, context, compiler, dynamic=False)
     context.verify(backend.verify)
     return unfused(compiled)
 

@@ -19,7 +19,28 @@ from ..worker.context import Context
 _RECOMPILE_LIMIT = 256
 
 
-def compile_with(model: nn.Module, context: Context, *, fallback: bool = False, **options: Any) -> Any:
+class Compiler:
+    """One conversion's backend. Dynamo reuses code between equal backends, and this equals only itself."""
+
+    def __init__(self, name: str, compile_graph: Callable[..., Any] | None = None) -> None:
+        self.__name__ = name
+        self.graphs = 0
+        self._compile_graph = compile_graph or torch._dynamo.lookup_backend(name)
+
+    def __call__(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        compiled = self._compile_graph(module, inputs)
+        self.graphs += 1
+        return compiled
+
+    def reset(self) -> None:
+        """`torch.compiler.reset` frees CUDA graphs through this."""
+        if hasattr(self._compile_graph, "reset"):
+            self._compile_graph.reset()
+
+
+def compile_with(
+    model: nn.Module, context: Context, compiler: Compiler, *, fallback: bool = False, **options: Any
+) -> Any:
     """`torch.compile(model, **options)`, guarded against recompiles. The caller proves that its backend ran."""
     context.keep(
         torch._dynamo.config.patch(
@@ -30,7 +51,9 @@ def compile_with(model: nn.Module, context: Context, *, fallback: bool = False, 
     )
     context.guard(_no_recompile)
     _record_breaks_and_recompiles(context)
-    options = {"dynamic": context.dynamic_shapes, **options}
+    if not fallback:
+        context.verify(lambda _: _require_graph(compiler))
+    options = {"backend": compiler, "dynamic": context.dynamic_shapes, **options}
     # `generate` is a Python loop around `forward`, and compiling `forward` is how its users speed it up.
     if isinstance(model, models.Method) and model.name == "generate":
         model.module.forward = torch.compile(model.module.forward, **options)
@@ -48,6 +71,11 @@ def counted(group: str, key: str | None = None) -> Callable[[], int]:
 
     start = read()
     return lambda: read() - start
+
+
+def _require_graph(compiler: Compiler) -> None:
+    if not compiler.graphs:
+        raise ConversionError(f"{compiler.__name__} ran no graph: the model fell back to eager")
 
 
 def _record_breaks_and_recompiles(context: Context) -> None:

@@ -25,10 +25,12 @@ def compile_model(
     configure(context, config)
     context.facts.model_size = models.weights_size(model)
     failures = _frames_given_up()
-    compiled = dynamo.compile_with(model, context, fallback=fallback, mode=mode)
+    compiler = dynamo.Compiler("inductor", torch._TorchCompileInductorWrapper(mode, None, context.dynamic_shapes))
+    compiled = dynamo.compile_with(model, context, compiler, fallback=fallback)
 
     def verify(call_model: Callable[[], Any]) -> str | None:
-        graphs = sum(count for name, count in evidence.events_in(call_model).items() if "CompiledFxGraph" in name)
+        events = evidence.events_in(call_model).items() if compiler.graphs else ()
+        graphs = sum(count for name, count in events if "CompiledFxGraph" in name)
         if not graphs and not fallback:
             raise ConversionError("inductor ran no compiled graph: the model fell back to eager")
         if fallback and (not graphs or failures()):
@@ -45,7 +47,7 @@ def compile_model(
 def cuda_graphs(model: nn.Module, context: Context) -> Any:
     configure(context, {})
     context.facts.model_size = models.weights_size(model)
-    return _replayed(dynamo.compile_with(model, context, backend="cudagraphs"), context, required=True)
+    return _replayed(dynamo.compile_with(model, context, dynamo.Compiler("cudagraphs")), context, required=True)
 
 
 def configure(context: Context, config: dict[str, Any]) -> None:

@@ -59,6 +59,8 @@ def _compiled(graph: Graph, context: Context, options: Mapping[str, Any]) -> Any
             "min_block_size": 1,  # the default leaves small graphs to PyTorch
             "pass_through_build_failures": True,
             "disable_tf32": not context.tf32,
+            "attn_bias_is_causal": False,  # the default replaces any attention mask with a causal one
+            "decompose_attention": True,  # the converters leave cross and grouped attention to PyTorch
             "timing_cache_path": str(timings),
             **options,
         }

@@ -13,7 +13,9 @@ import tvm
 import tvm_ffi
 from torch import nn
 from tvm import relax
+from tvm.support import nvcc
 
+from ..errors import Unavailable
 from ..worker.context import Context
 from . import builds, captured, graphs, tvm_build, tvm_import, tvm_kernels, tvm_schedule
 from .graphs import Graph, Runner
@@ -23,6 +25,8 @@ _ALIGNMENT = 64
 
 
 def compile_model(model: nn.Module, context: Context) -> Any:
+    if context.device.type == "cuda":
+        _require_cuda_toolkit()
     model = graphs.off_mps(model, context, _RUNTIME)
     context.keep(patch.dict(os.environ, TVM_NUM_THREADS=str(context.threads)))
     # With isolate=False, an earlier test may have started the pool.
@@ -37,6 +41,15 @@ def compile_model(model: nn.Module, context: Context) -> Any:
         return graphs.in_float32(graph, lambda wide: _load(wide, context))
 
     return captured.compile_for(_RUNTIME, build, model, context)
+
+
+def _require_cuda_toolkit() -> None:
+    try:
+        nvcc.find_cuda_path()
+    except RuntimeError as error:
+        missing = Unavailable("needs the CUDA toolkit to build TVM's kernels: install it, or set CUDA_PATH")
+        missing.fixable = True
+        raise missing from error
 
 
 def _load(graph: Graph, context: Context) -> Runner:

@@ -32,7 +32,7 @@ def compile_model(model: nn.Module, context: Context) -> Any:
     torch_xla.sync()
     context.synchronize = xla_model.wait_device_ops  # sync(wait=True) returns before the work is done
     context.verify(_verify)
-    return captured.unfused(dynamo.compile_with(model, context, backend="openxla"))
+    return captured.unfused(dynamo.compile_with(model, context, dynamo.Compiler("openxla")))
 
 
 def _verify(call_model: Callable[[], Any]) -> str:

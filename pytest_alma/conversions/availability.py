@@ -43,13 +43,14 @@ def installed_name(package: Package) -> str | None:
 
 
 def untested_versions(conversion: Conversion, device: str) -> str:
-    """Sentences that name installed versions outside the tested ranges, each with a leading space."""
+    """Sentences that name installed versions outside the declared ranges, each with a leading space."""
     sentences = []
     for package in conversion.packages(machine.device_type(device)):
         name = installed_name(package)
         version = name and machine.installed_version(name)
         if version and not SpecifierSet(package.tested).contains(version, prereleases=True):
-            sentences.append(f' {name} {version} is outside the tested range: pip install "{name}{package.tested}".')
+            fix = f'pip install "{name}{package.tested}"'
+            sentences.append(f" {name} {version} is outside the range that this step was written for: {fix}.")
     return "".join(sentences)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module, metadata
 from pkgutil import iter_modules
@@ -15,18 +16,22 @@ from .step import TOLERANCES, TORCH_DEVICES, Package, Step
 
 Convert = TypeVar("Convert", bound=Callable[..., Any])
 
+_GROUP = "pytest_alma.steps"
+
 _built_in: dict[str, Step] = {}
 _registered: dict[str, Step] = {}
+_decorated: list[Callable[..., Any]] = []
+_entry_points_loaded = False
 
 
 def known_steps() -> dict[str, Step]:
-    """All steps, by upper-case name."""
-    if not _built_in:
-        for family in iter_modules(families.__path__):
-            declared = import_module(f"{families.__name__}.{family.name}").STEPS
-            _built_in.update({step.name.upper(): step for step in declared})
-        _load_entry_points()
-    return _built_in | _registered
+    """All steps, by upper-case name. `register_step` must not call this: an entry point may be half imported."""
+    global _entry_points_loaded
+    if not _entry_points_loaded:
+        for entry in metadata.entry_points(group=_GROUP):
+            _load(entry)
+        _entry_points_loaded = True
+    return _built_in_steps() | _registered
 
 
 def registered_names() -> list[str]:
@@ -56,26 +61,39 @@ def register_step(
 
     def add(step: Step) -> None:
         merged = {**step.options, **(options or {})}
+        if step.precision_by_option.keys() & (options or {}).keys():
+            step = replace(step, precision=_precision_with(step, merged))
         _registered[name.upper()] = replace(step, options=merged, packages=step.packages + needs, **traits)
 
-    def decorate(function: Convert) -> Convert:
+    def add_function(function: Convert) -> Convert:
         if base is not None or not callable(function):
             raise UsageError(f"register_step({name!r}) takes either a function or base=, a built-in step's name.")
         add(Step(name, function, summary=(function.__doc__ or "").strip().partition("\n")[0]))
         return function
 
+    def decorate(function: Convert) -> Convert:
+        _decorated.append(add_function(function))
+        return function
+
     if convert is not None:
-        return decorate(convert)
+        return add_function(convert)
     if base is not None:
         add(replace(_base_step(base), name=name, summary=f"{base} with other options", recipe=None))
     return decorate
 
 
+def _built_in_steps() -> dict[str, Step]:
+    if not _built_in:
+        for family in iter_modules(families.__path__):
+            declared = import_module(f"{families.__name__}.{family.name}").STEPS
+            _built_in.update({step.name.upper(): step for step in declared})
+    return _built_in
+
+
 def _check_name(name: str) -> None:
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
         raise UsageError(f"a step's name has letters, digits and _ and starts with a letter; {name!r} does not.")
-    known_steps()
-    if name.upper() in _built_in:
+    if name.upper() in _built_in_steps():
         raise UsageError(f"{name} is a built-in step. Choose another name, and pass base={name!r} to vary it.")
 
 
@@ -93,22 +111,41 @@ def _traits(name: str, devices: Iterable[str] | None, precision: str | None) -> 
     return traits
 
 
+def _precision_with(step: Step, options: Mapping[str, Any]) -> str:
+    """The coarsest precision that these options lead to."""
+    found = []
+    for option, precisions in step.precision_by_option.items():
+        given = options[option]
+        for value in given if isinstance(given, list | tuple) and given else [given]:
+            if value not in list(precisions):
+                known = ", ".join(map(repr, precisions))
+                raise UsageError(f"the option {option} of {step.name} must be among {known}, not {value!r}.")
+            found.append(precisions[value])
+    return max(filter(None, found), key=list(TOLERANCES).index)
+
+
 def _base_step(name: str) -> Step:
-    steps = known_steps()
+    if name.upper() not in _built_in_steps() | _registered:
+        # It may be another package's. The caller's own cannot load yet, and selection reports a broken one.
+        for entry in metadata.entry_points(group=_GROUP):
+            with suppress(UsageError):
+                _load(entry)
+    steps = _built_in_steps() | _registered
     if name.upper() not in steps:
         raise UsageError(f"unknown base step {name!r}.{suggestion(name, (s.name for s in steps.values()))}")
     return steps[name.upper()]
 
 
-def _load_entry_points() -> None:
-    for entry in metadata.entry_points(group="pytest_alma.steps"):
-        try:
-            loaded = entry.load()
-            if callable(loaded) and all(step.convert is not loaded for step in _registered.values()):
-                register_step(entry.name, loaded)
-        except Exception as error:
-            _built_in.clear()
-            raise UsageError(
-                f"the entry point {entry.name} = {entry.value} in pytest_alma.steps failed: {one_line(error)}."
-                " Repair or uninstall its package."
-            ) from error
+def _load(entry: metadata.EntryPoint) -> None:
+    earlier = dict(_registered)
+    try:
+        loaded = entry.load()
+        if callable(loaded) and loaded not in _decorated and entry.name.upper() not in _registered:
+            register_step(entry.name, loaded)
+    except Exception as error:
+        raise UsageError(
+            f"the entry point {entry.name} = {entry.value} in {_GROUP} failed: {one_line(error)}."
+            " Repair or uninstall its package."
+        ) from error
+    finally:
+        _registered.update(earlier)  # a project's own step wins over a package's of the same name

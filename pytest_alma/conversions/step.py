@@ -44,7 +44,8 @@ CAPTURABLE = PYTHON | {Form.EXPORTED}
 class Package:
     """A distribution that a step needs on `devices` (all, if empty), and the extra that installs it.
 
-    `tested` is a version specifier. Any of `alternatives` serves in place of `name`.
+    `tested` is the range of versions that the step was written for, run or not. Any of `alternatives`
+    serves in place of `name`.
     """
 
     name: str
@@ -91,6 +92,7 @@ class Step:
     """`convert(model, context, **options)` returns the converted model. None changes nothing.
 
     `produces` is None when the form stays the same, and `precision` when the arithmetic does.
+    `precision_by_option` gives the precision that each value of an option leads to, for users' variants.
     After a step that `fixes_shapes`, the model takes only the shapes of its example, so this step and the
     later ones run once for each shape. `supports_dynamic_shapes` says that it honours
     `context.dynamic_dimensions` instead.
@@ -107,6 +109,7 @@ class Step:
     packages: tuple[Package, ...] = ()
     programs: tuple[Program, ...] = ()
     precision: str | None = None
+    precision_by_option: Mapping[str, Mapping[Any, str | None]] = field(default_factory=dict)
     accepts: frozenset[Form] = CAPTURABLE
     produces: Form | None = None
     options: Mapping[str, Any] = field(default_factory=dict)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
@@ -100,7 +100,8 @@ class Context:
             raise ConversionError("the model returns no tensor, so there is no graph to capture")
         self._output_skeleton = [trees.map_tensors(lambda _: torch.empty(0), outputs)]
         flat = Flat(model, self.calls[0])
-        self.calls = [Call(tuple(tensor.contiguous() for tensor in call.tensors()), {}) for call in self.calls]
+        columns = [_in_one_layout(same) for same in zip(*(call.tensors() for call in self.calls), strict=True)]
+        self.calls = [Call(tuple(column[row] for column in columns), {}) for row in range(len(self.calls))]
         return flat
 
     def restore(self, outputs: Any) -> Any:
@@ -150,3 +151,11 @@ class Context:
         other.verifications, other.guards = list(self.verifications), list(self.guards)
         other._built = self._built / name
         return other
+
+
+def _in_one_layout(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """A captured graph may rely on its example's strides: keep channels-last if all calls have it."""
+    for layout in (torch.channels_last, torch.channels_last_3d):
+        if all(tensor.is_contiguous(memory_format=layout) for tensor in tensors):
+            return tensors
+    return [tensor.contiguous() for tensor in tensors]

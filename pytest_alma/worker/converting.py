@@ -57,7 +57,7 @@ def _apply(model: Any, steps: Sequence[Step], context: Context) -> Any:
     for step in steps:
         try:
             function = step.function()
-            converted = function(model, context, **step.options) if function else model
+            converted = function(_as_module(model), context, **step.options) if function else model
         except AlmaError:
             raise
         except Exception as error:
@@ -66,3 +66,11 @@ def _apply(model: Any, steps: Sequence[Step], context: Context) -> Any:
             raise ConversionError(f"{step.name} must return the converted model, and returned {converted!r:.80}")
         model = converted
     return model
+
+
+def _as_module(model: Any) -> nn.Module:
+    """A step may return any callable, and the next one needs a module."""
+    module, _ = models.as_module(model)
+    if module is not model:
+        module.training = False
+    return module

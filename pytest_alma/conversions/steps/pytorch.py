@@ -2,6 +2,11 @@
 
 from ..step import CAPTURABLE, PYTHON, TORCH_DEVICES, Backend, Form, Step
 
+_PRECISIONS = {
+    "float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16",
+    "double": "fp64", "float": "fp32", "half": "fp16",
+}
+
 
 def _cast(name: str, dtype: str) -> Step:
     return Step(
@@ -12,6 +17,7 @@ def _cast(name: str, dtype: str) -> Step:
         precision=name.lower(),
         accepts=PYTHON,
         options={"dtype": dtype},
+        precision_by_option={"dtype": _PRECISIONS},
         recipe=(
             "from torch.utils._pytree import tree_map_only\n"
             "model = model.to(torch.{dtype})\n"
@@ -30,6 +36,7 @@ def _autocast(name: str, dtype: str) -> Step:
         accepts=PYTHON,
         produces=Form.MODULE,
         options={"dtype": dtype},
+        precision_by_option={"dtype": _PRECISIONS},
         recipe="model.forward = torch.autocast(torch.device('{device}').type, torch.{dtype})(model.forward)",
     )
 

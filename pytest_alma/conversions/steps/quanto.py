@@ -1,12 +1,18 @@
 """optimum-quanto."""
 
 from dataclasses import replace
+from typing import Any
 
 from ..step import CXX, PYTHON, Backend, Package, Program, Step
 
 QUANTO = Package("optimum-quanto", "quanto", ">=0.2.7,<0.3")
 # Weights of fewer than 8 bits are unpacked by an extension that is built on first use.
 _BUILD_TOOLS = (replace(CXX, devices=()), Program("ninja", ("ninja",), "pip install ninja"))
+_FLOAT8 = dict.fromkeys(("qfloat8", "qfloat8_e4m3fn", "qfloat8_e4m3fnuz", "qfloat8_e5m2"), "fp8")
+_PRECISIONS: dict[str, dict[Any, str | None]] = {
+    "weights": {"qint8": "int8-weights", "qint4": "int4", "qint2": "int2", **_FLOAT8},
+    "activations": {None: None, "qint8": "int8", **_FLOAT8},
+}
 
 
 def _quanto(suffix: str, weights: str, precision: str, *, activations: str | None = None) -> Step:
@@ -18,6 +24,7 @@ def _quanto(suffix: str, weights: str, precision: str, *, activations: str | Non
         packages=(QUANTO,),
         programs=_BUILD_TOOLS if weights in ("qint4", "qint2") else (),
         precision=precision,
+        precision_by_option=_PRECISIONS,
         accepts=PYTHON,
         preload=("torch._dynamo",),
         options={"weights": weights, "activations": activations},

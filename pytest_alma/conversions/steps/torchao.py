@@ -5,6 +5,13 @@ from typing import Any
 from ..step import PYTHON, Backend, Package, Step
 
 TORCHAO = Package("torchao", "torchao", ">=0.18,<0.19")
+_PRECISIONS = {
+    "int8_weight_only": "int8-weights",
+    "int8_dynamic": "int8",
+    "float8_weight_only": "fp8",
+    "float8_dynamic": "fp8",
+    "int4_weight_only": "int4",
+}
 
 
 def _step(name: str, function: str, summary: str, devices: tuple[str, ...], precision: str, **traits: Any) -> Step:
@@ -15,6 +22,7 @@ def _step(name: str, function: str, summary: str, devices: tuple[str, ...], prec
         devices=devices,
         packages=(TORCHAO,),
         precision=precision,
+        precision_by_option={"schemes" if function == "autoquant" else "scheme": _PRECISIONS},
         accepts=PYTHON,
         preload=("torch._dynamo",),
         **traits,

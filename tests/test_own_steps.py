@@ -1,0 +1,97 @@
+"""Users' own steps: entry points, variants of built-in steps, and chains."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import zoo
+
+from pytest_alma import register_step
+from pytest_alma.conversions import registry
+from pytest_alma.conversions.selectors import parse
+from pytest_alma.errors import UsageError
+
+DECORATED = """
+from pytest_alma import register_step
+register_step("VARIED", base="PLAIN", options={"level": 2})
+@register_step("MINE", precision="fp16")
+def convert(model, context):
+    return model
+"""
+
+
+@pytest.fixture(autouse=True)
+def _no_steps_left_behind(monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {})
+
+
+@pytest.fixture
+def run_with_package(tmp_path):
+    (tmp_path / "decorated.py").write_text(DECORATED)
+    (tmp_path / "plain.py").write_text("def convert(model, context, level=1):\n    return model\n")
+    info = tmp_path / "steps-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: steps\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[pytest_alma.steps]\nMINE = decorated:convert\nPLAIN = plain:convert\n")
+
+    def run(code):
+        prelude = "from pytest_alma import register_step\nfrom pytest_alma.conversions.selectors import parse\n"
+        environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
+        done = subprocess.run([sys.executable, "-c", prelude + code], env=environment, capture_output=True, text=True)
+        assert not done.returncode, done.stderr
+        return done.stdout.strip()
+
+    return run
+
+
+@pytest.mark.parametrize("first", ["pass", "import decorated"])
+def test_an_entry_point_may_name_a_decorated_function(run_with_package, first):
+    code = f"{first}\nprint(parse('MINE').precision, parse('VARIED').steps[0].options)"
+    assert run_with_package(code) == "fp16 {'level': 2}"
+
+
+def test_a_projects_steps_and_a_packages_do_not_displace_each_other(run_with_package):
+    code = (
+        "import plain\nregister_step('MINE', plain.convert, precision='bf16')\n"
+        "print(parse('MINE').precision, parse('PLAIN').name)"
+    )
+    assert run_with_package(code) == "bf16 PLAIN"
+
+
+@pytest.mark.parametrize(
+    ("base", "options", "precision"),
+    [
+        ("FP16", {"dtype": "bfloat16"}, "bf16"),
+        ("AUTOCAST_BF16", {"dtype": "float16"}, "fp16"),
+        ("OPTIMUM_QUANTO_WI8", {"weights": "qfloat8_e5m2"}, "fp8"),
+        ("OPTIMUM_QUANTO_WI8", {"activations": "qint8"}, "int8"),
+        ("OPTIMUM_QUANTO_AI8WI8", {"activations": None}, "int8-weights"),
+        ("TORCHAO_QUANT_I4_WEIGHT_ONLY", {"scheme": "int8_dynamic"}, "int8"),
+        ("TORCHAO_AUTOQUANT_DEFAULT", {"schemes": ["int8_dynamic", "int4_weight_only"]}, "int4"),
+    ],
+)
+def test_a_variants_precision_follows_its_options(base, options, precision):
+    register_step("VARIANT", base=base, options=options)
+    assert parse("VARIANT").precision == precision
+
+
+def test_a_variant_with_its_bases_options_has_its_precision():
+    for step in registry.known_steps().values():
+        register_step("VARIANT", base=step.name, options=step.options)
+        assert registry.known_steps()["VARIANT"].precision == step.precision
+
+
+def test_an_option_of_unknown_precision_is_refused():
+    with pytest.raises(UsageError, match=r"dtype of VARIANT must be among .*'bfloat16'.*not 'int8'"):
+        register_step("VARIANT", base="FP16", options={"dtype": "int8"})
+
+
+@pytest.mark.parametrize(
+    ("following", "evidence"),
+    [("BF16", "5 weights and inputs are bfloat16"), ("JIT_TRACE", "TorchScript"), ("COMPILE_ONNXRT", "ran 1 graph")],
+)
+def test_a_step_that_returns_a_plain_callable_chains(measure, following, evidence):
+    register_step("WRAP", lambda model, context: lambda *args: model(*args))
+    result = measure(f"WRAP+{following}", *zoo.mlp())
+    assert any(evidence in line for line in result.evidence)
