@@ -15,6 +15,8 @@ import psutil
 import pytest
 from gate_helpers import NETWORK, Project
 
+from pytest_alma.plugin.gating.against import _is_this_environment
+
 # So wide a limit decides quickly even on a loaded machine. The planted slowdowns are tenfold.
 INI = """
     [pytest]
@@ -253,7 +255,8 @@ def test_the_same_code_gets_a_notice_and_one_batch_size(project, run_pytest):
 
 
 @pytest.mark.slow
-def test_a_new_graph_break_is_named(project, run_pytest):
+def test_a_new_graph_break_is_named(project, run_pytest, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(project.root / ".cache"))  # where GitLab needs it
     project.commit({**package(2), "pytest.ini": INI, "test_speed.py": ONE_TEST})
     broken = NETWORK.format(repeats=20).replace("return x", "torch._dynamo.graph_break()\n            return x")
     project.write({"shop/net.py": broken})
@@ -261,6 +264,67 @@ def test_a_new_graph_break_is_named(project, run_pytest):
     comparison = outcome.results["test_net[COMPILE_INDUCTOR_DEFAULT]"]["comparison"]
     assert comparison["operators"][0]["name"] == "aten::mm"
     assert "graph breaks: 0 -> 1" in comparison["differences"]
+
+
+CHOOSY_CONFTEST = """
+    import pytest
+
+    def pytest_addoption(parser):
+        parser.addoption("--cfg")
+
+    def pytest_ignore_collect(collection_path, config):
+        needs = {"bench": "alma_only", "hidden": "alma_against"}.get(collection_path.name)
+        return bool(needs and not config.getoption(needs)) or None
+
+    def pytest_collection_modifyitems(config, items):
+        for item in items:
+            item.add_marker("perf")
+            if "perf" not in config.option.markexpr:
+                item.add_marker(pytest.mark.skip)
+"""
+CONFIGURED = """
+    import os
+    from pathlib import Path
+    import pytest
+    import torch
+    from shop.net import Net
+
+    @pytest.mark.xfail
+    def test_configured(alma, pytestconfig):
+        files = pytestconfig.option.cfg, os.environ["MODEL_CONFIG"]
+        alma(Net(max(int(Path(file).read_text()) for file in files)), torch.ones(64, 128))
+"""
+
+
+@pytest.mark.slow
+def test_the_ref_is_run_as_the_candidate_is(project, run_pytest, monkeypatch):
+    ini = INI + "    strict_markers = true\n    markers =\n        perf\n"
+    tests = {"bench/test_a.py": CONFIGURED, "bench/test_gone.py": ONE_TEST, "hidden/test_b.py": ONE_TEST}
+    project.commit({**package(2), **tests, "pytest.ini": ini, "conftest.py": CHOOSY_CONFTEST, "depth.txt": "2"})
+    project.write({"depth.txt": "40", "pytest.ini": ini + "        newer\n"})
+    project.git("rm", "bench/test_gone.py")
+    monkeypatch.setenv("MODEL_CONFIG", str(project.root / "depth.txt"))
+    flags = ["--alma-only", "-m", "perf and not newer", f"--cfg={project.root}/depth.txt"]
+    outcome = run_pytest("--alma-against=HEAD", *flags)
+    assert (outcome.ret, verdicts(outcome)) == (1, {"test_configured": "slower", "test_net": "incomparable"})
+    assert "hidden/test_b.py exists, but" in outcome.results["test_net[EAGER]"]["comparison"]["reason"]
+    outcome.stdout.fnmatch_lines(["*lost:*slower, but was xfailed", "*lost:*test_gone*", "*nothing was compared*"])
+
+
+@pytest.mark.slow
+def test_a_new_benchmark_beside_skipped_ones_is_no_first_run(project, run_pytest):
+    skipped = "import pytest\n@pytest.mark.skip\ndef test_never(alma): pass\n"
+    project.commit({**package(2), "pytest.ini": INI, "test_never.py": skipped})
+    project.write({"test_speed.py": ONE_TEST})
+    outcome = run_pytest("--alma-against=HEAD", "-n", "1")
+    assert (outcome.ret, verdicts(outcome)) == (1, {"test_never": None, "test_net": "new"})
+    outcome.stdout.fnmatch_lines(["*FAILED: nothing was compared*"])
+
+
+def test_an_environment_is_recognised_under_another_name(tmp_path):
+    (tmp_path / "alias").symlink_to(sys.prefix)
+    assert _is_this_environment(str(tmp_path / "alias" / Path(sys.executable).relative_to(sys.prefix)))
+    assert not _is_this_environment(str(environment_in(tmp_path / "other")[0]))
 
 
 def environment_in(folder):

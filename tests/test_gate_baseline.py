@@ -112,6 +112,12 @@ class TestFile:
         assert [(r.nodeid, r.throughput) for r in results_file.read(path)] == [("a", 5), ("a", 4), ("b", 2), ("c", 1)]
         assert baseline.Baseline(results_file.read(path)).nearest(measured(1, "a", machine=OTHER_CPU)).throughput == 4
 
+    def test_an_update_replaces_the_entry_for_other_input_shapes(self, tmp_path):
+        path = tmp_path / "base.json"
+        baseline.update(path, [measured(1), measured(2, machine=OTHER_CPU), measured(3, threads=2)])
+        baseline.update(path, [measured(4, inputs=("16x128",), batch_size=16)])
+        assert sorted(result.throughput for result in results_file.read(path)) == [2, 3, 4]
+
     def test_an_update_that_is_killed_leaves_the_file_whole(self, tmp_path):
         path = tmp_path / "base.json"
         path.write_bytes(SAMPLE.read_bytes())
@@ -220,6 +226,55 @@ def test_create_then_gate(pytester, run_pytest, parallel):
     assert gated.results["test_renamed[EAGER]"]["comparison"]["max_regression"] == 0.95
     gated.stdout.fnmatch_lines(["*confirmed in 2 fresh workers*", "*lost: base.json has *test_old*"])
     assert (pytester.path / "base.json").read_bytes() == before
+
+
+ENDINGS = """
+    import pytest, torch
+    from net import Net
+    from pytest_alma import ThroughputRegression
+
+    pytestmark = pytest.mark.conversions("EAGER", threads=1, device="cpu")
+    X = torch.ones(64, 128)
+
+    @pytest.mark.xfail
+    def test_xfailed(alma):
+        alma.run(Net(), [X], min_throughput=1e15)
+
+    def test_skipped(alma):
+        try:
+            alma(Net(), X)
+        except ThroughputRegression:
+            pytest.skip("later")
+
+    def test_caught(alma):
+        try:
+            alma(Net(), X)
+        except ThroughputRegression:
+            pass
+
+    def test_own_assertion(alma):
+        assert alma(Net(), X).throughput < 0
+"""
+
+
+@pytest.mark.slow
+def test_what_a_test_does_around_the_call(pytester, run_pytest):
+    pytester.makepyfile(net=NETWORK.format(repeats=2), test_speed=ENDINGS)
+    created = run_pytest("--alma-baseline=base.json", "--alma-update-baseline")
+    created.stdout.fnmatch_lines(["*not stored: *test_own_assertion*", "*3 of 4 results stored"])
+    assert "test_own_assertion" not in (pytester.path / "base.json").read_text()
+
+    pytester.makepyfile(net=NETWORK.format(repeats=200))
+    muted = run_pytest("--alma-baseline=base.json", "-k", "xfailed or skipped")
+    assert muted.ret == 1
+    muted.stdout.fnmatch_lines(
+        ["*lost:*slower, but was skipped", "*lost:*slower, but was xfailed", "*nothing was compared*"]
+    )
+
+    for flags, status in (([], 0), (["--alma-strict", "-n", "1"], 1)):
+        caught = run_pytest("--alma-baseline=base.json", "-k", "caught", *flags)
+        assert caught.ret == status
+        caught.stdout.fnmatch_lines(["*caught: *test_caught* is slower, but its test did not fail"])
 
 
 class TestRunsWithoutAComparison:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from gate_helpers import Project
@@ -11,6 +12,7 @@ from pytest_alma.errors import UsageError
 from pytest_alma.gate import checkout
 from pytest_alma.gate.git import Repository
 from pytest_alma.gate.provenance import Provenance
+from pytest_alma.gate.rebasing import Rebaser
 
 
 @pytest.fixture
@@ -84,6 +86,62 @@ def test_a_shallow_clone_is_told_a_fetch_that_works(project, tmp_path):
     assert clone.commit("origin/release") == project.git("rev-parse", "release")
 
 
+@pytest.mark.parametrize("ref", ["HEAD~1", "HEAD^", "origin/main~2^", "origin/release~1"])
+def test_a_shallow_clone_is_told_how_to_get_an_ancestor(project, tmp_path, ref):
+    for _ in range(4):
+        project.commit()
+    project.git("branch", "release", "HEAD~1")
+    project.git("clone", "--depth=1", project.root.as_uri(), str(tmp_path / "clone"))
+    clone = Repository.around(tmp_path / "clone")
+    with pytest.raises(UsageError, match="shallow clone") as caught:
+        clone.commit(ref)
+    clone.run(*str(caught.value).split("`")[1].split()[1:])
+    assert clone.commit(ref) == project.git("rev-parse", ref.removeprefix("origin/"))
+
+
+def test_a_shallow_clone_is_told_the_remote_branch_that_it_has(project, tmp_path):
+    project.commit()
+    project.git("clone", "--depth=1", project.root.as_uri(), str(tmp_path / "clone"))
+    clone = Repository.around(tmp_path / "clone")
+    clone.run("branch", "--move", "feature")
+    with pytest.raises(UsageError, match="Did you mean 'origin/main'"):
+        clone.commit("main")
+
+
+def test_committed_links_lead_where_they_do_in_a_clone(project, tmp_path):
+    project.write({tmp_path / "datasets/rows.txt": "outside"})
+    links = {"data": "../datasets", "src/data": "../../datasets", "near": "src", "far": project.root / "src"}
+    for name, target in links.items():
+        (project.root / name).symlink_to(target)
+    project.git("add", *links)
+    project.git("commit", "-m", "links")
+    tree = check_out(project).checkout
+    assert [(tree / name / "rows.txt").read_text() for name in ("data", "src/data")] == ["outside"] * 2
+    assert [(tree / name).resolve() for name in ("near", "far")] == [tree / "src"] * 2
+
+
+class TestAbsolutePaths:
+    @pytest.fixture
+    def rebase(self, project):
+        project.write({"cache/hub/model.bin": "", ".venv/pyvenv.cfg": "", "fresh.py": ""})
+        (project.root / "current").symlink_to("pyproject.toml")
+        redirect = check_out(project)
+        return Rebaser(redirect, Repository(project.root).names("ls-files")), redirect.checkout
+
+    def test_committed_files_are_the_refs(self, project, rebase):
+        rebaser, tree = rebase
+        for form in ("{0}", "{0}/", "--cfg={0}/pyproject.toml", "-C{0}/src", "key={0}/src,{0}/examples:/usr"):
+            assert rebaser.word(form.format(project.root)) == form.format(tree)
+        assert rebaser.variables({"CONFIG": f"{project.root}/current"}) == {"CONFIG": f"{tree}/pyproject.toml"}
+
+    def test_all_else_stays(self, project, rebase):
+        root = str(project.root)
+        variables = dict.fromkeys(("HOME", "PATH", "TMPDIR", "PYTHONPATH", "PYTEST_ALMA_CACHE"), root)
+        variables |= {"HF_HOME": f"{root}/cache/hub", "VIRTUAL_ENV": f"{root}/.venv", "NEW": f"{root}/fresh.py"}
+        variables |= {"SIBLING": f"{root}2", "LONG": f"{root}/{'x' * 5000}", "URL": "https://example.invalid/a?b=c"}
+        assert rebase[0].variables(variables) == variables
+
+
 def test_no_repository(tmp_path, monkeypatch):
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
     with pytest.raises(UsageError, match=r"not in a usable git repository.*--alma-baseline"):
@@ -133,6 +191,22 @@ class TestProvenance:
     def test_a_module_from_the_work_tree(self, project):
         with pytest.raises(UsageError, match="loaded from the work tree"):
             self.require(project, shop=project.root / "src/shop/__init__.py")
+
+    @pytest.mark.parametrize("variable", ["PYTEST_ALMA_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR"])
+    def test_a_compile_cache_in_the_work_tree(self, project, monkeypatch, variable):
+        project.write({"cache/ab/graph.py": "", "cache/ab/kernel.so": ""})
+        monkeypatch.setattr(tempfile, "tempdir", None)
+        monkeypatch.setenv(variable, str(project.root / "cache"))
+        self.require(project, graph=project.root / "cache/ab/graph.py", kernel=project.root / "cache/ab/kernel.so")
+
+    @pytest.mark.parametrize(
+        ("cache", "file"), [(".", "src/new.py"), ("src", "src/new.py"), ("cache", "cache/shop/__init__.py")]
+    )
+    def test_a_cache_excuses_none_of_the_projects_code(self, project, monkeypatch, cache, file):
+        project.write({file: "SIDE = 'candidate'\n"})
+        monkeypatch.setenv("PYTEST_ALMA_CACHE", str(project.root / cache))
+        with pytest.raises(UsageError, match="loaded from the work tree"):
+            self.require(project, shop=project.root / file)
 
     def test_an_ignored_build_of_the_work_tree(self, project):
         project.write({"cache/lib/shop/__init__.py": "SIDE = 'candidate'\n"})

@@ -81,6 +81,15 @@ def test_too_few_pairs_decide_nothing():
     assert sequential.decide([-0.5, -0.5], LIMIT, 1, last=True) == "inconclusive"
 
 
+@pytest.mark.parametrize("seen", [[-0.9, -0.9], [-0.64, -0.67, -0.7]])
+def test_a_collapse_in_every_pair_fails_when_time_runs_out(seen):
+    assert sequential.decide(seen, LIMIT, ITEMS) is None
+    assert sequential.decide(seen, LIMIT, ITEMS, last=True) == "slower"
+    assert sequential.decide(seen, 0.95, ITEMS, last=True) != "slower"
+    assert sequential.decide(seen[:1], LIMIT, ITEMS, last=True) == "inconclusive"
+    assert sequential.decide([*seen, 0.0], LIMIT, ITEMS, last=True) == "inconclusive"
+
+
 @given(changes)
 def test_the_estimate_is_the_trimmed_mean(seen):
     logs, cut = np.log1p(seen), len(seen) // 6
@@ -97,4 +106,4 @@ def test_the_last_look_always_decides_and_slower_is_beyond_the_limit(seen, limit
     assert verdict is not None
     if verdict == "slower":
         assert sequential.estimate(seen).change < -limit
-        assert sequential.estimate(seen).interval.high < 0
+        assert sequential.estimate(seen).interval.high < 0 or max(seen) < -0.5

@@ -8,6 +8,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -73,18 +74,20 @@ def update(path: Path, results: Iterable[Result]) -> int:
     if fresh:
         with _exclusive(path.resolve().parent):
             # Read again: another shard of the run may have written since it began.
-            merged = _entries_in(path) | {_key(result): _entry(result) for result in fresh}
+            merged = _entries_kept(path, fresh) | {_key(result): _entry(result) for result in fresh}
             entries = ",\n".join(_text(merged[key]) for key in sorted(merged))
             atomic.write_text(path, f'{{"version": {results_file.VERSION}, "results": [\n{entries}\n]}}\n')
     return len(fresh)
 
 
-def _entries_in(path: Path) -> dict[tuple[str, ...], dict[str, Any]]:
+def _entries_kept(path: Path, fresh: Iterable[Result]) -> dict[tuple[str, ...], dict[str, Any]]:
     """As they are written, with any field that a later release added."""
     if not path.exists():
         return {}
-    results = results_file.read(path)
-    return dict(zip(map(_key, results), json.loads(path.read_bytes())["results"], strict=True))
+    # An entry for other input shapes would stay in force, and judge a run whose batch size search ends there.
+    replaced = {_key(replace(result, inputs=())) for result in fresh}
+    entries = zip(results_file.read(path), json.loads(path.read_bytes())["results"], strict=True)
+    return {_key(result): entry for result, entry in entries if _key(replace(result, inputs=())) not in replaced}
 
 
 def _entry(result: Result) -> dict[str, Any]:

@@ -29,6 +29,8 @@ def create(repository: Repository, commit: str, folder: Path) -> Redirect:
 
 def _fill(repository: Repository, commit: str, mirror: _Mirror, index: Path) -> None:
     repository.write_files(commit, mirror.redirect.moved(repository.root), index)
+    for name in repository.links(commit):
+        _repoint(repository.root / name, mirror.redirect)
     for path, pinned in repository.submodules(commit).items():
         submodule = Repository(repository.root / path)
         try:
@@ -43,6 +45,19 @@ def _fill(repository: Repository, commit: str, mirror: _Mirror, index: Path) -> 
     for entry in repository.names("status", "--porcelain", "--no-renames", "--ignored=matching", "-unormal"):
         if entry.startswith("!! "):
             mirror.add(repository.root / entry[3:])
+
+
+def _repoint(place: Path, redirect: Redirect) -> None:
+    """Make a committed link lead where it would in the work tree, or to the ref's version of that."""
+    link = redirect.checkout / place.relative_to(redirect.live)
+    if not link.is_symlink():
+        return
+    written = link.readlink()
+    target = Path(os.path.normpath(place.parent / written))
+    # Through a folder that holds the work tree, the ref would reach the candidate's files.
+    if written.is_absolute() or not (target.is_relative_to(redirect.live) or redirect.live.is_relative_to(target)):
+        link.unlink()
+        link.symlink_to(redirect.moved(target), target.is_dir())
 
 
 class _Mirror:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,8 @@ from ..errors import UsageError
 # A git hook exports these, and they would lead every command to the hook's repository and index.
 HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX", "GIT_COMMON_DIR")
 _SUBMODULE_MODE = "160000"
+_LINK_MODE = "120000"
+_ALL_HISTORY = "all history with `git fetch --unshallow` (fetch-depth: 0 on GitHub Actions, GIT_DEPTH: 0 on GitLab)"
 _LEAVE_NO_TRACE = ("core.splitIndex=false", "core.sparseCheckout=false", "core.fsmonitor=false")
 
 
@@ -84,19 +87,34 @@ class Repository:
             if mode == _SUBMODULE_MODE and (self.root / path / ".git").exists()
         }
 
+    def links(self, commit: str) -> list[str]:
+        return [line.partition("\t")[2] for line in self.names("ls-tree", "-r", commit) if line.startswith(_LINK_MODE)]
+
+    def _has(self, ref: str) -> bool:
+        try:
+            self.run("rev-parse", "--verify", "--quiet", "--end-of-options", ref)
+        except GitError:
+            return False
+        return True
+
     def _unknown(self, ref: str) -> str:
-        remotes = self.run("remote").split()
-        remote, _, branch = ref.partition("/")
-        if remote not in remotes:
-            remote, branch = next(iter(remotes), "origin"), ref
+        name = re.split("[~^]", ref)[0]
+        suffix = ref.removeprefix(name)
+        steps = sum(int(count or 1) for count in re.findall(r"~(\d*)", suffix)) + suffix.count("^")
         shallow = self.run("rev-parse", "--is-shallow-repository").strip() == "true"
-        fetch = f"`git fetch {'--depth=1 ' * shallow}{remote} {branch}:refs/remotes/{remote}/{branch}`"
-        if shallow:
-            return (
-                f"this shallow clone does not have {ref!r}. Fetch a branch with {fetch} and name it"
-                f" {remote}/{branch}, or all history with `git fetch --unshallow`"
-                " (fetch-depth: 0 on GitHub Actions, GIT_DEPTH: 0 on GitLab)."
-            )
-        if f"{remote}/{ref}" in self.run("for-each-ref", "--format=%(refname:short)", "refs/remotes").split():
+        missing = f"this shallow clone does not have {ref!r}" if shallow else f"{ref!r} is not a commit in {self.root}"
+        if suffix and self._has(name):
+            if shallow:
+                return f"{missing}. Fetch it with `git fetch --deepen={steps}`, or {_ALL_HISTORY}."
+            return f"{missing}. {name} has no such ancestor (`git log {name}`)."
+        remotes = self.run("remote").split()
+        remote, _, branch = name.partition("/")
+        if remote not in remotes:
+            remote, branch = next(iter(remotes), "origin"), name
+        if self._has(f"refs/remotes/{remote}/{name}"):
             return f"{ref!r} is not a commit in {self.root}. Did you mean '{remote}/{ref}'?"
-        return f"{ref!r} is not a commit in {self.root}. Check its spelling (`git branch --all`), or run {fetch}."
+        depth = f"--depth={steps + 1} " * shallow
+        fetch = f"`git fetch {depth}{remote} {branch}:refs/remotes/{remote}/{branch}`"
+        if shallow:
+            return f"{missing}. Fetch a branch with {fetch} and name it {remote}/{branch}{suffix}, or {_ALL_HISTORY}."
+        return f"{missing}. Check its spelling (`git branch --all`), or run {fetch}."

@@ -25,7 +25,17 @@ class Outcome:
         lines = [f"lost: {reference} has {nodeid}, which {how}" for nodeid, how in sorted(lost.items())]
         self.notices += lines
         if lines and strict:
-            self.failures.append(f"strict mode: {len(lines)} of the benchmarks in {reference} did not run here.")
+            self.failures.append(
+                f"strict mode: {len(lines)} of the benchmarks in {reference} did not run here, or could not fail."
+            )
+
+    def add_caught(self, caught: Mapping[str, str], *, strict: bool) -> None:
+        """`caught` has the verdict of each item that would have failed, had its test let it."""
+        self.notices += [
+            f"caught: {nodeid} is {how}, but its test did not fail" for nodeid, how in sorted(caught.items())
+        ]
+        if caught and strict:
+            self.failures.append(f"strict mode: {len(caught)} of the tests caught the gate's failure.")
 
     def add_stale(self, results: Sequence[Result]) -> None:
         for result in results:
@@ -33,7 +43,7 @@ class Outcome:
             self.notices += [f"{result.nodeid}: {note}" for note in notes if note.startswith(STALE)]
 
     def require_comparison(self, results: Sequence[Result], lost: Mapping[str, str], reference: str, fix: str) -> None:
-        if any(result.verdict in COMPARED for result in results):
+        if any(result.verdict in COMPARED and result.nodeid not in lost for result in results):
             return
         if not results:
             fix = "Select at least one test that uses the alma fixture, or run without the comparison."

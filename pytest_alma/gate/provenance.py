@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import filecmp
 import json
+import os
 import re
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -15,11 +17,13 @@ from urllib.parse import unquote, urlparse
 
 from packaging.utils import canonicalize_name
 
+from .. import machine
 from ..errors import UsageError
 from .git import Repository
 from .redirect import Redirect, is_extension, library_folder
 
 _OURS = (__name__.partition(".")[0], "__main__", "__mp_main__")
+_CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _PROJECT_FILES = ("pyproject.toml", "setup.cfg", "setup.py")
 _PROJECT_NAME = re.compile(r"""(?:^|setup\()\s*name\s*=\s*["']?([\w.-]+)""", re.MULTILINE)
 _USE_EDITABLE = "Install the project from this work tree with `pip install -e`, or put it on pytest's pythonpath."
@@ -34,9 +38,12 @@ class Provenance:
 
     def require(self, modules: Mapping[str, str], home: Path) -> None:
         """Raise a UsageError if one of the project's modules was loaded from anywhere but `home`."""
+        caches = self._caches()
         for name, file in modules.items():
             top = name.partition(".")[0]
             if top in _OURS or (name, file, home) in self._cleared:
+                continue
+            if self._is_generated(name, Path(file), caches):
                 continue
             if fault := self._fault(name, Path(file), Path(modules.get(top, file)), home):
                 raise UsageError(
@@ -44,6 +51,21 @@ class Provenance:
                     f" code: {fault}"
                 )
             self._cleared.add((name, file, home))
+
+    def _caches(self) -> list[Path]:
+        """The work tree's folders that compilers write modules to, but none that holds the project's own."""
+        live = self._redirect.live
+        given = [machine.cache_folder(), tempfile.gettempdir(), *filter(None, map(os.environ.get, _CACHE_VARIABLES))]
+        inside = [folder for folder in (Path(path).resolve() for path in given) if live in folder.parents]
+        sources = [file for file in self._tracked if file.suffix == ".py"] if inside else []
+        return [folder for folder in inside if not any(f.is_relative_to(folder.relative_to(live)) for f in sources)]
+
+    def _is_generated(self, name: str, file: Path, caches: list[Path]) -> bool:
+        if not caches or library_folder(file):
+            return False
+        real = file.resolve()
+        # The checkout is in the temporary folder too.
+        return self._redirect.is_live(real) and any(map(real.is_relative_to, caches)) and not self._is_copy(name, real)
 
     def _fault(self, name: str, file: Path, package: Path, home: Path) -> str | None:
         library = library_folder(file)

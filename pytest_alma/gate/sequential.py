@@ -57,6 +57,9 @@ def estimate(changes: Sequence[float]) -> Estimate:
 def decide(changes: Sequence[float], limit: float, items: int, *, last: bool = False) -> Verdict | None:
     """The verdict on the change seen in each pair, or None for another pair. `last` says that none can follow."""
     last = last or len(changes) >= MOST_PAIRS
+    # So few pairs can give a wide interval, but no process's bias halves a model's speed every time.
+    if last and len(changes) > 1 and max(changes) < -max(0.5, limit):
+        return "slower"
     if len(changes) < LEAST_PAIRS:
         return "inconclusive" if last else None
     found = estimate(changes)

@@ -11,7 +11,7 @@ import pytest
 
 from .. import results_file, source
 from ..conversions.chain import Conversion
-from ..errors import AlmaError, Unavailable, one_line
+from ..errors import AlmaError, LimitExceeded, Unavailable, one_line
 from ..measure import limits
 from ..measure.quiet import HOST, SharedQuietLock
 from ..measure.workshop import Workshop
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from ..measure.benchmark import Benchmark, Judge
 
 TRACE_ATTRIBUTE = "alma_trace"
+# Whether the test ended with an error other than a missed limit or the gate's, such as an assertion of its own.
+REJECTED_ATTRIBUTE = "alma_rejected"
 
 _RUNNER = pytest.StashKey["Runner"]()
 _ITEM = pytest.StashKey[BenchmarkItem]()
@@ -102,6 +104,7 @@ class Runner:
         if benchmark and (call.when == "call" or (call.when == "setup" and not report.passed)):
             error = call.excinfo.value if call.excinfo else None
             _attach(report, _final_result(benchmark, report, error), benchmark.trace)
+            setattr(report, REJECTED_ATTRIBUTE, error is not None and not isinstance(error, LimitExceeded))
             if isinstance(error, AlmaError) and report.failed:
                 self._shorten(report, item, call, error)
         return report

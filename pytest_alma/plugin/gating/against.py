@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import shutil
+import subprocess
 import sys
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
@@ -20,12 +21,13 @@ from ...gate import causes, checkout
 from ...gate.git import HOOK_VARIABLES, Repository
 from ...gate.outcome import Outcome
 from ...gate.provenance import Provenance
+from ...gate.rebasing import Rebaser
 from ...gate.redirect import Redirect
 from ...measure.environment import start_up_state
 from ...measure.watch import Watch
 from ...results import Comparison, Result, Verdict
 from ...settings import Settings
-from .. import options
+from .. import collection, options
 from ..running import runner
 from . import forwarding
 from .gate import Gate
@@ -61,13 +63,18 @@ class RefGate(Gate):
         # The two collect side by side. An xdist controller does neither.
         if not self.config.pluginmanager.has_plugin("dsession"):
             workshop = runner(self.config).workshop
-            self._ref = RefProcess(workshop, self._python, self._plan(), self._environment, self._patience())
+            rebaser = Rebaser(self._redirect, self._repository.names("ls-tree", "-r", "--name-only", self._commit))
+            environment = rebaser.variables(self._environment)
+            self._ref = RefProcess(workshop, self._python, self._plan(rebaser), environment, self._patience())
             self.config.add_cleanup(self._ref.kill)
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtestloop(self) -> Generator[None, object, object]:
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         try:
+            if self._ref:
+                selected = map(collection.stable_id, filter(collection.case_of, session.items))
+                self.overlaps = not all(map(self._ref.lacks, selected))
             return (yield)
         except KeyboardInterrupt:
             if self._ref:
@@ -114,7 +121,7 @@ class RefGate(Gate):
         if self.config.option.alma_baseline is not None:
             found.notices.append("--alma-baseline was not used, since --alma-against takes its place")
         verdicts = {result.verdict for result in results} - {None}
-        if verdicts == {"new"} and not self.lost:
+        if verdicts == {"new"} and not self.lost and not self.overlaps:
             found.notices.append(
                 f"first run: {self.reference} has none of the selected benchmarks, so nothing was compared"
             )
@@ -124,7 +131,7 @@ class RefGate(Gate):
             " shapes, has to be merged on its own, without --alma-against."
         )
         found.require_comparison(results, self.lost, self.reference, fix)
-        if self._python == sys.executable and self._repository.matches(self._commit):
+        if self._repository.matches(self._commit) and _is_this_environment(self._python):
             found.notices.append(
                 f"{self.reference} is the same code as the work tree, so commit {self._commit[:10]} was compared"
                 " with itself. To gate a change, name the commit before it."
@@ -199,15 +206,17 @@ class RefGate(Gate):
         xdist = {name: value for name, value in os.environ.items() if name.startswith("PYTEST_XDIST_")}
         return {name: value for name, value in {**original, **xdist}.items() if name not in HOOK_VARIABLES}
 
-    def _plan(self) -> Plan:
+    def _plan(self, rebaser: Rebaser) -> Plan:
         config, redirect = self.config, self._redirect
         words = [*shlex.split(self._environment.get("PYTEST_ADDOPTS", "")), *map(str, config.invocation_params.args)]
+        words = list(map(rebaser.word, words))
         root, folder = redirect.moved(config.rootpath), redirect.moved(config.invocation_params.dir)
         for needed in (root, folder):
             needed.mkdir(parents=True, exist_ok=True)  # the ref may be older than the project's folder
         ours = [str(redirect.moved(entry)) for entry in sys.path if redirect.moved(entry) != Path(entry)]
         return Plan(
             replace(redirect, roots=(*ours, str(root), str(root / "src"))),
+            root,
             folder,
             (f"--rootdir={root}", *forwarding.for_pytest(words, redirect, config), *self._ref_targets()),
             tuple(words),
@@ -231,6 +240,18 @@ def _changed_variables(reference: Job, candidate: Job) -> list[str]:
     before, after = (start_up_state(job.origin.environment) for job in (reference, candidate))
     names = sorted({name for name, _ in before ^ after})
     return [f"the two sides start with different values of {', '.join(names)}"] if names else []
+
+
+def _is_this_environment(python: str) -> bool:
+    """One environment has several names for its interpreter, and one prefix may hold several Pythons."""
+    if python == sys.executable:
+        return True
+    script = "import os, sys; print(ascii((os.path.realpath(sys.prefix), sys.version)))"
+    try:
+        done = subprocess.run([python, "-c", script], stdin=subprocess.DEVNULL, capture_output=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    return ascii((os.path.realpath(sys.prefix), sys.version)).encode() in done.stdout
 
 
 def _interpreter(given: str | None) -> str:

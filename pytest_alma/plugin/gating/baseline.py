@@ -14,6 +14,7 @@ from ...errors import UsageError
 from ...gate import baseline, stored
 from ...gate.outcome import Outcome
 from ...results import Comparison, Result, Verdict
+from ..running import REJECTED_ATTRIBUTE
 from .gate import Gate
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class BaselineGate(Gate):
         self._updating = bool(config.option.alma_update_baseline)
         # An update accepts the new figures, which is how a slowdown that was intended gets in.
         self.enforced = not self._updating
+        self._rejected: set[str] = set()
         self._existed = self._path.exists()
         self._baseline = baseline.Baseline(self._read())
         self._expected = self._baseline.expected_on(Result("", "", "success", machine=machine.describe()))
@@ -51,6 +53,12 @@ class BaselineGate(Gate):
             benchmark.note(f"compared at the baseline's batch size, {job.settings.batch_size}")
         confirmed = [f"confirmed in {len(runs) - 1} fresh workers"] * (verdict == "slower")
         return verdict, replace(comparison, notes=(*comparison.notes, *confirmed))
+
+    def observe(self, result: Result, report: pytest.TestReport) -> None:
+        super().observe(result, report)
+        self._rejected.discard(result.nodeid)
+        if getattr(report, REJECTED_ATTRIBUTE, False) and baseline.is_measured(result):
+            self._rejected.add(result.nodeid)
 
     def vanished(self) -> list[str]:
         return [
@@ -90,6 +98,13 @@ class BaselineGate(Gate):
         return job
 
     def _update(self, results: Sequence[Result], found: Outcome) -> None:
+        found.notices += [f"not stored: {nodeid}, whose test failed" for nodeid in sorted(self._rejected)]
+        results = [
+            replace(result, status="error", verdict=None, comparison=None)
+            if result.nodeid in self._rejected
+            else result
+            for result in results
+        ]
         try:
             count = baseline.update(self._path, results)
         except (OSError, UsageError) as error:

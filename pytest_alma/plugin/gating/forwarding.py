@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
@@ -22,6 +23,7 @@ _PYTESTS: Arities = {
     **dict.fromkeys(("-p", "-o", "--override-ini", "--import-mode"), 1),
     **dict.fromkeys(("--noconftest", "--pyargs", "--disable-plugin-autoload"), 0),
 }
+_MARK_FLAG = re.compile("-[lqsvx]*m")
 _TAKE_NO_VALUE = ("store_true", "store_false", "store_const", "append_const", "count")
 
 
@@ -31,6 +33,11 @@ def for_pytest(words: Sequence[str], redirect: Redirect, config: pytest.Config) 
             yield from (flag, *values)
         elif values and (moved := redirect.moved(config.invocation_params.dir / values[0])).exists():
             yield from (flag, str(moved))
+    # A conftest may skip or ignore the benchmarks without these. What they deselect stays on offer.
+    if config.option.alma_only:
+        yield "--alma-only"
+    if any(map(_MARK_FLAG.match, words)):
+        yield from ("-m", config.option.markexpr)
     for name, value in config.stash[options.LAYERS].command_line.items():
         yield f"--alma-{name.replace('_', '-')}={value}"
 

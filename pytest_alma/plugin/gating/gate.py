@@ -25,11 +25,15 @@ if TYPE_CHECKING:
     from ...measure.benchmark import Benchmark
 
 _LOST = "alma_lost"
+_OVERLAPS = "alma_overlaps"
 _RAN_TO_THE_END = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
 class Gate(ABC):
-    """`reference` names the ref or the file. `lost` says, by node id, what became of each lost benchmark."""
+    """`reference` names the ref or the file. `lost` says, by node id, what became of each lost benchmark.
+
+    `overlaps` says whether the ref has any of the selected benchmarks.
+    """
 
     fails_when_strict: tuple[Verdict, ...] = ("inconclusive", "incomparable")
 
@@ -41,6 +45,8 @@ class Gate(ABC):
         self.selection = Selection(config)
         self.items = 1
         self.lost: dict[str, str] = {}
+        self.overlaps = False
+        self._muted: dict[tuple[str, object], tuple[Verdict, str]] = {}
         self._outcome = Outcome()
         self._unjudged: Result | None = None
         self._is_worker = hasattr(config, "workerinput")
@@ -70,8 +76,16 @@ class Gate(ABC):
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, RESULT_ATTRIBUTE):
-            result = results_file.decode(getattr(report, RESULT_ATTRIBUTE))
-            self._unjudged = None if report.failed or result.verdict else result
+            self.observe(results_file.decode(getattr(report, RESULT_ATTRIBUTE)), report)
+
+    def observe(self, result: Result, report: pytest.TestReport) -> None:
+        """A retry's report replaces the one before it."""
+        self._unjudged = None if report.failed or result.verdict else result
+        key = result.nodeid, getattr(report, "node", None)
+        self._muted.pop(key, None)
+        if result.verdict and self._fails(result.verdict) and (report.passed or report.skipped):
+            ending = "passed" if report.passed else "xfailed" if hasattr(report, "wasxfail") else "skipped"
+            self._muted[key] = result.verdict, ending
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_protocol(self) -> Generator[None, object, object]:
@@ -82,13 +96,16 @@ class Gate(ABC):
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        self.lost.update(getattr(node, "workeroutput", {}).get(_LOST, {}))
+        output = getattr(node, "workeroutput", {})
+        self.lost.update(output.get(_LOST, {}))
+        self.overlaps |= output.get(_OVERLAPS, False)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._is_worker:
-            getattr(self.config, "workeroutput")[_LOST] = self.lost  # noqa: B009
+            getattr(self.config, "workeroutput").update({_LOST: self.lost, _OVERLAPS: self.overlaps})  # noqa: B009
         elif session.exitstatus in _RAN_TO_THE_END:
+            self._account_for_muted()
             self._outcome.add_lost(self.lost, self.reference, strict=self.strict)
             self.conclude(recorder(self.config).results, self._outcome)
             announcing.announce(session, self._outcome)
@@ -97,6 +114,19 @@ class Gate(ABC):
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if not terminalreporter.no_summary:
             announcing.show(terminalreporter, self._outcome)
+
+    def _account_for_muted(self) -> None:
+        """Verdicts that should have failed their tests, and did not."""
+        caught: dict[str, str] = {}
+        for (nodeid, _), (verdict, ending) in self._muted.items():
+            if ending == "passed" or verdict == "new":
+                caught[nodeid] = verdict
+            else:
+                self.lost[nodeid] = f"is {verdict}, but was {ending}"
+        self._outcome.add_caught(caught, strict=self.strict)
+
+    def _fails(self, verdict: Verdict) -> bool:
+        return self.enforced and (verdict == "slower" or (self.strict and verdict in self.fails_when_strict))
 
     def _note_if_lost(self, result: Result | None) -> None:
         if result and self.ran_at_reference(result):
@@ -109,8 +139,9 @@ class Gate(ABC):
         if comparison.throughput is None:
             comparison = replace(comparison, throughput=benchmark.result.throughput)
         benchmark.update(verdict=verdict, comparison=comparison)
-        if self.enforced and verdict == "slower":
+        if not self._fails(verdict):
+            return
+        if verdict == "slower":
             raise ThroughputRegression(outcome.regression_message(comparison))
-        if self.enforced and self.strict and verdict in self.fails_when_strict:
-            details = "; ".join(filter(None, [outcome.figures(comparison), comparison.reason]))
-            raise LimitExceeded(f"--alma-strict: the verdict is {verdict}: {details}")
+        details = "; ".join(filter(None, [outcome.figures(comparison), comparison.reason]))
+        raise LimitExceeded(f"--alma-strict: the verdict is {verdict}: {details}")

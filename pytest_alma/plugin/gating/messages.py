@@ -19,6 +19,7 @@ class Plan:
     """`arguments` are for pytest. `words` is the user's command line, which may hold the project's own options."""
 
     redirect: Redirect
+    root: Path
     folder: Path
     arguments: tuple[str, ...]
     words: tuple[str, ...]
@@ -27,10 +28,14 @@ class Plan:
 
 @dataclass(frozen=True)
 class Inventory:
-    """Each benchmark's conversion and marks, and why a file or folder was not collected, by node id."""
+    """Each benchmark's conversion and marks, and why a file or folder was not collected, by node id.
+
+    `opened` has the node ids of the files that were searched for tests.
+    """
 
     benchmarks: dict[str, tuple[str, tuple[str, ...]]] = field(default_factory=dict)
     broken: dict[str, str] = field(default_factory=dict)
+    opened: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,9 @@ class RefProcess:
         for name, reason in self.inventory.broken.items():
             if name in ("", ".") or nodeid.startswith((f"{name}::", f"{name}/")):
                 return reason
+        file = nodeid.partition("::")[0]
+        if file not in self.inventory.opened and (self._plan.root / file).is_file():
+            return f"{file} exists, but pytest leaves it out (see its conftest files, testpaths and python_files)"
         return None
 
     def _ask(self, request: Request, watch: Watch) -> Offer | str:

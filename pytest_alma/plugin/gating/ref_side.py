@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import tempfile
 from collections.abc import Generator
@@ -73,12 +74,20 @@ class _Server:
         vars(config.option).update(_OVERRIDDEN)
         return (yield)
 
+    def pytest_configure(self, config: pytest.Config) -> None:
+        # With strict markers, pytest refuses a -m that names a marker which is newer than the ref.
+        for name in re.findall(r"[^\s()]+", config.option.markexpr):
+            config.addinivalue_line("markers", name)
+
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        if case := collection.case_of(item):
+        if collection.case_of(item):
             redirect = self._plan.redirect
             nodeid = item.nodeid.replace(str(redirect.checkout), str(redirect.live))
             self._items[nodeid] = item
-            self._inventory.benchmarks[nodeid] = case.conversion.name, tuple(str(m.name) for m in item.iter_markers())
+
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        if isinstance(collector, pytest.File):
+            self._inventory.opened.add(collector.nodeid)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
@@ -88,6 +97,11 @@ class _Server:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         own = runner(session.config)
         own.workshop, own.carry_out = _PackingOnly(self._scratch), self._hand_over
+        # All that were collected, whatever -m dropped since, with the marks that conftest files added.
+        for nodeid, item in self._items.items():
+            if case := collection.case_of(item):
+                marks = tuple(str(mark.name) for mark in item.iter_markers())
+                self._inventory.benchmarks[nodeid] = case.conversion.name, marks
         self._channel.send(self._inventory)
         while request := self._channel.receive():
             self._request, self._offered = request, False
