@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,6 +26,7 @@ class ResultsFile:
 
 
 def encode(result: Result) -> str:
+    result = replace(result, reason=without_user_name(result.reason), log=without_user_name(result.log))
     # The standard encoder takes str and float subclasses, and lone surrogates in a log.
     return json.dumps(_plain(result), allow_nan=False)
 
@@ -54,6 +57,14 @@ def read(path: Path) -> tuple[Result, ...]:
         return msgspec.convert(document, ResultsFile).results
     except msgspec.ValidationError as error:
         raise UsageError(f"{path} is not a valid pytest-alma file: {error}.") from None
+
+
+def without_user_name(text: str | None) -> str | None:
+    """Results get published, and the paths in a traceback say whose machine it was."""
+    home = os.path.expanduser("~")
+    if text and len(Path(home).parts) > 1:
+        text = re.sub(rf"(?<![\w/\\]){re.escape(home)}\b", "~", text)
+    return text and re.sub(r"pytest-of-[^/\\\s]+", "pytest-of-USER", text)
 
 
 def _parse(path: Path) -> Any:

@@ -1,7 +1,6 @@
 """The code that a run measures: its commit and its modules."""
 
 import os
-import re
 import site
 import subprocess
 import sys
@@ -21,14 +20,6 @@ def describe(folder: Path) -> Source:
         return Source(time)
     changes = _git(folder, "status", "--porcelain", "--untracked-files=no")
     return Source(time, commit, _git(folder, "branch", "--show-current") or None, bool(changes))
-
-
-def without_user_name(text: str | None) -> str | None:
-    """Results get published, and the paths in a traceback say whose machine it was."""
-    home = os.path.expanduser("~")
-    if text and len(Path(home).parts) > 1:
-        text = re.sub(rf"(?<![\w/\\]){re.escape(home)}\b", "~", text)
-    return text and re.sub(r"pytest-of-[^/\\\s]+", "pytest-of-USER", text)
 
 
 def library_folders() -> tuple[str, ...]:

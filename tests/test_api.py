@@ -9,7 +9,9 @@ from nbclient import NotebookClient
 from torch import nn
 
 from pytest_alma import BenchmarkConfig, ConversionError, benchmark_model, display_all_results, save_dict_to_json
+from pytest_alma.api.entries import entry_of
 from pytest_alma.errors import UsageError
+from pytest_alma.results import Result
 
 ALMA_TORCH_KEYS = {
     *("device", "total_elapsed_time", "total_inference_time", "total_samples"),
@@ -103,3 +105,10 @@ def test_a_notebook():
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(UNGUARDED)])
     outputs = NotebookClient(notebook, timeout=300).execute().cells[0].outputs
     assert "".join(output.text for output in outputs if output.name == "stdout") == "top level\nsuccess\n"
+
+
+def test_an_entry_does_not_name_the_home_folder(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ada")
+    text = "cannot read /home/ada/weights.pt"
+    entry = entry_of(Result("EAGER", "EAGER", "error", reason=text, log=text), text)
+    assert {entry[name] for name in ("reason", "log", "error", "traceback")} == {"cannot read ~/weights.pt"}

@@ -21,7 +21,7 @@ Entry = dict[str, Any]
 def entry_of(result: Result, traceback: str = "") -> Entry:
     entry: Entry = json.loads(results_file.encode(result))
     if result.status != "success":
-        entry.update(error=result.reason, traceback=traceback or result.reason)
+        entry.update(error=entry["reason"], traceback=results_file.without_user_name(traceback) or entry["reason"])
     return entry
 
 

@@ -165,7 +165,6 @@ def _final_result(benchmark: BenchmarkItem, report: pytest.TestReport, error: Ba
 
 
 def _attach(report: pytest.TestReport, result: Result, trace: str | None) -> None:
-    result = replace(result, reason=source.without_user_name(result.reason), log=source.without_user_name(result.log))
     # Plain strings are all that xdist can be trusted to carry.
     setattr(report, RESULT_ATTRIBUTE, results_file.encode(result))
     if trace:
