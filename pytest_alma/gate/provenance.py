@@ -55,7 +55,8 @@ class Provenance:
     def _caches(self) -> list[Path]:
         """The work tree's folders that compilers write modules to, but none that holds the project's own."""
         live = self._redirect.live
-        given = [machine.cache_folder(), tempfile.gettempdir(), *filter(None, map(os.environ.get, _CACHE_VARIABLES))]
+        given = [str(machine.cache_folder()), tempfile.gettempdir()]
+        given += [os.environ[name] for name in _CACHE_VARIABLES if os.environ.get(name)]
         inside = [folder for folder in (Path(path).resolve() for path in given) if live in folder.parents]
         sources = [file for file in self._tracked if file.suffix == ".py"] if inside else []
         return [folder for folder in inside if not any(f.is_relative_to(folder.relative_to(live)) for f in sources)]
