@@ -9,6 +9,8 @@ Status = Literal["success", "failed", "error", "skipped"]
 Verdict = Literal["unchanged", "faster", "slower", "inconclusive", "new", "incomparable"]
 
 DEFAULT_ERROR_BUDGET = 0.05
+# Opens the note of a result whose batch size came from a search.
+CHOSE_BATCH_SIZE = "chose batch size"
 
 
 @dataclass(frozen=True)

@@ -112,11 +112,13 @@ class TestFile:
         assert [(r.nodeid, r.throughput) for r in results_file.read(path)] == [("a", 5), ("a", 4), ("b", 2), ("c", 1)]
         assert baseline.Baseline(results_file.read(path)).nearest(measured(1, "a", machine=OTHER_CPU)).throughput == 4
 
-    def test_an_update_replaces_the_entry_for_other_input_shapes(self, tmp_path):
+    def test_only_a_search_replaces_the_entries_for_other_input_shapes(self, tmp_path):
         path = tmp_path / "base.json"
         baseline.update(path, [measured(1), measured(2, machine=OTHER_CPU), measured(3, threads=2)])
         baseline.update(path, [measured(4, inputs=("16x128",), batch_size=16)])
-        assert sorted(result.throughput for result in results_file.read(path)) == [2, 3, 4]
+        assert sorted(result.throughput for result in results_file.read(path)) == [1, 2, 3, 4]
+        baseline.update(path, [measured(5, inputs=("32x128",), batch_size=32, notes=("chose batch size 32: best",))])
+        assert sorted(result.throughput for result in results_file.read(path)) == [2, 3, 5]
 
     def test_an_update_that_is_killed_leaves_the_file_whole(self, tmp_path):
         path = tmp_path / "base.json"

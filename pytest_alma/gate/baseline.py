@@ -14,7 +14,7 @@ from typing import Any
 
 from .. import atomic, results_file
 from ..machine import device_type
-from ..results import Result
+from ..results import CHOSE_BATCH_SIZE, Result
 
 _STORED = (
     *("nodeid", "test", "conversion", "status", "device", "threads", "callers", "batch_size", "inputs", "machine"),
@@ -84,8 +84,9 @@ def _entries_kept(path: Path, fresh: Iterable[Result]) -> dict[tuple[str, ...], 
     """As they are written, with any field that a later release added."""
     if not path.exists():
         return {}
-    # An entry for other input shapes would stay in force, and judge a run whose batch size search ends there.
-    replaced = {_key(replace(result, inputs=())) for result in fresh}
+    # The entry from an earlier search would stay in force, and judge a run whose search ends at its size.
+    searched = [result for result in fresh if any(note.startswith(CHOSE_BATCH_SIZE) for note in result.notes)]
+    replaced = {_key(replace(result, inputs=())) for result in searched}
     entries = zip(results_file.read(path), json.loads(path.read_bytes())["results"], strict=True)
     return {_key(result): entry for result, entry in entries if _key(replace(result, inputs=())) not in replaced}
 

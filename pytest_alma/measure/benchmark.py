@@ -13,7 +13,7 @@ from ..conversions.chain import Conversion
 from ..errors import AlmaError, ConversionError, LimitExceeded, OutputMismatch, Unavailable, UsageError
 from ..job import Job
 from ..observations import Check, Facts, Loaded, Memory
-from ..results import DEFAULT_ERROR_BUDGET, Result
+from ..results import CHOSE_BATCH_SIZE, DEFAULT_ERROR_BUDGET, Result
 from ..settings import Settings
 from . import batch_search, limits, packing
 from .turns import Timing, time_in_turns
@@ -218,7 +218,7 @@ class Benchmark:
             return trial.result
 
         size, reason = batch_search.search(probe, job.settings)
-        self.note(f"chose batch size {size}: {reason}")
+        self.note(f"{CHOSE_BATCH_SIZE} {size}: {reason}")
         return size
 
     def _record(self, error: AlmaError) -> None:
