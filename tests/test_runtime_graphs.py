@@ -208,3 +208,13 @@ def test_builds_are_reused_until_they_are_the_oldest_over_the_limit(tmp_path_fac
     (cache / "b" / "weights").unlink()
     fetch("b")
     assert built == list("abcbb")
+
+
+class StartsACache(nn.Module):
+    def forward(self, x):
+        return torch.cat([torch.tensor([]), x * 2], dim=-2)
+
+
+@slow
+def test_an_exported_cache_that_starts_empty(measure):
+    assert measure("EXPORT+COMPILE_OPENVINO", StartsACache(), [torch.randn(2, 3, 4)]).output_error == 0

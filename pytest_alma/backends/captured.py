@@ -130,7 +130,8 @@ class _Backend:
     def _is_constant(self, value: Any) -> bool:
         if not isinstance(value, torch.Tensor):
             raise ConversionError(f"{self._runtime} takes only tensors, and a graph needs a {type(value).__name__}")
-        return id(value) in self._weights
+        # A KV cache starts as an empty vector, which the runtimes join to other shapes only as a constant.
+        return id(value) in self._weights or value.shape == (0,)
 
     def _name(self, module: fx.GraphModule) -> str:
         return f"graph-{next(self._numbers)}-{sha256(module.code.encode()).hexdigest()[:12]}"
