@@ -109,7 +109,8 @@ def _layers_in(graph: Any) -> list[Any]:
 
 def _nodes_to_quantize(graph: Any) -> list[Any]:
     weights, stored = {weight.name for weight in graph.initializer}, _stored(graph)
-    chosen, in_int8 = [], set()
+    chosen = []
+    in_int8: set[str] = set()
     for node in graph.node:
         if node.op_type in _BETWEEN_CONVOLUTIONS:
             varying = set(node.input) - stored - {""}

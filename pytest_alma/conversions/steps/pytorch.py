@@ -3,8 +3,13 @@
 from ..step import CAPTURABLE, PYTHON, TORCH_DEVICES, Backend, Form, Step
 
 _PRECISIONS = {
-    "float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16",
-    "double": "fp64", "float": "fp32", "half": "fp16",
+    "float64": "fp64",
+    "float32": "fp32",
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "double": "fp64",
+    "float": "fp32",
+    "half": "fp16",
 }
 
 
