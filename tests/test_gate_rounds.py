@@ -1,4 +1,4 @@
-"""Which of a pair's rounds count, on a clock that only the fake turns move."""
+"""Which rounds count, on a clock that only the fake turns move."""
 
 import os
 import subprocess
@@ -10,7 +10,8 @@ import pytest
 
 from pytest_alma import statistics
 from pytest_alma.calls import Call
-from pytest_alma.gate import calm
+from pytest_alma.gate import pair_rounds
+from pytest_alma.measure import calm, turns
 from pytest_alma.observations import Turn
 from pytest_alma.settings import Settings
 from pytest_alma.worker.pacing import Pacer
@@ -36,14 +37,14 @@ def test_bursts_leave_the_change_alone(time, seed):
         return (time.now + seed / 20) % 1 < 0.7
 
     sides = [side(time, 0.01 / 0.9, is_loaded, seed), side(time, 0.01, is_loaded, seed + 100)]
-    rounds, _ = calm.take_rounds(sides, Settings(max_time=0.5))
+    rounds, _ = pair_rounds.take_rounds(sides, Settings(max_time=0.5))
     assert statistics.speedup(rounds) == pytest.approx(0.9, abs=0.005)
     assert max(one.seconds for one in rounds) < 0.012
 
 
 def test_constant_load_is_waited_for_only_so_long(time):
     sides = [side(time, 0.01, lambda: True, seed) for seed in (0, 1)]
-    rounds, _ = calm.take_rounds(sides, Settings())
+    rounds, _ = pair_rounds.take_rounds(sides, Settings())
     assert calm.PATIENCE <= time.now < calm.PATIENCE + 0.3
     assert sum(one.seconds + one.reference_seconds for one in rounds) == pytest.approx(time.now)
 
@@ -52,13 +53,37 @@ def test_constant_load_is_waited_for_only_so_long(time):
 def test_a_side_that_waits_for_its_own_threads_is_slower(time, share):
     random = np.random.default_rng(0)
     sides = [side(time, 0.01, lambda: random.random() < share), side(time, 0.01)]
-    rounds, _ = calm.take_rounds(sides, Settings())
+    rounds, _ = pair_rounds.take_rounds(sides, Settings())
     assert statistics.speedup(rounds) < 0.8
 
 
 def test_a_steady_pair_ends_early_and_max_time_caps_a_slow_one(time):
-    assert len(calm.take_rounds([side(time, 0.01), side(time, 0.01)], Settings())[0]) == calm.MOST_ROUNDS / 2
-    assert len(calm.take_rounds([side(time, 2), side(time, 2)], Settings(max_time=5))[0]) == 2
+    assert (
+        len(pair_rounds.take_rounds([side(time, 0.01), side(time, 0.01)], Settings())[0]) == pair_rounds.MOST_ROUNDS / 2
+    )
+    assert len(pair_rounds.take_rounds([side(time, 2), side(time, 2)], Settings(max_time=5))[0]) == 2
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_burst_longer_than_max_time_leaves_the_throughput_alone(time, seed):
+    lone = side(time, 0.01, lambda: time.now < 0.5 + seed / 5, seed)
+    rounds, latencies = turns.take_rounds([lone], Settings(max_time=0.5), lambda: time.now)
+    assert statistics.throughput(rounds) == pytest.approx(100, rel=0.01)
+    assert max(latencies) < 0.011
+
+
+def test_waits_count_when_no_other_process_explains_them(time):
+    random = np.random.default_rng(0)
+    lone = side(time, 0.01, lambda: random.random() < 0.5)
+    assert statistics.throughput(turns.take_rounds([lone], Settings(max_time=2), lambda: 0.01)[0]) < 60
+
+
+@pytest.mark.parametrize("n_samples", [None, 500])
+def test_constant_load_still_gives_a_throughput(time, n_samples):
+    lone, settings = side(time, 0.01, lambda: True), Settings(max_time=1, n_samples=n_samples)
+    rounds, _ = turns.take_rounds([lone], settings, lambda: time.now)
+    assert statistics.throughput(rounds) == pytest.approx(25, rel=0.15)
+    assert len(rounds) >= n_samples if n_samples else time.now < calm.PATIENCE + 0.5
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="needs Linux's scheduler statistics")

@@ -10,7 +10,7 @@ from scipy import stats
 
 from pytest_alma import statistics
 from pytest_alma.gate import sequential
-from pytest_alma.gate.calm import MOST_ROUNDS as ROUNDS
+from pytest_alma.gate.pair_rounds import MOST_ROUNDS as ROUNDS
 from pytest_alma.results import Round
 
 LIMIT, ITEMS = 0.05, 10

@@ -15,7 +15,7 @@ from ..measure.turns import time_in_turns
 from ..measure.workers import Worker
 from ..observations import Facts, Loaded
 from ..results import Comparison, Round, Verdict
-from . import calm, causes, sequential
+from . import causes, pair_rounds, sequential
 
 _PROFILED_PASSES = 7
 
@@ -75,7 +75,9 @@ class PairedComparison:
         # The sides take turns at starting and warming up first.
         swapped = len(self._pairs) % 2 == 1
         with self._ready(self._jobs, swapped=swapped) as (first, second):
-            rounds = time_in_turns(first, second, self._benchmark.workshop.quiet, self._watch, calm.take_rounds).rounds
+            rounds = time_in_turns(
+                first, second, self._benchmark.workshop.quiet, self._watch, pair_rounds.take_rounds
+            ).rounds
         return [_mirrored(one) for one in rounds] if swapped else rounds
 
     @contextmanager

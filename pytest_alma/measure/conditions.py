@@ -15,6 +15,7 @@ from .workers import Worker
 
 _OTHER_LOAD = 0.2
 _STOLEN = 0.05
+_TICKS = 0.03  # the counters tick every 10 ms
 
 
 class _Reading(NamedTuple):
@@ -33,11 +34,16 @@ class Conditions:
         self._needed = needed
         self._start = self._read()
 
+    def foreign_seconds(self) -> float:
+        """The CPU time that other processes have taken so far, at least."""
+        busy, ours = self._cpu_seconds(_core_times())
+        return busy - self._start.busy - (ours - self._start.ours) - _TICKS
+
     def warnings(self) -> list[str]:
         spent = _Reading(*(end - start for start, end in zip(self._start, self._read(), strict=True)))  # type: ignore[arg-type]
         cores = len(machine.allowed_cores())
         found = []
-        others = (spent.busy - spent.ours - 0.03) / spent.time  # the counters tick every 10 ms
+        others = (spent.busy - spent.ours - _TICKS) / spent.time
         if others > max(0, cores - self._needed) + _OTHER_LOAD:
             found.append(f"other processes used {others:.1f} of the {cores} CPUs")
         if (stolen := (spent.stolen - 0.01) / spent.time / cores) > _STOLEN:
@@ -48,13 +54,13 @@ class Conditions:
 
     def _read(self) -> _Reading:
         times = _core_times()
-        return _Reading(
-            clock.now(),
-            sum(_busy(core) for core in times.values()),
-            sum(getattr(core, "steal", 0.0) for core in times.values()),
-            clock.cpu_time() + sum(worker.cpu_seconds() for worker in self._workers),
-            _throttle_count(),
-        )
+        busy, ours = self._cpu_seconds(times)
+        stolen = sum(getattr(core, "steal", 0.0) for core in times.values())
+        return _Reading(clock.now(), busy, stolen, ours, _throttle_count())
+
+    def _cpu_seconds(self, times: dict[int, tuple[float, ...]]) -> tuple[float, float]:
+        """Of all processes, and of ours."""
+        return sum(map(_busy, times.values())), clock.cpu_time() + sum(one.cpu_seconds() for one in self._workers)
 
 
 def idlest_cores(count: int) -> list[int]:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle, islice
+from functools import partial
+from itertools import cycle
 from statistics import median
 from typing import Any
 
-from .. import clock, statistics
+from .. import statistics
 from ..observations import Turn, WarmUp
 from ..results import Round
 from ..settings import Settings
+from . import calm
 from .conditions import Conditions, idlest_cores
 from .quiet import QuietLock
 from .watch import Watch
@@ -57,6 +59,9 @@ def time_in_turns(
         watch.phase = "timing"
         conditions = Conditions(workers, needed)
         seconds = TURN_SECONDS if settings.callers == 1 else LOADED_TURN_SECONDS
+        # Several callers wait for each other's threads.
+        if sampler is None and settings.callers == 1:
+            sampler = partial(take_rounds, foreign_seconds=conditions.foreign_seconds)
         rounds, latencies = (sampler or take_rounds)(
             [lambda worker=worker: _then_pause(worker, "turn", seconds) for worker in workers],  # type: ignore[misc]
             settings,
@@ -78,23 +83,25 @@ def mirrored_turns(sides: Sides) -> Iterator[list[Turn]]:
         yield [turns[side] for side in sides]
 
 
-def take_rounds(sides: Sides, settings: Settings) -> tuple[list[Round], list[float]]:
-    """Rounds until the figures are stable or the budget ends."""
-    start = clock.now()
-    rounds: list[Round] = []
-    latencies: list[list[float]] = []
-    taken = mirrored_turns(sides)
+def take_rounds(
+    sides: Sides, settings: Settings, foreign_seconds: Callable[[], float] = lambda: 0.0
+) -> tuple[list[Round], list[float]]:
+    """Rounds until the figures are stable or the budget ends, less those that other processes disturbed."""
+    taken: list[calm.Taken] = []
+    turns = mirrored_turns(sides)
     while True:
         # Judging takes longer as rounds add up, so it is done ever less often.
-        for turns in islice(taken, 2 * (1 + len(rounds) // 32)):
-            rounds.append(round_of(*turns))
-            latencies.append(turns[0].latencies)
+        taken += calm.take(turns, 2 * (1 + len(taken) // 32))
+        kept = calm.without_foreign_waits(taken, foreign_seconds())
+        out_of_patience = calm.seconds(taken) - calm.seconds(kept) >= calm.PATIENCE
+        is_late = calm.seconds(taken if out_of_patience else kept) >= settings.max_time
+        if out_of_patience or is_late:
+            kept = calm.or_all(kept, taken)
+        rounds = [round_of(*one.turns) for one in kept]
         first = _late_warm_up(rounds) if settings.warmup == "auto" else 0
-        kept = rounds[first:]
-        if sum(r.samples for r in kept) >= (settings.n_samples or 0) and (
-            clock.now() - start >= settings.max_time or is_stable(kept)
-        ):
-            return kept, [latency for turn in latencies[first:] for latency in turn]
+        rounds, kept = rounds[first:], kept[first:]
+        if sum(r.samples for r in rounds) >= (settings.n_samples or 0) and (is_late or is_stable(rounds)):
+            return rounds, [latency for one in kept for latency in one.turns[0].latencies]
 
 
 def is_stable(rounds: Sequence[Round]) -> bool:
