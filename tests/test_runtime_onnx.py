@@ -66,7 +66,8 @@ def test_static_int8_leaves_an_attention_mask_alone(measure):
 def test_static_int8_keeps_the_weights_whose_sums_do_not_overflow(measure):
     layer = nn.Conv2d(64, 4, 1, bias=False)
     nn.init.ones_(layer.weight)
-    assert measure("ONNX_INT8_STATIC", layer, [torch.rand(2, 64, 4, 4) / 4 + 0.75]).output_error < 0.01
+    model = nn.Sequential(nn.ReLU(), layer)
+    assert measure("ONNX_INT8_STATIC", model, [torch.rand(2, 64, 4, 4) / 4 + 0.75]).output_error < 0.01
 
 
 def test_static_int8_without_a_layer_is_an_error(measure):

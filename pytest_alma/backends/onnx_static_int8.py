@@ -51,7 +51,7 @@ class _Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
 
 
 def _write_most_exact(source: Path, target: Path, context: Context) -> None:
-    """Where 8-bit weights can overflow a sum, they often do not, and then have half the error of 7-bit ones."""
+    """Where 8-bit weights can overflow a sum, they seldom do after a ReLU, and have half the error of 7-bit ones."""
     graph = onnx.load(source, load_external_data=False).graph
     nodes = _nodes_to_quantize(graph)
     layers.require_some(len(nodes), len(_layers_in(graph)), "a convolution or a matmul with constant weights")
@@ -73,13 +73,23 @@ def _write_most_exact(source: Path, target: Path, context: Context) -> None:
                 reduce_range=seven_bits,
                 activation_type=quantization.QuantType.QUInt8,
                 use_external_data_format=onnx_int8.is_too_large_for_one_file(source),
-                extra_options={"OpTypesToExcludeOutputQuantization": list(_PRODUCTS)},
+                extra_options={
+                    "OpTypesToExcludeOutputQuantization": list(_PRODUCTS),
+                    "TensorQuantOverrides": _seven_bits_for_signed_inputs(graph, nodes),
+                },
             )
             drafts.append(draft)
         best = min(
             drafts, key=lambda draft: _squared_error(onnx_session.open_file(draft, context, _DISABLED), feeds, expected)
         )
         shutil.copytree(best.parent, target.parent, dirs_exist_ok=True)
+
+
+def _seven_bits_for_signed_inputs(graph: Any, nodes: Sequence[Any]) -> dict[str, Any]:
+    """A signed input's zero lies in the middle of its range, so all of its products are large."""
+    unsigned = {name for node in graph.node if node.op_type in ("Relu", "Clip", "MaxPool") for name in node.output}
+    exposed = [node for node in nodes if node.op_type == "Conv" and node.input[0] not in unsigned]
+    return {node.input[1]: [{"axis": 0, "reduce_range": True}] for node in exposed if onnx_int8.sums_can_overflow()}
 
 
 def _as_float32(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
