@@ -39,7 +39,9 @@ def merge(runs, files):
         if result.status != "skipped":
             model = re.search(r"\[(\w+)\]$", result.test)[1]
             hardware = "gpu" if result.machine.gpu or result.device.startswith("cuda") else "cpu"
-            runs[result.conversion, hardware, model] = " ".join((result.reason or "ok").split())
+            runs[result.conversion, hardware, model] = re.sub(
+                r" at 0x\w+", "", " ".join((result.reason or "ok").split())
+            )
     with (DOCS / "runs.tsv").open("w", newline="") as file:
         csv.writer(file, delimiter="\t", lineterminator="\n").writerows((*key, runs[key]) for key in sorted(runs))
 
