@@ -68,3 +68,9 @@ def ran_out_of_memory(error: BaseException) -> bool:
     text = f"{type(error).__name__} {error}".lower()
     signs = ("out of memory", "memoryerror", "can't allocate", "failed to allocate", "bad_alloc", "sigkill")
     return any(sign in text for sign in signs)
+
+
+def fixable(reason: str) -> Unavailable:
+    error = Unavailable(reason)
+    error.fixable = True
+    return error

@@ -67,9 +67,11 @@ def in_float32(graph: Graph, build: Callable[[Graph], Runner]) -> Runner:
     module = export.module_of(graph.program())
     returned: Any = module.graph.output_node().args[0]
     types = [node.meta["val"].dtype for node in returned]
-    wide = replace(graph, name=f"{graph.name}-fp32", module=graph_edits.widened(module), example=_wide(graph.example))
+    wide = replace(
+        graph, name=f"{graph.name}-fp32", module=graph_edits.widened(module), example=as_float32(graph.example)
+    )
     run = build(wide)
-    return lambda *tensors: [output.to(dtype) for output, dtype in zip(run(*_wide(tensors)), types, strict=True)]
+    return lambda *tensors: [output.to(dtype) for output, dtype in zip(run(*as_float32(tensors)), types, strict=True)]
 
 
 def record_precision(context: Context, runtime: str, used: str) -> None:
@@ -94,5 +96,5 @@ def off_mps(model: nn.Module, context: Context, runtime: str) -> nn.Module:
     return graph_edits.moved(model, context.device)
 
 
-def _wide(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+def as_float32(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
     return tuple(tensor.float() if tensor.dtype in HALF_TYPES else tensor for tensor in tensors)

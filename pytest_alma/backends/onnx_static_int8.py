@@ -17,7 +17,7 @@ from torch import nn
 
 from ..errors import ConversionError
 from ..worker.context import Context
-from . import layers, onnx_export, onnx_int8, onnx_session
+from . import graphs, layers, onnx_export, onnx_int8, onnx_session
 from .graphs import Graph, Runner
 from .onnx import run_whole
 
@@ -56,7 +56,7 @@ def _write_most_exact(source: Path, target: Path, context: Context) -> None:
     nodes = _nodes_to_quantize(graph)
     layers.require_some(len(nodes), len(_layers_in(graph)), "a convolution or a matmul with constant weights")
     session = onnx_session.open_file(source, context)
-    feeds = [onnx_session.feed(session, _as_float32(call.args)) for call in context.calls]
+    feeds = [onnx_session.feed(session, graphs.as_float32(call.args)) for call in context.calls]
     expected = [session.run(None, feed) for feed in feeds]
     del session
     with tempfile.TemporaryDirectory() as scratch:
@@ -90,10 +90,6 @@ def _seven_bits_for_signed_inputs(graph: Any, nodes: Sequence[Any]) -> dict[str,
     unsigned = {name for node in graph.node if node.op_type in ("Relu", "Clip", "MaxPool") for name in node.output}
     exposed = [node for node in nodes if node.op_type == "Conv" and node.input[0] not in unsigned]
     return {node.input[1]: [{"axis": 0, "reduce_range": True}] for node in exposed if onnx_int8.sums_can_overflow()}
-
-
-def _as_float32(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor for tensor in tensors]
 
 
 def _squared_error(session: Any, feeds: Sequence[dict[str, Any]], expected: Sequence[Any]) -> float:
@@ -137,7 +133,7 @@ def _evidence(source: Path, path: Path, context: Context) -> str:
     """The file only asks for int8. A profiled call shows which layers got an integer kernel."""
     with tempfile.TemporaryDirectory() as scratch:
         session = onnx_session.open_file(path, context, _DISABLED, profile=Path(scratch, "profile"))
-        session.run(None, onnx_session.feed(session, _as_float32(context.example.args)))
+        session.run(None, onnx_session.feed(session, graphs.as_float32(context.example.args)))
         events = json.loads(Path(session.end_profiling()).read_text())
     kernels = Counter(event["args"]["op_name"] for event in events if event["cat"] == "Node")
     converted = sum(kernels[name] for name in _INT8_KERNELS)

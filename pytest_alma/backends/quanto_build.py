@@ -19,7 +19,7 @@ from optimum.quanto.library.extensions.extension import Extension
 from torch.utils import cpp_extension
 
 from ..conversions.availability import search_path
-from ..errors import ConversionError, Unavailable
+from ..errors import ConversionError, fixable
 
 # quanto writes this file once a build has loaded.
 _FINISHED = "pytorch_version.txt"
@@ -50,9 +50,7 @@ def exclusive(folder: Path) -> Iterator[None]:
 
 def _load_from(folder: Path, extension: Any, load: Callable[[Any], Any]) -> Any:
     if extension.name == "quanto_cuda" and cpp_extension.CUDA_HOME is None:
-        missing = Unavailable("needs nvcc to build quanto's CUDA kernels: install the CUDA toolkit, or set CUDA_HOME")
-        missing.fixable = True
-        raise missing
+        raise fixable("needs nvcc to build quanto's CUDA kernels: install the CUDA toolkit, or set CUDA_HOME")
     with (
         exclusive(folder),
         patch.object(extension, "build_directory", str(folder)),

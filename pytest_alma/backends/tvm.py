@@ -15,7 +15,7 @@ from torch import nn
 from tvm import relax
 from tvm.support import nvcc
 
-from ..errors import Unavailable
+from ..errors import fixable
 from ..worker.context import Context
 from . import builds, captured, graphs, tvm_build, tvm_import, tvm_kernels, tvm_schedule
 from .graphs import Graph, Runner
@@ -47,9 +47,7 @@ def _require_cuda_toolkit() -> None:
     try:
         nvcc.find_cuda_path()
     except RuntimeError as error:
-        missing = Unavailable("needs the CUDA toolkit to build TVM's kernels: install it, or set CUDA_PATH")
-        missing.fixable = True
-        raise missing from error
+        raise fixable("needs the CUDA toolkit to build TVM's kernels: install it, or set CUDA_PATH") from error
 
 
 def _load(graph: Graph, context: Context) -> Runner:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from packaging.specifiers import SpecifierSet
 
 from .. import machine
-from ..errors import Unavailable
+from ..errors import Unavailable, fixable
 from .chain import Conversion
 from .step import Package, Program
 
@@ -29,7 +29,7 @@ def place(conversion: Conversion, requested: str | None = None, allow_override: 
     """Choose the device, or raise Unavailable with what is missing and how to get it."""
     if requested and not machine.has_device(requested):
         fix = f": {_INSTALL_XLA}" if requested == "xla" else ""
-        raise _fixable(f"device {requested} was asked for, and this machine has none{fix}")
+        raise fixable(f"device {requested} was asked for, and this machine has none{fix}")
     wanted = requested or machine.best_device()
     placement = Placement(wanted)
     if machine.device_type(wanted) not in conversion.devices:
@@ -70,7 +70,7 @@ def _elsewhere(conversion: Conversion, wanted: str, allow_override: bool) -> Pla
     device = next(filter(machine.has_device, conversion.devices), None)
     if device is None:
         if conversion.devices == ("xla",):
-            raise _fixable(f"needs torch-xla: {_INSTALL_XLA}")
+            raise fixable(f"needs torch-xla: {_INSTALL_XLA}")
         raise Unavailable(f"needs a {supported.upper()} device, and this machine has none")
     if not allow_override:
         raise Unavailable(f"runs only on {supported}, not on {wanted}, and allow_device_override is false")
@@ -82,13 +82,7 @@ def _require_software(conversion: Conversion, device_type: str) -> None:
     if missing:
         extras = ",".join(dict.fromkeys(package.extra for package in missing if package.extra))
         targets = [f'"pytest-alma[{extras}]"'] * bool(extras) + [p.name for p in missing if not p.extra]
-        raise _fixable(f"needs {', '.join(p.name for p in missing)}: pip install {' '.join(targets)}")
+        raise fixable(f"needs {', '.join(p.name for p in missing)}: pip install {' '.join(targets)}")
     for program in conversion.programs(device_type):
         if find_program(program) is None:
-            raise _fixable(f"needs {program.description}: {program.install}")
-
-
-def _fixable(reason: str) -> Unavailable:
-    error = Unavailable(reason)
-    error.fixable = True
-    return error
+            raise fixable(f"needs {program.description}: {program.install}")
