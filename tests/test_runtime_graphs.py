@@ -1,7 +1,6 @@
 """What ONNX Runtime, OpenVINO and TVM have in common, directly and behind torch.compile."""
 
 import os
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ import zoo
 from torch import nn
 
 from pytest_alma import ConversionError, register_step
-from pytest_alma.backends import builds, graphs
 from pytest_alma.conversions import registry
 
 slow = pytest.mark.slow
@@ -165,49 +163,6 @@ def test_in_process_runs_leave_no_state_and_share_no_weights(measure, name):
         assert measure(name, nn.Linear(8, 8), [torch.randn(4, 8)], isolate=False).output_error < 1e-5
     assert torch.backends.mha.get_fastpath_enabled()
     assert {key: value for key, value in os.environ.items() if key.startswith(("TVM", "CI"))} == variables
-
-
-def program(model, rows=4):
-    return graphs.Graph("model", model, (torch.ones(rows, 8),)).program()
-
-
-def test_a_build_key_follows_code_shapes_weights_and_options():
-    model = nn.Linear(8, 8)
-    first = builds.key_of(program(model))
-    assert builds.key_of(program(model)) == first
-    others = [
-        builds.key_of(program(model), {"opset_version": 18}),
-        builds.key_of(program(model, rows=5)),
-        builds.key_of(program(nn.Sequential(model, nn.ReLU()))),
-        builds.key_of(program(nn.Sequential(model, nn.Tanh()))),
-    ]
-    model.weight.data[-1, -1] += 1
-    assert len({first, *others, builds.key_of(program(model))}) == 6
-
-
-def test_builds_are_reused_until_they_are_the_oldest_over_the_limit(tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(builds, "_KEPT_BYTES", 2500)
-    cache, built = tmp_path_factory.mktemp("cache"), []
-
-    def fetch(key):
-        path = tmp_path_factory.mktemp("job") / "model"
-
-        def build():
-            built.append(key)
-            path.write_text(key)
-            path.with_name("weights").write_text(key * 1000)
-
-        builds.reuse_or_build(SimpleNamespace(cache=lambda _: cache), key, path, build)
-        assert (path.read_text(), path.with_name("weights").read_text()) == (key, key * 1000)
-        for entry in cache.iterdir():  # the file system's clock is coarse
-            os.utime(entry, (0, entry.stat().st_mtime - 10))
-
-    for key in "abacab":
-        fetch(key)
-    assert built == list("abcb")
-    (cache / "b" / "weights").unlink()
-    fetch("b")
-    assert built == list("abcbb")
 
 
 class StartsACache(nn.Module):

@@ -1,4 +1,4 @@
-"""Files built from exported programs, kept between runs under a key of everything that shapes them."""
+"""Files built from exported programs, kept between runs."""
 
 from __future__ import annotations
 
@@ -7,11 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from hashlib import sha256
 from pathlib import Path
-
-import torch
-from torch import fx
 
 from ..worker.context import Context
 
@@ -19,20 +15,11 @@ from ..worker.context import Context
 _KEPT_BYTES = 2 * 2**30
 
 
-def key_of(program: torch.export.ExportedProgram, *ingredients: object, weights: bool = True) -> str:
-    digest = sha256(repr((torch.__version__, program.range_constraints, ingredients)).encode())
-    for module in program.graph_module.modules():
-        if isinstance(module, fx.GraphModule):
-            inputs = [repr(node.meta.get("val")) for node in module.graph.find_nodes(op="placeholder")]
-            digest.update(repr((module.code, inputs)).encode())
-    for name, tensor in {**program.state_dict, **program.constants}.items() if weights else ():
-        digest.update(name.encode())
-        digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
-def reuse_or_build(context: Context, key: str, path: Path, build: Callable[[], object]) -> None:
-    """Fill the folder of `path`, from an earlier run if one had this key."""
+def reuse_or_build(context: Context, key: str | None, path: Path, build: Callable[[], object]) -> None:
+    """Fill the folder of `path`, from an earlier run if one had this key. A build without a key is not kept."""
+    if key is None:
+        build()
+        return
     entry = context.cache("graphs") / key
     try:
         os.utime(entry)

@@ -15,7 +15,7 @@ from torch import nn
 from ..errors import ConversionError
 from ..worker import models
 from ..worker.context import Context
-from . import dynamo, evidence
+from . import dynamo, evidence, inductor_start
 
 
 def compile_model(
@@ -62,6 +62,7 @@ def configure(context: Context, config: dict[str, Any]) -> None:
     headers = context.cache("inductor") / "precompiled_headers"
     for name, folder in (("_HEADER_DIR", headers), ("_HEADER_LOCK_DIR", headers / "locks")):
         context.keep(patch.object(torch._inductor.codecache, name, str(folder), create=True))
+    context.keep(inductor_start.probes_remembered(context.cache("inductor") / "probes"))
 
 
 def _frames_given_up() -> Callable[[], int]:

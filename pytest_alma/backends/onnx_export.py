@@ -13,7 +13,7 @@ from .. import machine
 from ..errors import ConversionError, one_line
 from ..worker.context import Context
 from ..worker.models import without_fused_attention
-from . import builds
+from . import build_keys, builds
 from .graphs import Graph, Positional
 
 
@@ -42,7 +42,7 @@ def _trace(graph: Graph, path: Path, options: Mapping[str, Any]) -> None:
 
 def _translate(graph: Graph, context: Context, path: Path, options: Mapping[str, Any]) -> None:
     program = graph.program()
-    key = builds.key_of(program, path.name, options, machine.versions(("onnx", "onnx-ir", "onnxscript")))
+    key = build_keys.key_of(program, path.name, options, machine.versions(("onnx", "onnx-ir", "onnxscript")))
     try:
         builds.reuse_or_build(context, key, path, lambda: torch.onnx.export(program, (), path, dynamo=True, **options))
     except torch.onnx.OnnxExporterError as error:

@@ -15,7 +15,7 @@ from torch import nn
 
 from ..errors import ConversionError, one_line
 from ..worker.context import Context
-from . import builds, captured, graphs
+from . import build_keys, builds, captured, graphs
 from .graphs import Graph, Runner
 
 # The import itself reports usage. Releases that do not know the first variable honour the second.
@@ -71,7 +71,7 @@ def _save(graph: Graph, context: Context, path: Path) -> None:
         _describe_inputs(model, graph, program.graph_signature.user_inputs)
         openvino.save_model(model, path, compress_to_fp16=False)
 
-    builds.reuse_or_build(context, builds.key_of(program, path.name, openvino.__version__), path, build)
+    builds.reuse_or_build(context, build_keys.key_of(program, path.name, openvino.__version__), path, build)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from tvm.support import nvcc
 
 from ..errors import fixable
 from ..worker.context import Context
-from . import builds, captured, graphs, tvm_build, tvm_import, tvm_kernels, tvm_schedule
+from . import build_keys, builds, captured, graphs, tvm_build, tvm_import, tvm_kernels, tvm_schedule
 from .graphs import Graph, Runner
 
 _RUNTIME = "TVM"
@@ -68,7 +68,7 @@ def _load(graph: Graph, context: Context) -> Runner:
 def _save(graph: Graph, context: Context, path: Path) -> None:
     program, target = graph.program(), tvm_build.target_for(context.device)
     rules = [Path(str(module.__file__)).read_text() for module in (tvm_build, tvm_import, tvm_kernels, tvm_schedule)]
-    key = builds.key_of(program, path.name, tvm.__version__, str(target), rules)
+    key = build_keys.key_of(program, path.name, tvm.__version__, str(target), rules)
     builds.reuse_or_build(context, key, path, lambda: tvm_build.build(program, target, path))
 
 

@@ -74,6 +74,13 @@ CXX = Program(
     variable="CXX",
 )
 
+# For `Step.preload`. torch imports the later ones only once it compiles.
+DYNAMO_MODULES = ("torch._dynamo", "torch.distributed.tensor.experimental")
+INDUCTOR_MODULES = (
+    *DYNAMO_MODULES,
+    *("torch._inductor.compile_fx", "torch.utils.cpp_extension", "pytest_alma.backends.inductor_start"),
+)
+
 
 @dataclass(frozen=True)
 class Backend:

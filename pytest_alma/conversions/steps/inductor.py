@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-from ..step import CXX, Backend, Form, Step
-
-_PRELOAD = ("torch._dynamo", "torch._inductor.compile_fx")
+from ..step import CXX, INDUCTOR_MODULES, Backend, Form, Step
 
 
 def _inductor(name: str, mode: str, *, fallback: bool = False) -> Step:
@@ -15,7 +13,7 @@ def _inductor(name: str, mode: str, *, fallback: bool = False) -> Step:
         programs=(CXX,),
         produces=Form.FINISHED,
         options={"mode": mode, "fallback": fallback},
-        preload=_PRELOAD,
+        preload=INDUCTOR_MODULES,
         recipe="torch._dynamo.config.suppress_errors = True\n" * fallback
         + "model = torch.compile(model, mode='{mode}')",
     )
@@ -39,7 +37,7 @@ STEPS = (
         "`torch.compile(backend='cudagraphs')`",
         devices=("cuda",),
         produces=Form.FINISHED,
-        preload=_PRELOAD,
+        preload=INDUCTOR_MODULES,
         recipe="model = torch.compile(model, backend='cudagraphs')",
     ),
     Step(
@@ -51,7 +49,7 @@ STEPS = (
         produces=Form.FINISHED,
         fixes_shapes=True,
         supports_dynamic_shapes=True,
-        preload=_PRELOAD,
+        preload=INDUCTOR_MODULES,
         # Without it, an input of another shape or stride silently gives wrong outputs.
         environment={"AOTI_RUNTIME_CHECK_INPUTS": "1"},
         recipe=(

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..step import Backend, Form, Package, Step
+from ..step import DYNAMO_MODULES, Backend, Form, Package, Step
 
 
 def _in_either_extra(name: str, tested: str) -> tuple[Package, ...]:
@@ -83,7 +83,7 @@ STEPS = (
         devices=("cpu", "cuda", "mps"),
         packages=(*_RUNTIME, *_ONNX, *_ONNXSCRIPT),
         produces=Form.FINISHED,
-        preload=("torch._dynamo",),
+        preload=DYNAMO_MODULES,
         environment=_NO_TELEMETRY,
     ),
 )

@@ -1,6 +1,6 @@
 """OpenVINO."""
 
-from ..step import Backend, Form, Package, Step
+from ..step import DYNAMO_MODULES, Backend, Form, Package, Step
 
 _PACKAGES = (Package("openvino", "openvino", ">=2026.5,<2027"),)
 
@@ -37,6 +37,6 @@ STEPS = (
         devices=("cpu",),
         packages=_PACKAGES,
         produces=Form.FINISHED,
-        preload=("torch._dynamo",),
+        preload=DYNAMO_MODULES,
     ),
 )

@@ -1,6 +1,6 @@
 """Quantisation of exported graphs."""
 
-from ..step import CXX, Backend, Form, Step
+from ..step import CXX, INDUCTOR_MODULES, Backend, Form, Step
 from .torchao import TORCHAO
 
 _EXPORTED = frozenset({Form.EXPORTED})
@@ -38,6 +38,6 @@ STEPS = (
         precision="int8",
         accepts=_EXPORTED,
         produces=Form.FINISHED,
-        preload=("torch._dynamo", "torch._inductor.compile_fx"),
+        preload=INDUCTOR_MODULES,
     ),
 )

@@ -1,6 +1,6 @@
 """NVIDIA TensorRT, through Torch-TensorRT."""
 
-from ..step import Backend, Form, Package, Step
+from ..step import DYNAMO_MODULES, Backend, Form, Package, Step
 
 STEPS = (
     Step(
@@ -11,6 +11,6 @@ STEPS = (
         packages=(Package("torch-tensorrt", "tensorrt", ">=2.11,<2.14"),),
         produces=Form.FINISHED,
         fixes_shapes=True,
-        preload=("torch._dynamo",),
+        preload=DYNAMO_MODULES,
     ),
 )

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..step import CXX, Backend, Form, Package, Step
+from ..step import CXX, DYNAMO_MODULES, Backend, Form, Package, Step
 
 STEPS = (
     Step(
@@ -13,7 +13,7 @@ STEPS = (
         packages=(Package("apache-tvm", "tvm", ">=0.27,<0.28"),),
         programs=(replace(CXX, devices=()),),  # to link the library
         produces=Form.FINISHED,
-        preload=("torch._dynamo",),
+        preload=DYNAMO_MODULES,
         # Otherwise TVM pins the calling thread, and every thread started later, to one core.
         environment={"TVM_BIND_THREADS": "0"},
     ),
