@@ -10,7 +10,7 @@ def ranker():
     return nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 1024), nn.GELU(), nn.Linear(1024, 1))
 
 
-@pytest.mark.conversions("EAGER", "ONNX_CPU", batch_size="auto", max_latency=0.5, max_memory=500e6)
+@pytest.mark.conversions("EAGER", "ONNX_CPU", batch_size="auto", max_latency=0.05, max_memory=500e6)
 def test_best_batch_size(alma, ranker):
     alma(ranker, torch.randn(8, 256))
 

@@ -241,6 +241,22 @@ def test_auto_batch_size_survives_running_out_of_memory(measure, exhaust):
     assert (result.batch_size, result.notes) == (4, ("chose batch size 4: 8 ran out of memory",))
 
 
+def test_auto_batch_size_steps_down_when_the_full_measurement_misses_a_limit(measure, tmp_path):
+    def model(x):
+        if len(x) > 2:
+            torch.empty(2**60)
+        (tmp_path / f"{len(x)}-{os.getpid()}").touch()
+        if len(x) == 2 and len(list(tmp_path.glob("2-*"))) > 1:  # in any worker but the probe's
+            return torch.ones(50_000_000).sum() * x
+        time.sleep(0.02)
+        return x
+
+    result = measure("EAGER", model, [torch.ones(1)], timed=True, warmup=0, batch_size="auto", max_memory=100e6)
+    (note,) = result.notes
+    assert note.startswith("chose batch size 1: at 2, peak memory is")
+    assert (result.status, result.batch_size) == ("success", 1)
+
+
 def test_a_cold_cache_is_empty_and_private(measure):
     def mark(model, context):
         marker = context.cache("test") / "marker"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from .. import machine, pickling, statistics
@@ -58,14 +59,11 @@ class Benchmark:
         """
         try:
             with self.packed(model, batches) as job:
-                if job.settings.batch_size == "auto":
-                    job = with_settings(job, batch_size=None if check_only else self._best_batch_size(job))
-                self.measure(job, timed=not check_only)
-                missed = None if check_only else self._confirmed_miss(job)
-                if judge and not check_only:
-                    judge(self, job)
-                if missed:
-                    raise missed
+                if check_only:
+                    auto = job.settings.batch_size == "auto"
+                    self.measure(with_settings(job, batch_size=None) if auto else job, timed=False)
+                else:
+                    self._measure_and_judge(job, judge)
         except AlmaError as error:
             self._record(error)
             raise
@@ -192,7 +190,18 @@ class Benchmark:
             eager_peak_device_memory=eager.device,
         )
 
-    def _confirmed_miss(self, job: Job) -> LimitExceeded | None:
+    def _measure_and_judge(self, job: Job, judge: Judge | None) -> None:
+        if job.settings.batch_size == "auto":
+            job, missed = self._measure_at_best_size(job)
+        else:
+            missed = self._measure_against_limits(job)
+        if judge:
+            judge(self, job)
+        if missed:
+            raise missed
+
+    def _measure_against_limits(self, job: Job) -> LimitExceeded | None:
+        self.measure(job)
         first = limits.missed(self.result, self.settings)
         if first is None:
             return None
@@ -203,23 +212,31 @@ class Benchmark:
             return None
         return type(second)(f"{second} (confirmed in a fresh worker)")
 
-    def _best_batch_size(self, job: Job) -> int:
-        def probe(size: int) -> Result:
-            budget = min(job.settings.max_time, _PROBE_SECONDS)
-            sized = with_settings(job, batch_size=size, max_time=budget, n_samples=None)
-            trial = Benchmark(self.workshop, self.conversion, sized.settings, self.result)
-            trial.watch = self.watch
-            with self.workshop.worker(sized, self.watch) as worker:
-                self.watch.phase = f"trying batch size {size}"
-                worker.ask("load")
-                worker.ask("convert")
-                trial._record_timing(time_in_turns(worker, None, self.workshop.quiet, self.watch))
-                trial._measure_memory(worker, None)
-            return trial.result
+    def _measure_at_best_size(self, job: Job) -> tuple[Job, LimitExceeded | None]:
+        size, reason = batch_search.search(partial(self._probe, job), job.settings)
+        unmeasured = self.result
+        while True:
+            self.note(f"{CHOSE_BATCH_SIZE} {size}: {reason}")
+            sized = with_settings(job, batch_size=size)
+            missed = self._measure_against_limits(sized)
+            # A probe is too brief to see the rare slow calls that a full measurement does.
+            too_costly = limits.budget_misses(self.result, self.settings)
+            if size == 1 or not too_costly:
+                return sized, missed
+            self.result, size, reason = unmeasured, size // 2, f"at {size}, {too_costly[0]}"
 
-        size, reason = batch_search.search(probe, job.settings)
-        self.note(f"{CHOSE_BATCH_SIZE} {size}: {reason}")
-        return size
+    def _probe(self, job: Job, size: int) -> Result:
+        budget = min(job.settings.max_time, _PROBE_SECONDS)
+        sized = with_settings(job, batch_size=size, max_time=budget, n_samples=None)
+        trial = Benchmark(self.workshop, self.conversion, sized.settings, self.result)
+        trial.watch = self.watch
+        with self.workshop.worker(sized, self.watch) as worker:
+            self.watch.phase = f"trying batch size {size}"
+            worker.ask("load")
+            worker.ask("convert")
+            trial._record_timing(time_in_turns(worker, None, self.workshop.quiet, self.watch))
+            trial._measure_memory(worker, None)
+        return trial.result
 
     def _record(self, error: AlmaError) -> None:
         if isinstance(error, ConversionError) and self.result.device:
