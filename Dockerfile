@@ -15,5 +15,7 @@ COPY pytest_alma /src/pytest_alma
 # hadolint ignore=DL3013
 RUN pip install --no-cache-dir "/src[gpu,examples]" torch==2.11.0 pytest-xdist
 
+# The mounted checkout belongs to another user, and git would refuse it.
+RUN git config --system safe.directory /project
 WORKDIR /project
 CMD ["pytest", "--alma-report"]
