@@ -9,7 +9,7 @@ import zoo
 
 from pytest_alma import register_step
 from pytest_alma.conversions import registry
-from pytest_alma.conversions.selectors import parse
+from pytest_alma.conversions.selectors import parse, select
 from pytest_alma.errors import UsageError
 
 DECORATED = """
@@ -95,3 +95,10 @@ def test_a_step_that_returns_a_plain_callable_chains(measure, following, evidenc
     register_step("WRAP", lambda model, context: lambda *args: model(*args))
     result = measure(f"WRAP+{following}", *zoo.mlp())
     assert any(evidence in line for line in result.evidence)
+
+
+def test_patterns_select_a_variant_behind_the_step_that_it_needs():
+    register_step("MY_AOT", base="AOT_INDUCTOR")
+    register_step("MY_FROZEN", base="OPTIMIZE_FOR_INFERENCE")
+    assert [conversion.name for conversion in select("*MY_*")] == ["EXPORT+MY_AOT", "JIT_TRACE+MY_FROZEN"]
+    assert parse("EXPORT+MY_AOT") in select("@lossless")

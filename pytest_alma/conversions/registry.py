@@ -34,9 +34,9 @@ def known_steps() -> dict[str, Step]:
     return _built_in_steps() | _registered
 
 
-def registered_names() -> list[str]:
+def registered_steps() -> list[Step]:
     known_steps()
-    return sorted(step.name for step in _registered.values())
+    return sorted(_registered.values(), key=lambda step: step.name)
 
 
 def register_step(

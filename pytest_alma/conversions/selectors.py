@@ -10,11 +10,12 @@ from typing import TypeVar
 from ..errors import UsageError, suggestion
 from .catalogue import APPLIED_RIGHT_TO_LEFT, CATALOGUE, QUICK
 from .chain import Conversion
-from .registry import known_steps, registered_names
-from .step import TOLERANCES, Step
+from .registry import known_steps, registered_steps
+from .step import TOLERANCES, Form, Step
 
 Value = TypeVar("Value")
 
+_WHERE_TO_LOOK = " `pytest-alma list` shows them all, but for steps from a conftest.py, which only pytest loads."
 _QUANTIZED = frozenset(name for name in TOLERANCES if name.startswith(("int", "fp8")))
 GROUPS: dict[str, Callable[[Conversion], bool]] = {
     "@quick": lambda conversion: conversion.name in QUICK,
@@ -25,7 +26,13 @@ GROUPS: dict[str, Callable[[Conversion], bool]] = {
 
 def listed_names() -> list[str]:
     """The catalogue in order of id, then users' own steps."""
-    return [*CATALOGUE.values(), *registered_names()]
+    return [*CATALOGUE.values(), *map(_shortest_chain, registered_steps())]
+
+
+def _shortest_chain(step: Step) -> str:
+    if Form.MODULE in step.accepts:
+        return step.name
+    return f"{'EXPORT' if Form.EXPORTED in step.accepts else 'JIT_TRACE'}+{step.name}"
 
 
 def select(selector: object) -> list[Conversion]:
@@ -71,7 +78,7 @@ def _steps_of(text: str) -> tuple[Step, ...]:
         length = 2 if "+".join(words[:2]) in known else 1
         name, words = "+".join(words[:length]), words[length:]
         if name not in known:
-            near = suggestion(name, (step.name for step in known.values())) or " `pytest-alma list` shows them all."
+            near = suggestion(name, (step.name for step in known.values())) or _WHERE_TO_LOOK
             raise UsageError(f"unknown conversion {name!r}{f' in {text!r}' if name != text else ''}.{near}")
         steps.append(known[name])
     return tuple(steps)
