@@ -78,7 +78,7 @@ STEPS = (
         "Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)",
     ),
     _scheme(
-        "float8_weight_only", "float8 Linear weights", _CUDA, "fp8", "Float8WeightOnlyConfig(set_inductor_config=False)"
+        "float8_weight_only", "float8 Linear weights", _BOTH, "fp8", "Float8WeightOnlyConfig(set_inductor_config=False)"
     ),
     _scheme(
         "float8_dynamic",
