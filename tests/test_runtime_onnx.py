@@ -38,6 +38,15 @@ def test_options_reach_the_exporter(measure):
         measure("OLD_OPSET", lower_triangle, [torch.randn(4, 4)])
 
 
+@pytest.mark.slow
+def test_an_opset_that_the_exporter_cannot_write_is_refused(measure):
+    for opset in (9, 20):
+        register_step(f"OPSET_{opset}", base="ONNX+DYNAMO_EXPORT", options={"opset_version": opset})
+    assert measure("OPSET_20", lower_triangle, [torch.randn(4, 4)]).output_error == 0
+    with pytest.raises(ConversionError, match=r"gave opset \d+, as it cannot convert this model to opset_version=9"):
+        measure("OPSET_9", lower_triangle, [torch.randn(4, 4)])
+
+
 def test_int8_counts_its_layers_and_shrinks_the_model(measure):
     plain, int8 = (measure(name, *zoo.cnn()) for name in ("ONNX_CPU", "ONNX_INT8_DYNAMIC"))
     assert (int8.precision, int8.layers_converted, int8.layers_unconverted) == ("int8", 2, 2)

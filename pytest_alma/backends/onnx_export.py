@@ -43,8 +43,19 @@ def _trace(graph: Graph, path: Path, options: Mapping[str, Any]) -> None:
 def _translate(graph: Graph, context: Context, path: Path, options: Mapping[str, Any]) -> None:
     program = graph.program()
     key = build_keys.key_of(program, path.name, options, machine.versions(("onnx", "onnx-ir", "onnxscript")))
+
+    def build() -> None:
+        exported: Any = torch.onnx.export(program, (), path, dynamo=True, **options)
+        # Where it cannot convert to the requested opset, the exporter only logs that.
+        wanted, given = options.get("opset_version"), exported.model.opset_imports[""]
+        if wanted not in (None, given):
+            raise ConversionError(
+                f"the ONNX exporter gave opset {given}, as it cannot convert this model to opset_version={wanted}."
+                f" Ask for {given}, or vary ONNX_CPU, whose exporter writes older opsets"
+            )
+
     try:
-        builds.reuse_or_build(context, key, path, lambda: torch.onnx.export(program, (), path, dynamo=True, **options))
+        builds.reuse_or_build(context, key, path, build)
     except torch.onnx.OnnxExporterError as error:
         # Its own message is advice on filing a bug report.
         raise ConversionError(f"the ONNX exporter failed: {one_line(_root_cause(error))}") from error
