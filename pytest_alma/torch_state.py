@@ -12,6 +12,8 @@ import torch
 
 from .job import Job
 
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
+
 
 def current() -> dict[str, Any]:
     """The user's settings that change what a model computes or how fast."""
@@ -21,6 +23,8 @@ def current() -> dict[str, Any]:
         "deterministic_warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
         "cudnn_benchmark": torch.backends.cudnn.benchmark,
         "mkldnn": torch.backends.mkldnn.enabled,
+        # Despite their place, these also govern the CPU.
+        **{f"{kind}_sdp": getattr(torch.backends.cuda, f"{kind}_sdp_enabled")() for kind in _ATTENTION_KERNELS},
     }
 
 
@@ -86,6 +90,8 @@ def _apply(settings: dict[str, Any]) -> None:
     torch.use_deterministic_algorithms(settings["deterministic"], warn_only=settings["deterministic_warn_only"])
     torch.backends.cudnn.benchmark = settings["cudnn_benchmark"]
     torch.backends.mkldnn.enabled = settings["mkldnn"]
+    for kind in _ATTENTION_KERNELS:
+        getattr(torch.backends.cuda, f"enable_{kind}_sdp")(settings[f"{kind}_sdp"])
 
 
 def _started_backends() -> list[Any]:

@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pytest_alma import ConversionError, machine, register_step
-from pytest_alma.backends import build_keys, builds, export
+from pytest_alma.backends import build_keys, builds, evidence, export, inductor
 from pytest_alma.conversions import registry
 
 slow = pytest.mark.slow
@@ -36,6 +37,22 @@ def test_a_build_key_follows_code_shapes_layouts_weights_and_options():
     assert len({first, *others} - {None}) == 8
 
 
+def test_a_dynamic_graphs_key_follows_its_examples_sizes():
+    keys = [build_keys.key_of(export.capture(nn.ReLU(), (torch.ones(rows, 8),), [[0]])) for rows in (2, 2, 4096)]
+    assert keys[0] == keys[1] != keys[2]
+
+
+@pytest.mark.parametrize(
+    "weight",
+    [torch.ones(1, 3)[:, 0], torch.tensor(1.0).expand(1), torch.tensor([1j]).conj(), torch.ones(0), torch.tensor(1)],
+    ids=["strided", "expanded", "conjugate", "empty", "scalar"],
+)
+def test_weights_of_any_layout_have_a_key(weight):
+    model = nn.ReLU()
+    model.register_buffer("weight", weight)
+    assert build_keys.key_of(program(model)) not in (None, build_keys.key_of(program(nn.ReLU())))
+
+
 def test_an_option_that_holds_code_leaves_a_build_without_a_key():
     assert build_keys.key_of(program(nn.ReLU()), {"passes": [lambda graph: graph]}) is None
 
@@ -52,7 +69,7 @@ def test_builds_are_reused_until_they_are_the_oldest_over_the_limit(tmp_path_fac
             path.write_text(key)
             path.with_name("weights").write_text(key * 1000)
 
-        builds.reuse_or_build(SimpleNamespace(cache=lambda _: cache), key, path, build)
+        builds.reuse_or_build(SimpleNamespace(cache=lambda _: cache, own_steps=[]), key, path, build)
         assert (path.read_text(), path.with_name("weights").read_text()) == (key, key * 1000)
         for entry in cache.iterdir():  # the file system's clock is coarse
             os.utime(entry, (0, entry.stat().st_mtime - 10))
@@ -60,9 +77,16 @@ def test_builds_are_reused_until_they_are_the_oldest_over_the_limit(tmp_path_fac
     for key in "abacab":
         fetch(key)
     assert built == list("abcb")
-    (cache / "b" / "weights").unlink()
-    fetch("b")
-    assert built == list("abcbb")
+    for damage in (
+        lambda: (cache / "b" / "weights").unlink(),
+        lambda: (cache / "b" / "weights").write_text("c" * 1000),
+        lambda: (cache / "b" / "index").write_text(""),
+    ):
+        built.clear()
+        damage()
+        fetch("b")
+        fetch("b")
+        assert built == ["b"]
 
 
 class OwnOperator(nn.Module):
@@ -70,7 +94,14 @@ class OwnOperator(nn.Module):
         return torch.ops.alma_tests.scale(x)
 
 
-@pytest.mark.parametrize("name", ["ONNX+DYNAMO_EXPORT", pytest.param("EXPORT+AOT_INDUCTOR", marks=slow)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ONNX+DYNAMO_EXPORT",
+        pytest.param("EXPORT+AOT_INDUCTOR", marks=slow),
+        pytest.param("COMPILE_INDUCTOR_DEFAULT", marks=slow),
+    ],
+)
 def test_a_change_inside_the_users_own_operator_is_built_again(measure, name):
     for factor in (2, 3):
         with torch.library._scoped_library("alma_tests", "FRAGMENT") as library:
@@ -83,6 +114,8 @@ def test_a_change_inside_the_users_own_operator_is_built_again(measure, name):
 def test_ahead_of_time_packages_are_kept_apart_by_layout_options_and_machine(measure, monkeypatch):
     monkeypatch.setattr(registry, "_registered", {})
     register_step("AOT_UNFUSED", base="AOT_INDUCTOR", options={"max_fusion_size": 1})
+    register_step("AOT_TUNED", base="AOT_INDUCTOR", options={"mode": "max-autotune"})
+    register_step("MINE", lambda model, context: model)
     model, batches = nn.Conv2d(3, 4, 3), [torch.randn(2, 3, 8, 8)]
     with torch.random.fork_rng():
         torch.seed()  # weights that no earlier run has built
@@ -97,14 +130,37 @@ def test_ahead_of_time_packages_are_kept_apart_by_layout_options_and_machine(mea
     for name, given in [
         ("CHANNELS_LAST+EXPORT+AOT_INDUCTOR", {}),
         ("EXPORT+AOT_UNFUSED", {}),
+        ("EXPORT+AOT_TUNED", {}),
+        ("MINE+EXPORT+AOT_INDUCTOR", {}),
         ("EXPORT+AOT_INDUCTOR", {"threads": 2}),
         ("EXPORT+AOT_INDUCTOR", {"cold_cache": True}),
     ]:
         with pytest.raises(ConversionError, match="built again"):
             measure(name, model, batches, isolate=False, **given)
+    with sdpa_kernel(SDPBackend.MATH), pytest.raises(ConversionError, match="built again"):
+        measure("EXPORT+AOT_INDUCTOR", model, batches, isolate=False)
     monkeypatch.setattr(machine, "cpu_name", lambda: "another processor")
     with pytest.raises(ConversionError, match="built again"):
         measure("EXPORT+AOT_INDUCTOR", model, batches, isolate=False)
+
+
+class Attention(nn.Module):
+    def forward(self, x):
+        return nn.functional.scaled_dot_product_attention(x, x, x)
+
+
+@slow
+def test_inductors_cache_keeps_the_users_attention_kernels_apart(measure, monkeypatch):
+    def compile_and_watch(model, context):
+        context.verify(lambda call: f"flash: {any('flash' in name for name in evidence.events_in(call))}")
+        return inductor.compile_model(model, context)
+
+    monkeypatch.setattr(registry, "_registered", {})
+    register_step("WATCHED", compile_and_watch)
+    batches = [torch.randn(2, 2, 8, 8)]
+    with sdpa_kernel(SDPBackend.MATH):
+        assert "flash: False" in measure("WATCHED", Attention(), batches).evidence
+    assert "flash: True" in measure("WATCHED", Attention(), batches).evidence
 
 
 def test_only_a_vector_probe_that_passed_is_remembered(tmp_path, monkeypatch):

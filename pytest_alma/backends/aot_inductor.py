@@ -10,16 +10,16 @@ from torch import nn
 from torch._inductor import cpp_builder, cpu_vec_isa
 from torch.export.pt2_archive._package import load_pt2
 
-from .. import machine, torch_state
+from .. import machine
 from ..worker.context import Context
 from . import build_keys, builds, export, inductor
 
 _COMPILER_VARIABLES = ("TORCHINDUCTOR_", "AOT", "ATEN_", "TRITON_", "TORCH_CUDA_", "CUDA_HOME", "CXX")
 
 
-def compile_ahead(model: nn.Module, context: Context, **config: Any) -> Any:
+def compile_ahead(model: nn.Module, context: Context, *, mode: str = "default", **config: Any) -> Any:
     """`config` holds inductor's options."""
-    inductor.configure(context, config)
+    inductor.configure(context, {**torch._inductor.list_mode_options(mode), **config})
     package = context.artifact("model.pt2", lambda path: _save(export.program_of(model, context), context, path))
     context.facts.model_size = package.stat().st_size
     context.facts.device_allocator = context.device.type == "cuda"
@@ -43,7 +43,7 @@ def _options(context: Context) -> list[object]:
     variables = [item for item in os.environ.items() if item[0].startswith(_COMPILER_VARIABLES)]
     # These folders move with the working folder and the cache.
     chosen = sorted(item for item in (*settings, *variables) if not item[0].endswith(("cutlass_dir", "CACHE_DIR")))
-    return [chosen, torch_state.current(), context.threads, context.tf32]
+    return [chosen, torch.compiler.config.cache_key_tag, context.tf32]  # the tag holds torch's state and the threads
 
 
 def _toolchain(context: Context) -> list[object]:

@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 import torch._dynamo
+import torch._functorch.config
 from torch import nn
 
 from ..errors import ConversionError
 from ..worker import models
 from ..worker.context import Context
+from . import build_keys
 
 # Past dynamo's default of 8, a function silently runs eagerly.
 _RECOMPILE_LIMIT = 256
@@ -28,7 +30,10 @@ class Compiler:
         self._compile_graph = compile_graph or torch._dynamo.lookup_backend(name)
 
     def __call__(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-        compiled = self._compile_graph(module, inputs)
+        # This cache goes by operators' names, so it would keep the old code of one that the user has changed.
+        options = {"enable_autograd_cache": False} if build_keys.calls_foreign_code(module) else {}
+        with torch._functorch.config.patch(options):
+            compiled = self._compile_graph(module, inputs)
         self.graphs += 1
         return compiled
 

@@ -12,6 +12,7 @@ import torch._inductor.codecache
 import torch._inductor.config
 from torch import nn
 
+from .. import torch_state
 from ..errors import ConversionError
 from ..worker import models
 from ..worker.context import Context
@@ -53,6 +54,9 @@ def cuda_graphs(model: nn.Module, context: Context) -> Any:
 def configure(context: Context, config: dict[str, Any]) -> None:
     """Patch inductor's options, since `options=` comes too late for some, and place its caches."""
     context.keep(torch._inductor.config.patch(config))
+    # Inductor's own key misses the choice of attention kernels, and in older releases the thread count.
+    tag = repr((torch.compiler.config.cache_key_tag, torch_state.current(), context.threads, context.own_steps))
+    context.keep(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
     # Inductor defaults to the temporary folder, which is deleted with the worker. Importing it sets that default.
     chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")
     if context.cold_cache or os.path.basename(chosen).startswith("torchinductor_"):

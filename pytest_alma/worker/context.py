@@ -42,6 +42,7 @@ class Context:
 
     `calls` holds the inputs that the converted model will get, on its device: calibrate on them with
     `call.on(model)`. `synchronize` waits for a runtime that torch's own synchronisation does not cover.
+    `own_steps` names the chain's steps that are users' functions, which may change a compiler in any way.
     """
 
     def __init__(self, job: Job, calls: list[Call], facts: Facts, resources: ExitStack) -> None:
@@ -51,6 +52,7 @@ class Context:
         self.tf32 = job.settings.tf32
         self.dynamic_shapes = job.settings.dynamic_shapes
         self.cold_cache = job.settings.cold_cache
+        self.own_steps: list[str] = []
         self.calls = calls
         self.facts = facts
         self.synchronize: Callable[[], None] | None = None

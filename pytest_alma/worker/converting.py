@@ -25,6 +25,7 @@ class Variant:
 
 
 def convert(model: nn.Module, steps: Sequence[Step], context: Context) -> list[Variant]:
+    context.own_steps = [step.name for step in steps if callable(step.convert)]
     split = next((index for index, step in enumerate(steps) if step.fixes_shapes), len(steps))
     shared, per_shape = steps[:split], steps[split:]
     model = _apply(model, shared, context)
