@@ -53,7 +53,7 @@ def accuracy():
                 "ours": lambda m=model, x=x: measure(workshop, "EAGER", m, [x], threads=1, max_time=SECONDS).throughput,
                 "timer": partial(torch_timer, model, x),
             }
-            figures = in_turns(sides, 30)
+            figures = in_turns(sides, 90)
             print(f"model of {rows / median(figures['bare']) * 1e6:.0f} us")
             print("  reported / bare loop:", ratio(figures["ours"], figures["bare"]))
             print("  torch Timer / bare loop:", ratio(figures["timer"], figures["bare"]))

@@ -27,7 +27,7 @@ class Callers(WallTimer):
     def close(self) -> None:
         self._pool.shutdown(wait=False)
 
-    def time(self, requests: Sequence[Request], passes: int = 1) -> Timing:
+    def time(self, requests: Sequence[Request], passes: int = 1, *, brief: bool = False) -> Timing:
         thunks = [request.ready() for request in list(requests) * passes]
         waiting = iter(thunks)  # shared, as a server's queue is
         wait = self.synchronize or (lambda: None)

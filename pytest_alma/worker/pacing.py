@@ -17,6 +17,8 @@ from .timers import Request, WallTimer
 
 _WINDOW = 0.025
 _STILL_IMPROVING = 0.97
+# Reading the clock between two calls costs up to a microsecond, which shows in calls shorter than this.
+_BRIEF = 250e-6
 
 
 class Pacer:
@@ -57,23 +59,24 @@ class Pacer:
         if lead_in and self._unit_seconds is not None and self._unit_seconds < 5 * seconds:
             self._run(self._units_in(seconds / 4))
         start, before = clock.now(), scheduling.thread_times()
-        turn = self._run(self._units_in(seconds))
+        turn = self._run(self._units_in(seconds), brief=(self._unit_seconds or math.inf) < _BRIEF * self._unit)
         waited = max((times.waited for times in scheduling.since(before).values()), default=0)
         return replace(turn, waited=waited / max(clock.now() - start, 1e-9))
 
     def _units_in(self, seconds: float) -> int:
         return max(1, round(seconds / self._unit_seconds)) if self._unit_seconds else 1
 
-    def _run(self, units: int) -> Turn:
+    def _run(self, units: int, *, brief: bool = False) -> Turn:
         count, total = units * self._unit, len(self._requests)
         # Rounding down to whole passes would leave some of several callers without work.
         passes = count // total if self._callers == 1 or count % total == 0 else 0
         positions = [(self._next + step) % total for step in range(total if passes else count)]
         self._next = positions[-1] + 1
         passes = max(passes, 1)
+        requests = [self._requests[position] for position in positions]
         start = clock.now()
         with _undisturbed():
-            seconds, latencies = self.timer.time([self._requests[position] for position in positions], passes)
+            seconds, latencies = self.timer.time(requests, passes, brief=brief)
         # Untimed work, such as copying inputs, counts toward the length of a turn.
         self._unit_seconds = max(clock.now() - start, 1e-9) * self._unit / (len(positions) * passes)
         return Turn(sum(self._samples[position] for position in positions) * passes, max(seconds, 1e-9), latencies)

@@ -39,15 +39,21 @@ class WallTimer:
     def __init__(self, synchronize: Callable[[], None] | None) -> None:
         self.synchronize = synchronize
 
-    def time(self, requests: Sequence[Request], passes: int = 1) -> Timing:
+    def time(self, requests: Sequence[Request], passes: int = 1, *, brief: bool = False) -> Timing:
+        """`brief` calls are those that a reading of the clock after each would slow down."""
         if any(request.writes_input for request in requests):
             latencies = [self.stretch([request.ready()]) for request in list(requests) * passes]
             return sum(latencies), latencies
         thunks = [request.ready() for request in requests]
-        if self.synchronize is None:
+        if self.synchronize is None and not brief:
             return _back_to_back(thunks * passes)
-        # A wait after each call would stall the device's queue, so latency gets calls of its own.
-        return self.stretch(thunks * passes), [self.stretch([thunk]) for thunk in thunks * -(-passes // 3)]
+        # Latency gets calls of its own. On a device, a wait after each call would stall the queue.
+        counted, further = thunks * passes, thunks * -(-passes // 3)
+        if self.synchronize:
+            return self.stretch(counted), [self.stretch([thunk]) for thunk in further]
+        # The first call pays for the caches that our own code has just used, which can double a brief one.
+        _, latencies = _back_to_back([thunks[-1], *further])
+        return self.stretch(counted), latencies[1:]
 
     def stretch(self, thunks: Sequence[Thunk]) -> float:
         wait = self.synchronize or (lambda: None)
