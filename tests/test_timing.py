@@ -1,12 +1,14 @@
 """Timing logic, on a clock that only the fake models move."""
 
 import itertools
+import math
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
-from pytest_alma import statistics
+from pytest_alma import clock, statistics
 from pytest_alma.calls import Call
 from pytest_alma.errors import ConversionError
 from pytest_alma.measure import batch_search, turns
@@ -41,6 +43,15 @@ def test_a_turn_reports_the_time_of_its_calls_and_their_samples(time):
     turn = paced.turn(0.01, lead_in=True)
     assert (turn.samples, turn.seconds) == (40, pytest.approx(0.01))
     assert turn.latencies == pytest.approx([0.001] * 10)
+
+
+def test_reading_the_clock_does_not_count_against_a_brief_call(time, monkeypatch):
+    monkeypatch.setattr(clock, "now", lambda: (time.spend(1e-6), time.now)[1])
+    paced = pacer(lambda _: time.spend(10e-6))
+    paced.make_calls(1)
+    turn = paced.turn(0.01, lead_in=True)
+    assert turn.samples / turn.seconds == pytest.approx(4 / 10e-6, rel=0.001)
+    assert turn.latencies == pytest.approx([11e-6] * math.ceil(turn.samples / 4 / 3))
 
 
 def test_queued_device_work_is_waited_for(time):
@@ -158,7 +169,18 @@ def test_the_batch_search_stops_at_a_plateau_or_a_limit(limits, best, last):
     tried = []
     throughputs = {1: 100, 2: 190, 4: 300, 8: 400, 16: 402, 32: 380, 64: 300}
     assert batch_search.search(probe_of(throughputs, tried), Settings(**limits))[0] == best
-    assert tried[-1] == last
+    assert max(tried) == last
+
+
+def test_the_batch_search_outlasts_a_slow_spell_of_the_machine():
+    tried = []
+    steady = probe_of({1: 100, 2: 190, 4: 300, 8: 400, 16: 500, 32: 500, 64: 450}, tried)
+
+    def probe(size):
+        result = steady(size)
+        return replace(result, throughput=result.throughput / 3) if len(tried) in (3, 4) else result
+
+    assert batch_search.search(probe, Settings()) == (16, "sizes up to 64 were no faster")
 
 
 def test_the_batch_search_survives_running_out_of_memory():

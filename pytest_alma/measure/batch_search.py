@@ -13,13 +13,14 @@ from . import limits
 
 LARGEST = 2**16
 # A larger batch costs latency and memory, so it has to gain more than noise does.
-_GAIN = 1.02
+_GAIN = 1.04
 _PATIENCE = 2
 
 
 def search(probe: Callable[[int], Result], settings: Settings) -> tuple[int, str]:
     """Double the size until it stops paying. Returns the best size and what ended the search."""
-    best_size, best_throughput, fruitless = 1, 0.0, 0
+    best_size, best_throughput = 1, 0.0
+    fruitless: dict[int, float] = {}
     size, earlier_memory = 1, 0
     while size <= LARGEST:
         try:
@@ -32,9 +33,17 @@ def search(probe: Callable[[int], Result], settings: Settings) -> tuple[int, str
             return best_size, f"at {size}, {misses[0]}"
         throughput = result.throughput or 0.0
         if throughput > best_throughput * _GAIN:
-            best_size, best_throughput, fruitless = size, throughput, 0
-        elif (fruitless := fruitless + 1) == _PATIENCE:
-            return best_size, f"sizes up to {size} were no faster"
+            best_size, best_throughput, fruitless = size, throughput, {}
+        else:
+            fruitless[size] = throughput
+        if len(fruitless) == _PATIENCE:
+            # A slow spell of the machine looks just like a plateau, so the two best meet again, back to back.
+            rival = max(fruitless, key=fruitless.__getitem__)
+            defended, challenged = (probe(one).throughput or 0.0 for one in (best_size, rival))
+            if challenged <= defended * _GAIN:
+                return best_size, f"sizes up to {size} were no faster"
+            best_size, best_throughput = rival, challenged
+            fruitless = {larger: rate for larger, rate in fruitless.items() if larger > rival}
         memory = result.peak_memory or 0
         # The system's answer to a full host is to kill any process, so stop short. A pair needs it twice.
         if 2 * (memory + 2 * max(0, memory - earlier_memory)) > psutil.virtual_memory().available:
