@@ -185,3 +185,12 @@ def test_the_batch_search_outlasts_a_slow_spell_of_the_machine():
 
 def test_the_batch_search_survives_running_out_of_memory():
     assert batch_search.search(probe_of({1: 1, 2: 2}, []), Settings()) == (2, "4 ran out of memory")
+    fitting = {1: 100, 2: 100, 4: 101}
+
+    def fits_once(size):
+        result = probe_of(fitting, [])(size)
+        if size == 4:
+            del fitting[4]
+        return result
+
+    assert batch_search.search(fits_once, Settings()) == (1, "sizes up to 4 were no faster")

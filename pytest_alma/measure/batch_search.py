@@ -39,7 +39,7 @@ def search(probe: Callable[[int], Result], settings: Settings) -> tuple[int, str
         if len(fruitless) == _PATIENCE:
             # A slow spell of the machine looks just like a plateau, so the two best meet again, back to back.
             rival = max(fruitless, key=fruitless.__getitem__)
-            defended, challenged = (probe(one).throughput or 0.0 for one in (best_size, rival))
+            defended, challenged = (_throughput_again(probe, one) for one in (best_size, rival))
             if challenged <= defended * _GAIN:
                 return best_size, f"sizes up to {size} were no faster"
             best_size, best_throughput = rival, challenged
@@ -50,3 +50,13 @@ def search(probe: Callable[[int], Result], settings: Settings) -> tuple[int, str
             return best_size, f"{2 * size} would not fit into memory"
         size, earlier_memory = 2 * size, memory
     return best_size, f"the search ends at {LARGEST}"
+
+
+def _throughput_again(probe: Callable[[int], Result], size: int) -> float:
+    """Zero if the size no longer fits, as on a GPU that others use too."""
+    try:
+        return probe(size).throughput or 0.0
+    except ConversionError as error:
+        if not ran_out_of_memory(error):
+            raise
+        return 0.0
