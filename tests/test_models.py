@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import random
 import threading
+import time
 from collections import namedtuple
 from functools import partial
 
@@ -206,7 +207,11 @@ def test_batch_size_cuts_or_repeats_only_batched_inputs(measure, size):
 
 
 def test_samples_per_call_sets_what_is_counted(measure):
-    result = measure("EAGER", *zoo.mlp(), samples_per_call=1000, timed=True)
+    def model(x):
+        time.sleep(0.001)  # a briefer one would get its latencies from other calls
+        return x
+
+    result = measure("EAGER", model, [torch.ones(4, 8)], samples_per_call=1000, timed=True)
     assert result.throughput * result.latency.mean == pytest.approx(1000)
     assert result.inputs == ("4x8 as 1000 samples",)
 
