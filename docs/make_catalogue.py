@@ -73,7 +73,7 @@ def page(runs):
             *rows,
             "\n## Steps\n\n| Step | What it does | Precision |\n|---|---|---|\n",
             *(f"| `{name}` | {step.summary} | {step.precision or ''} |\n" for name, step in sorted(steps.items())),
-            "\n## Known failures\n\n[Calibration](quantization.md#calibration) explains the errors of quantised rows.\n",
+            "\n## Known failures\n\n[Calibration](quantization.md#calibration) explains quantised rows' errors.\n",
             "\n| Conversion | Model | Cause |\n|---|---|---|\n",
             *failures,
         ]
