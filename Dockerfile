@@ -1,9 +1,11 @@
 # Every backend that can share one CUDA environment. See docs/install.md.
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
 
+# git would refuse /project, the mounted checkout, as it belongs to another user.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ git python3-dev python3-venv \
+    && git config --system safe.directory /project \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH PYTEST_ALMA_CACHE=/cache HF_HOME=/cache/huggingface
@@ -15,7 +17,5 @@ COPY pytest_alma /src/pytest_alma
 # hadolint ignore=DL3013
 RUN pip install --no-cache-dir "/src[gpu,examples]" torch==2.11.0 pytest-xdist
 
-# The mounted checkout belongs to another user, and git would refuse it.
-RUN git config --system safe.directory /project
 WORKDIR /project
 CMD ["pytest", "--alma-report"]

@@ -1,9 +1,11 @@
 # OpenXLA on the CPU, which needs an older torch. See docs/install.md.
 FROM python:3.11-slim-bookworm
 
+# git would refuse /project, the mounted checkout, as it belongs to another user.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ git \
+    && git config --system safe.directory /project \
     && rm -rf /var/lib/apt/lists/*
 ENV PYTEST_ALMA_CACHE=/cache HF_HOME=/cache/huggingface PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1
 
@@ -16,7 +18,5 @@ COPY pytest_alma /src/pytest_alma
 # hadolint ignore=DL3013
 RUN pip install --no-cache-dir "/src[xla,examples]" pytest-xdist
 
-# The mounted checkout belongs to another user, and git would refuse it.
-RUN git config --system safe.directory /project
 WORKDIR /project
 CMD ["pytest", "--alma-report"]
