@@ -12,9 +12,15 @@ from packaging.specifiers import SpecifierSet
 from ..errors import Unavailable, fixable
 from ..system import machine
 from .chain import Conversion
-from .step import Package, Program
+from .step import Package, Program, ScenarioName
 
 _INSTALL_XLA = 'pip install "pytest-alma[xla]"'
+_CALLS = {"inference": "alma and alma.run", "generation": "alma.generate", "training": "alma.train"}
+_INABILITIES = {
+    "inference": "cannot time a plain call",
+    "generation": "cannot generate text; @generation selects the conversions that can",
+    "training": "cannot train; @training selects the conversions that can",
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,14 @@ def place(conversion: Conversion, requested: str | None = None, allow_override: 
         placement = _elsewhere(conversion, wanted, allow_override)
     _require_software(conversion, machine.device_type(placement.device))
     return placement
+
+
+def require_scenario(conversion: Conversion, scenario: ScenarioName) -> None:
+    for step in conversion.steps:
+        if scenario not in step.scenarios:
+            uses = " and ".join(call for name, call in _CALLS.items() if name in step.scenarios)
+            advice = f"; it is for {uses}" if scenario == "inference" else ""
+            raise Unavailable(f"{step.name} {_INABILITIES[scenario]}{advice}")
 
 
 def installed_name(package: Package) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ..errors import UsageError
-from .step import TOLERANCES, Form, Package, Program, Step
+from .step import TOLERANCES, Form, Package, Program, ScenarioName, Step
 
 
 @dataclass(frozen=True)
@@ -17,12 +17,18 @@ class Conversion:
         problem = self.refusal(Form.MODULE) or self._repetition()
         if not problem and not self.devices:
             problem = "its steps have no device in common"
+        if not problem and not self.scenarios:
+            problem = "its steps are for different uses, among inference, generation and training"
         if problem:
             raise UsageError(f"impossible chain {self.name}: {problem}.")
 
     @property
     def devices(self) -> tuple[str, ...]:
         return tuple(kind for kind in self.steps[0].devices if all(kind in step.devices for step in self.steps))
+
+    @property
+    def scenarios(self) -> frozenset[ScenarioName]:
+        return frozenset.intersection(*(step.scenarios for step in self.steps))
 
     @property
     def calibrates(self) -> bool:

@@ -11,7 +11,7 @@ from pkgutil import iter_modules
 from typing import Any, TypeVar
 
 from ..errors import UsageError, one_line, suggestion
-from .step import TOLERANCES, TORCH_DEVICES, Form, Package, Program, Step
+from .step import EVERY_SCENARIO, INFERENCE, TOLERANCES, TORCH_DEVICES, Form, Package, Program, Step
 
 Convert = TypeVar("Convert", bound=Callable[..., Any])
 
@@ -84,7 +84,9 @@ def register_step(
     def add_function(function: Convert) -> Convert:
         if base is not None or not callable(function):
             raise UsageError(f"register_step({name!r}) takes either a function or base=, a built-in step's name.")
-        add(Step(name, function, summary=(function.__doc__ or "").strip().partition("\n")[0]))
+        summary = (function.__doc__ or "").strip().partition("\n")[0]
+        # A step that is tied to its example's shapes can serve neither a growing text nor a backward pass.
+        add(Step(name, function, summary, scenarios=INFERENCE if fixes_shapes else EVERY_SCENARIO))
         return function
 
     def decorate(function: Convert) -> Convert:

@@ -6,9 +6,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from importlib import import_module
-from typing import Any
+from typing import Any, Literal
 
 TORCH_DEVICES = ("cpu", "cuda", "mps", "xpu")
+
+ScenarioName = Literal["inference", "generation", "training"]
+INFERENCE: frozenset[ScenarioName] = frozenset({"inference"})
+GENERATION: frozenset[ScenarioName] = frozenset({"generation"})
+TRAINING: frozenset[ScenarioName] = frozenset({"training"})
+EVERY_SCENARIO = INFERENCE | GENERATION | TRAINING
 
 # The relative L2 error beyond which a conversion at this precision counts as broken.
 TOLERANCES = {
@@ -107,6 +113,7 @@ class Step:
     for variables that must be set before the backend is imported. `recipe` is plain code that does the same:
     it may rebind `model`, `args` and `kwargs`, and `{name}` in it stands for that option, `threads`, `device`, one of
     `Facts.choices` or a fragment from `recipes.py`. With `recipe_alone`, that code does not hold in a chain.
+    An item of another scenario than the step's `scenarios` is skipped.
     """
 
     name: str
@@ -127,6 +134,7 @@ class Step:
     environment: Mapping[str, str] = field(default_factory=dict)
     recipe: str | None = None
     recipe_alone: bool = False
+    scenarios: frozenset[ScenarioName] = INFERENCE
 
     def function(self) -> Callable[..., Any] | None:
         return self.convert.load() if isinstance(self.convert, Backend) else self.convert

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
+from ..conversions.step import ScenarioName
 from ..results.cautions import Caution
 from ..settings import Settings
 
 MODEL_FILE, BATCHES_FILE, CONVERSION_FILE = "model.pt", "batches.pt", "conversion.pt"
 METRIC_FILE, EXAMPLES_FILE = "metric.pt", "examples.pt"
-
-ScenarioName = Literal["inference"]
 
 
 class Slot(NamedTuple):

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from ..conversions.chain import Conversion
+from ..conversions.step import ScenarioName
 from ..errors import UsageError, lack_of_room, one_line
 from ..settings import Settings
 from ..system import machine, source, torch_contexts, torch_state
 from . import patches, pickling
 from .data import Data
-from .job import BATCHES_FILE, CONVERSION_FILE, METRIC_FILE, MODEL_FILE, Job, Origin, ScenarioName
+from .job import BATCHES_FILE, CONVERSION_FILE, METRIC_FILE, MODEL_FILE, Job, Origin
 from .reachable import modules_used_by
 
 

@@ -11,9 +11,10 @@ from typing import Any
 from ..conversions import availability
 from ..conversions.availability import Placement
 from ..conversions.chain import Conversion
+from ..conversions.step import ScenarioName
 from ..errors import UsageError
 from ..jobs import data, packing, pickling
-from ..jobs.job import Job, ScenarioName
+from ..jobs.job import Job
 from ..processes.pool import Pool
 from ..settings import Settings
 from ..system import machine
@@ -32,6 +33,7 @@ class Experiment:
     @cached_property
     def placement(self) -> Placement:
         """Raises Unavailable where the conversion cannot run."""
+        availability.require_scenario(self.conversion, self.scenario)
         return availability.place(self.conversion, self.settings.device, self.settings.allow_device_override)
 
     def versions(self) -> dict[str, str]:

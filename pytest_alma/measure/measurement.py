@@ -49,6 +49,21 @@ class Measurement:
         own = self.timing.turns if self.timing else ()
         return as_rounds(own, reference.timing.turns if reference and reference.timing else None)
 
+    def phases(self) -> dict[str, list[float]]:
+        """The seconds of each part of each timed call."""
+        turns = self.timing.turns if self.timing else ()
+        return {
+            name: [one for turn in turns for one in turn.phases[name]] for name in (turns[0].phases if turns else ())
+        }
+
+    def phase_rounds(self, name: str, reference: Measurement) -> tuple[Round, ...]:
+        """The rounds as they would be if the calls were this part alone. Empty if a side lacks it."""
+        if not (self.timing and reference.timing and all(name in side.phases() for side in (self, reference))):
+            return ()
+        pairs = zip(self.timing.turns, reference.timing.turns, strict=True)
+        parts = ((own.phases[name], theirs.phases[name]) for own, theirs in pairs)
+        return tuple(Round(len(a), max(sum(a), 1e-9), len(b), max(sum(b), 1e-9)) for a, b in parts)
+
 
 def as_rounds(own: Sequence[Turn], reference: Sequence[Turn] | None = None) -> tuple[Round, ...]:
     if reference is None:

@@ -8,7 +8,7 @@ from itertools import cycle
 from typing import Any
 
 from ..jobs.job import Job
-from ..results import Latency, Result, cautions, statistics
+from ..results import Latency, Phase, Result, cautions, statistics
 from ..results.cautions import Caution
 from ..system import machine
 from .measurement import Measurement, Timing
@@ -99,11 +99,20 @@ class Trial:
             "speedup_interval": statistics.speedup_interval(rounds) if self.reference else None,
             "latency": statistics.latency([latency for turn in timing.turns for latency in turn.latencies]),
             "latency_by_shape": self._latency_by_shape(timing),
+            "phases": {name: self._phase(name, seconds) for name, seconds in self.candidate.phases().items()},
             "timer": timing.timer,
             "total_samples": sum(turn.samples for turn in timing.turns),
             "total_inference_time": sum(turn.seconds for turn in timing.turns),
             "machine_speed": timing.machine_speed,
         }
+
+    def _phase(self, name: str, seconds: list[float]) -> Phase:
+        latency = statistics.latency(seconds)
+        if self.reference is None:
+            return Phase(latency, 1.0)
+        if rounds := self.candidate.phase_rounds(name, self.reference):
+            return Phase(latency, statistics.speedup(rounds), statistics.speedup_interval(rounds))
+        return Phase(latency)
 
     def _memory(self) -> dict[str, Any]:
         own, eager = self.candidate.memory, (self.reference or self.candidate).memory

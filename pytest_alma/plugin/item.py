@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import pytest
 
 from ..conversions import availability
+from ..conversions.step import ScenarioName
 from ..errors import AlmaError, ConversionError, OutputMismatch, Unavailable, UsageError
 from ..processes.deadline import Deadline
 from ..results import Result
@@ -55,13 +56,14 @@ class BenchmarkItem:
         resolved = self.settings()
         self.device = availability.place(self.case.conversion, resolved.device, resolved.allow_device_override).device
 
-    def run(self, model: Any, batches: Any, from_call: dict[str, Any]) -> Result:
+    def run(self, model: Any, batches: Any, from_call: dict[str, Any], scenario: ScenarioName = "inference") -> Result:
         __tracebackhide__ = True
+        self.result = replace(self.result, scenario=scenario)
         failure, fail_on_error = None, True
         try:
             resolved = self._settings_of_call(from_call)
             fail_on_error = resolved.fail_on_error
-            self._benchmark(model, batches, resolved)
+            self._benchmark(model, batches, resolved, scenario)
         except AlmaError as error:
             failure = error
         if failure:
@@ -82,13 +84,13 @@ class BenchmarkItem:
             raise UsageError(f"the marker sweeps {clash[0]}, so the call cannot set it too.")
         return self.settings(from_call)
 
-    def _benchmark(self, model: Any, batches: Any, resolved: Settings) -> None:
+    def _benchmark(self, model: Any, batches: Any, resolved: Settings, scenario: ScenarioName) -> None:
         from ..measure.experiment import Experiment
         from ..measure.measuring import Bench
 
         if self.node.config.option.alma_check_only:
             resolved = replace(resolved, check=True)
-        experiment = Experiment(self.case.conversion, resolved, model, batches)
+        experiment = Experiment(self.case.conversion, resolved, model, batches, scenario)
         with progress_line(self.node.config, self.case.id) as progress:
             bench = Bench(self._workplace.pool, Deadline(resolved.timeout, progress))
             outcome = self._workplace.carry_out(experiment, bench, self.result)

@@ -104,6 +104,9 @@ class Runner:
         try:
             benchmark.place()
         except Unavailable as error:
+            # Only the call shows what the test is for. A wide selector must not demand an engine that it will not use.
+            if error.fixable and "inference" not in benchmark.case.conversion.scenarios:
+                return
             # Under --alma-strict it fails in the call phase instead, where the user's own skips have had their say.
             if benchmark.fails_for_lack(error):
                 benchmark.lack = error

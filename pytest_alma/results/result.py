@@ -32,6 +32,15 @@ class Latency:
 
 
 @dataclass(frozen=True)
+class Phase:
+    """A part of each call, such as the backward pass, and its own speed-up over eager."""
+
+    latency: Latency
+    speedup: float | None = None
+    speedup_interval: Interval | None = None
+
+
+@dataclass(frozen=True)
 class Round:
     """One timed turn, and the reference's turn next to it."""
 
@@ -192,6 +201,15 @@ class Result:
     versions: dict[str, str] = field(default_factory=dict)
     source: Source | None = None
     rounds: tuple[Round, ...] | None = None
+
+    scenario: str = "inference"
+    phases: dict[str, Phase] = field(default_factory=dict)
+
+    time_to_first_token: Latency | None = None
+    time_per_token: Latency | None = None
+    token_agreement: float | None = None
+    agreement_limit: float | None = None
+    kl_divergence: float | None = None
 
     def __repr__(self) -> str:
         figure = "" if self.throughput is None else f", {self.throughput:.4g} samples/s"

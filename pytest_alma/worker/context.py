@@ -26,6 +26,7 @@ from ..saved import naming
 from ..saved.forms import Names, SavedForm
 from ..system import clock, machine
 from .checking import padding
+from .generating import Generating
 from .observations import Facts
 
 Entered = TypeVar("Entered")
@@ -96,6 +97,7 @@ class Context:
         self._given: list[Call] = []
         self._end = math.inf
         self.quality: Quality | None = None
+        self.generation: Generating | None = None
         self.outputs, self.tolerance = job.settings.outputs, job.settings.tolerance
         self.error_budget = DEFAULT_ERROR_BUDGET if job.settings.tolerance is None else job.settings.tolerance
         self.input_names: list[str] = []

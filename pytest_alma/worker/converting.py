@@ -14,6 +14,7 @@ from ..conversions.step import Step
 from ..errors import AlmaError, ConversionError, one_line
 from ..jobs.calls import Call
 from ..results.cautions import OPTIMISTIC, Caution
+from ..saved.engine import Engine
 from . import finishing, models, workload
 from .context import Context
 from .workload import Kind
@@ -112,7 +113,7 @@ def _apply(model: Any, steps: Sequence[Step], context: Context) -> Any:
             raise
         except Exception as error:
             raise ConversionError(f"{step.name} failed: {one_line(error)}") from error
-        if not callable(converted):
+        if not (callable(converted) or isinstance(converted, Engine)):
             raise ConversionError(f"{step.name} must return the converted model, and returned {converted!r:.80}")
         model = converted
     return model

@@ -96,13 +96,17 @@ class Spell:
 
 @dataclass(frozen=True)
 class Turn:
-    """`waited` is the longest that a thread went without a CPU, as a share of the timed part."""
+    """`waited` is the longest that a thread went without a CPU, as a share of the timed part.
+
+    `phases` holds the seconds of each part of each call, in a scenario whose calls have parts.
+    """
 
     samples: int
     seconds: float
     latencies: list[float]
     waited: float = 0.0
     spell: Spell = Spell()
+    phases: dict[str, list[float]] = field(default_factory=dict)
 
     @property
     def pace(self) -> float:

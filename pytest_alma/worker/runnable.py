@@ -16,6 +16,7 @@ from ..system import clock, torch_state
 from . import batch_dimension, finishing
 from .checking import outputs
 from .converting import Converted, Variant
+from .timing.phases import Phases
 from .timing.timers import Request
 from .workload import Workload, group
 
@@ -36,6 +37,7 @@ class Runnable:
         if self.synchronize is None and context.device.type != "cpu":
             self.synchronize = getattr(torch, context.device.type).synchronize
         self.first_call_time = 0.0
+        self.phases = Phases()
         self.cautions: list[Caution] = []
         self._requests = {position: request for variant in variants for position, request in self._prime(variant)}
         self.timed = [self._requests[position] for position in range(len(workload.samples))]

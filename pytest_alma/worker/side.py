@@ -233,7 +233,7 @@ class ModelSide(Side):
             timer = Callers(self._settings.callers, self._device, self._runnable.synchronize)
             self._resources.callback(timer.close)
         unit = len(self._timed) if len(workload.group(self._workload.timed)) > 1 else 1
-        return Pacer(self._timed, self._workload.samples, timer, unit, self._settings.callers)
+        return Pacer(self._timed, self._workload.samples, timer, unit, self._settings.callers, self._runnable.phases)
 
     def _choose_timer(self) -> None:
         wanted = self._settings.timer

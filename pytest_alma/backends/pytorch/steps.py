@@ -1,6 +1,6 @@
 """Steps that need nothing but torch."""
 
-from ...conversions.step import CAPTURABLE, PYTHON, TORCH_DEVICES, Backend, Form, Step
+from ...conversions.step import CAPTURABLE, EVERY_SCENARIO, PYTHON, TORCH_DEVICES, Backend, Form, Step
 
 _PRECISIONS = {
     "float64": "fp64",
@@ -50,7 +50,7 @@ def _autocast(name: str, dtype: str) -> Step:
 
 
 STEPS = (
-    Step("EAGER", None, "the model as it is", accepts=CAPTURABLE, recipe=""),
+    Step("EAGER", None, "the model as it is", accepts=CAPTURABLE, recipe="", scenarios=EVERY_SCENARIO),
     _cast("FP16", "float16"),
     _cast("BF16", "bfloat16"),
     _autocast("AUTOCAST_FP16", "float16"),

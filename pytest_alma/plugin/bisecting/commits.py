@@ -88,7 +88,7 @@ def _measured(nodeid: str, job: Job, bench: Bench) -> Measured:
         job = reference_metric.added_to(job, bench)  # it shapes the build
     trial = Trial.take(job, bench, paired=False, rule=UntilRoughlyWatched).succeeded()
     result = trial.result(Result(nodeid, job.conversion, "success"))
-    return Measured(Experiment(conversion, job.settings, None, ()), trial, result, bench)
+    return Measured(Experiment(conversion, job.settings, None, (), job.scenario), trial, result, bench)
 
 
 def _vet(newer: CommitTests, older: CommitTests, *modules: Mapping[str, str]) -> None:

@@ -1,6 +1,6 @@
 """The kinds of experiment that a job can name."""
 
-from ...jobs.job import ScenarioName
+from ...conversions.step import ScenarioName
 from .inference import Inference
 from .scenario import Scenario
 

@@ -13,6 +13,7 @@ from statistics import median
 from ...system import clock
 from ..observations import LEAST_CALLS, Spell, Turn
 from . import scheduling
+from .phases import Phases
 from .timers import Request, WallTimer
 
 _WINDOW = 0.025
@@ -32,12 +33,19 @@ class Pacer:
     """
 
     def __init__(
-        self, requests: Sequence[Request], samples: Sequence[int], timer: WallTimer, unit: int, callers: int
+        self,
+        requests: Sequence[Request],
+        samples: Sequence[int],
+        timer: WallTimer,
+        unit: int,
+        callers: int,
+        phases: Phases | None = None,
     ) -> None:
         self.timer = timer
         self._requests = requests
         self._samples = samples
         self._callers = callers
+        self._phases = phases or Phases()
         self.unit = unit * callers
         self._next = 0
         self._lead_ins = cycle(_LEAD_INS)
@@ -99,12 +107,14 @@ class Pacer:
         self._next = positions[-1] + 1
         passes = max(passes, 1)
         requests = [self._requests[position] for position in positions]
+        self._phases.taken()  # those of untimed calls
         start = clock.now()
         with _undisturbed():
             seconds, latencies = self.timer.time(requests, passes, brief=brief)
         # Untimed work, such as copying inputs, counts toward the length of a turn.
         self._unit_seconds = max(clock.now() - start, 1e-9) * self.unit / (len(positions) * passes)
-        turn = Turn(sum(self._samples[position] for position in positions) * passes, max(seconds, 1e-9), latencies)
+        samples = sum(self._samples[position] for position in positions) * passes
+        turn = Turn(samples, max(seconds, 1e-9), latencies, phases=self._phases.taken())
         if turn.pace * _LEAP < self._best_pace < math.inf:
             self.slow_calls = self.calls + len(positions) * passes
         self._best_pace = min(self._best_pace, turn.pace)
