@@ -72,6 +72,9 @@ DEVICE = Kind("cpu, cuda, cuda:N, mps, xpu or xla", _is_device, "string")
 TIMER = Kind("auto, cuda-events or wall", lambda v: v in ("auto", "cuda-events", "wall"), "string")
 WARMUP = Kind("auto or a number of calls", lambda v: v == "auto" or _is_count(v, least=0), "string")
 BATCH_SIZE = Kind("auto or a whole number of at least 1", lambda v: v == "auto" or _is_count(v), "string")
+REQUEST_RATE = Kind(
+    "auto or a number of calls per second above 0", lambda v: v == "auto" or POSITIVE.accepts(v), "string"
+)
 NAMES = Kind("one or more names, such as ['logits']", _is_names, "string")
 FUNCTION = Kind("a function from a batch to the model's input", callable, None)
 SCORING = Kind("a function from a model to a number", callable, None)
@@ -121,6 +124,12 @@ class Settings:
     max_time: float = _execution(5.0, SECONDS, "seconds of timing for one worker pair (default: 5)")
     threads: int | None = _execution(None, COUNT, "threads for every runtime (default: the CPUs allowed)")
     callers: int = _setting(1, COUNT, "threads that call the model at once", sweeps=True)
+    request_rate: float | Literal["auto"] | None = _setting(
+        None,
+        REQUEST_RATE,
+        "calls per second that arrive at random; auto finds the most within max_latency",
+        sweeps=True,
+    )
     timer: str = _execution("auto", TIMER, "auto, cuda-events or wall")
     tf32: bool = _setting(False, SWITCH, "let every runtime use TF32 on CUDA")
     dynamic_shapes: bool = _setting(False, SWITCH, "one conversion serves all input shapes")

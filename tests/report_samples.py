@@ -4,12 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_alma.results import (
+    Arrivals,
     Comparison,
     FigureChange,
     Interval,
     Latency,
     Machine,
     OperatorChange,
+    RateRun,
     Result,
     Round,
     Source,
@@ -157,3 +159,21 @@ def everywhere(text):
         result(text + "2", None, status="error", **fields),
         result(text + "3", None, status="skipped", **fields),
     ]
+
+
+def serving(row, rate, p99, *, searched=False, others=()):
+    """The row under arriving requests. `p99` is None beyond capacity, and `others` has further pairs of the two."""
+    capacity = row.throughput / row.batch_size
+
+    def run(rate, p99):
+        return RateRun(rate, 1000, rate / capacity, p99 and Latency(p99 / 3, p99 / 4, p99 / 2, p99))
+
+    runs = tuple(run(*point) for point in sorted([(rate, p99), *others]))
+    return replace(
+        row,
+        nodeid=row.nodeid if searched else row.nodeid.replace("[", f"[rate{rate}-"),
+        status="success" if p99 else "failed",
+        latency=run(rate, p99).latency,
+        request_rate=rate,
+        arrivals=Arrivals(capacity, row.latency, runs, searched, 0.5),
+    )

@@ -17,6 +17,7 @@ from ..worker.observations import Draft
 _FIGURES = (
     *("throughput", "speedup", "latency", "batch_size", "callers", "peak_memory", "peak_device_memory"),
     *("output_error", "metric", "reference_metric", "precision", "notes", "warnings", "machine", "source"),
+    "request_rate",
 )
 
 

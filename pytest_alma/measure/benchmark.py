@@ -147,7 +147,7 @@ class _Benchmark:
 
     def _probe(self, job: Job, size: int) -> Result:
         budget = min(job.settings.max_time, _PROBE_SECONDS)
-        brief = job.with_settings(batch_size=size, max_time=budget, n_samples=None, check=False)
+        brief = job.with_settings(batch_size=size, max_time=budget, n_samples=None, check=False, request_rate=None)
         self._probes.append(
             Trial.take(replace(brief, saves=False, is_rough=True), self._bench, paired=False).succeeded()
         )

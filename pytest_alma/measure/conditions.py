@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import psutil
 
+from ..jobs.job import Job
 from ..processes.workers import Worker
 from ..system import clock, machine
 
@@ -61,6 +62,10 @@ class Conditions:
     def _cpu_seconds(self, times: dict[int, tuple[float, ...]]) -> tuple[float, float]:
         """Of all processes, and of ours."""
         return sum(map(_busy, times.values())), clock.cpu_time() + sum(one.cpu_seconds() for one in self._workers)
+
+
+def cores_needed(job: Job) -> int:
+    return (job.settings.threads or 1) * job.settings.callers if job.device in ("cpu", "xla") else 1
 
 
 def idlest_cores(count: int) -> list[int]:

@@ -48,6 +48,10 @@ class Experiment:
             raise UsageError("samples_per_call is one number, so it cannot follow batch_size='auto'. Drop one.")
         if settings.metric is None and (settings.max_metric_drop, settings.min_metric) != (None, None):
             raise UsageError("there is a limit on the metric, but no metric. Pass metric=, a function of the model.")
+        if settings.request_rate and self.scenario == "training":
+            raise UsageError("training steps do not arrive as requests. Give this test request_rate=None.")
+        if settings.request_rate == "auto" and settings.max_latency is None:
+            raise UsageError("request_rate='auto' finds the highest rate within max_latency. Set that limit too.")
         device = self.placement.device
         with pool.folder("job") as folder:
             try:

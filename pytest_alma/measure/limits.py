@@ -6,6 +6,7 @@ from ..errors import LimitExceeded, ThroughputRegression
 from ..results import Result, metrics
 from ..results.metrics import Metric
 from ..settings import Settings
+from .arrivals.figures import overload
 
 
 def any_set(settings: Settings) -> bool:
@@ -36,6 +37,8 @@ def quality_misses(result: Result, settings: Settings) -> list[str]:
 
 def budget_misses(result: Result, settings: Settings) -> list[str]:
     """The misses that a smaller batch may mend."""
+    if beyond_capacity := overload(result):
+        return [beyond_capacity, *_misses([metrics.memory_on(result.device)], result, settings)]
     return _misses([metrics.P99, metrics.memory_on(result.device)], result, settings)
 
 

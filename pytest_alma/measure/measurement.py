@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from ..errors import AlmaError
 from ..jobs.job import Job
-from ..results import Round
+from ..results import Latency, Round
 from ..results.cautions import Caution
-from ..worker.observations import Check, Draft, Drift, Facts, Loaded, Memory, OperatorCost, Score, Turn
+from ..worker.observations import Check, Draft, Drift, Facts, Loaded, Memory, OperatorCost, Score, Served, Turn
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,17 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Traffic:
+    """The `runs` of requests that arrived on their own. `capacity` and `time_per_call` come from the turns."""
+
+    capacity: float
+    time_per_call: Latency
+    reported: Served
+    runs: tuple[Served, ...]
+    cautions: tuple[Caution, ...] = ()
+
+
+@dataclass(frozen=True)
 class Measurement:
     """What was not asked for, or not reached, is None or empty. `error` is set on the side that ended it all."""
 
@@ -37,6 +48,7 @@ class Measurement:
     check: Check | None = None
     module_files: Mapping[str, str] | None = None
     timing: Timing | None = None
+    traffic: Traffic | None = None
     memory: Memory | None = None
     profiles: tuple[Mapping[str, OperatorCost], ...] = ()
     trace: str | None = None

@@ -17,6 +17,7 @@ from ..processes.deadline import Deadline
 from ..processes.pool import Pool
 from ..processes.workers import Worker
 from ..worker.protocol import Side
+from .arrivals import serving
 from .measurement import Measurement
 from .rounds import Until
 from .turns import time_in_turns
@@ -79,6 +80,7 @@ def measure(
                 timings = time_in_turns([side.worker for side in sides], until, bench.pool.timing_lock, bench.deadline)
                 for side, timing in zip(sides, timings, strict=True):
                     side.add(timing=timing)
+                _serve_requests(sides, bench)
             _probe(sides, bench, probes)
         except AlmaError as error:
             culprit = next((side for side in sides if side.worker.failure is error), None)
@@ -140,6 +142,12 @@ def _convert(sides: Sequence[_Side], deadline: Deadline, probes: Collection[Prob
                 side.worker.fail(OutputMismatch(check.mismatch))
         if Probe.MODULES in probes:
             side.add(module_files=side.worker.ask(Side.module_files))
+
+
+def _serve_requests(sides: Sequence[_Side], bench: Bench) -> None:
+    for side in sides:
+        if side.worker.job.settings.request_rate and not side.worker.job.unconverted:
+            side.add(traffic=serving.serve(side.worker, side.seen, bench.pool.timing_lock, bench.deadline))
 
 
 def _probe(sides: Sequence[_Side], bench: Bench, probes: Collection[Probe]) -> None:

@@ -11,6 +11,7 @@ from ..jobs.job import Job
 from ..results import Latency, Phase, Result, cautions, statistics
 from ..results.cautions import Caution
 from ..system import machine
+from .arrivals import figures as arrivals
 from .measurement import Measurement, Timing
 from .measuring import Bench, Probe, measure
 from .stability import Rule, UntilStable
@@ -60,7 +61,7 @@ class Trial:
             blank,
             **self._inputs(),
             **self._facts(),
-            **self._speed(),
+            **(self._speed() | arrivals.of(self.candidate)),
             **self._memory(),
             **self._quality(),
             **cautions.as_fields([*earlier, *self._cautions()]),
@@ -146,7 +147,10 @@ class Trial:
         texts = [text for part in (own.facts, own.check) if part for text in part.notes]
         found = [*(own.loaded.cautions if own.loaded else ()), *cautions.notes(texts)]
         found += [
-            caution for part in (own.facts, own.timing, own.memory, own.score) if part for caution in part.cautions
+            caution
+            for part in (own.facts, own.timing, own.traffic, own.memory, own.score)
+            if part
+            for caution in part.cautions
         ]
         # How the unconverted model had to be timed bears on the speed-up.
         theirs = self.reference.timing.cautions if self.reference and self.reference.timing else ()

@@ -11,7 +11,7 @@ from ..processes.workers import Worker
 from ..results.cautions import DISTURBED, NOTE, UNSTABLE, Caution
 from ..worker.observations import LEAST_CALLS, Turn
 from ..worker.protocol import Side
-from .conditions import Conditions, idlest_cores
+from .conditions import Conditions, cores_needed, idlest_cores
 from .measurement import Timing
 from .rounds import Until, take_rounds
 from .stability import unsteadiness
@@ -27,7 +27,7 @@ def time_in_turns(workers: Sequence[Worker], until: Until, lock: TimingLock, dea
     """Warm them all up and time them, by the first one's settings."""
     first = workers[0]
     job, settings = first.job, first.job.settings
-    needed = (settings.threads or 1) * settings.callers if job.device in ("cpu", "xla") else 1
+    needed = cores_needed(job)
     with lock.alone(job.device, deadline) as alone:
         deadline.phase = "warming up"
         pins = job.device == "cpu" and settings.isolate and settings.callers == 1

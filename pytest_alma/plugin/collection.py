@@ -18,7 +18,7 @@ from . import MARKER, ini, markers
 from .options import as_usage_error
 
 LACKS_FIXTURE = f"it has the {MARKER} marker but not the fixture. Add the argument `alma`, and call it."
-_SWEEP_LABELS = {"batch_size": "bs", "callers": "callers"}
+_SWEEP_LABELS = {"batch_size": "bs", "callers": "callers", "request_rate": "rate"}
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,8 @@ class Case:
 
     @property
     def id(self) -> str:
-        return "-".join(
-            [*(f"{_SWEEP_LABELS[name]}{value}" for name, value in self.swept.items()), self.conversion.name]
-        )
+        values = {name: f"{value:g}" if isinstance(value, float) else value for name, value in self.swept.items()}
+        return "-".join([*(f"{_SWEEP_LABELS[name]}{value}" for name, value in values.items()), self.conversion.name])
 
 
 def case_of(item: pytest.Item) -> Case | None:

@@ -11,7 +11,8 @@ from ..results import Result, Source
 # The controller collects nothing, so all it knows of the item is its id. loadgroup appends `@group`.
 _BENCHMARK_ID = re.compile(
     r"(?P<nodeid>(?P<function>.*?::[^\[]*)\[(?:(?P<parameters>.*?)-)??"
-    r"(?:bs(?:(?P<batch_size>\d+)|auto)-)?(?:callers(?P<callers>\d+)-)?(?P<conversion>[A-Z0-9_+]+)\])(?:@[^\]]*)?",
+    r"(?:bs(?:(?P<batch_size>\d+)|auto)-)?(?:callers(?P<callers>\d+)-)?(?:rate(?:[\d.e+-]+|auto)-)?"
+    r"(?P<conversion>[A-Z0-9_+]+)\])(?:@[^\]]*)?",
     re.DOTALL,
 )
 

@@ -39,6 +39,7 @@ class BenchmarkItem:
             test=collection.test_id(node, case),
             batch_size=size if isinstance(size := case.swept.get("batch_size"), int) else None,
             callers=case.swept.get("callers"),
+            request_rate=rate if isinstance(rate := case.swept.get("request_rate"), int | float) else None,
             machine=machine.describe(),
             source=workplace.source,
         )

@@ -26,6 +26,7 @@ _MEASURES = {
     "peak-memory": (metrics.PEAK_MEMORY, 1),
     "peak-device-memory": (metrics.PEAK_DEVICE_MEMORY, 1),
     "metric": (metrics.METRIC, 1),
+    "request-rate": (metrics.REQUEST_RATE, 1),
 }
 
 
@@ -48,6 +49,8 @@ def bencher_v1(results: Sequence[Result]) -> str:
         if result.latency:
             measures["latency"] |= {p: getattr(result.latency, p) * _NANOSECONDS for p in ("p50", "p90", "p99")}
         parameters = {key: getattr(result, key) for key in ("conversion", "batch_size", "callers")}
+        # A rate that was searched for differs from run to run, and would start a new series each time.
+        parameters["request_rate"] = "auto" if result.arrivals and result.arrivals.searched else result.request_rate
         parameters["machine"] = name.removeprefix(ascii_only(result.nodeid)).strip(" ()") or None
         entry = {"parameters": {k: v for k, v in parameters.items() if v is not None}, "measures": measures}
         document.setdefault(_shortened(ascii_only(result.test or result.nodeid)), []).append(entry)

@@ -49,6 +49,7 @@ _GATE_COLUMNS = ("figures", "loosened", "accepted")
 def main_figures(result: Result) -> dict[str, object]:
     """Those that were measured."""
     figures = {name: _value(result, name) for name in _MAIN_FIGURES} | _metric_figures(result) | _gate_findings(result)
+    figures["request_rate"] = result.request_rate
     return {name: value for name, value in figures.items() if value is not None}
 
 
@@ -56,7 +57,9 @@ def as_csv(contents: Contents) -> str:
     """In the order of the tables, one commit after another. `ranked_throughput` is the figure that gives that order."""
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([*COLUMNS, "rank", "ranked_throughput", *_METRIC_FIGURES, *_LAST_COLUMNS, *_GATE_COLUMNS])
+    writer.writerow(
+        [*COLUMNS, "rank", "ranked_throughput", *_METRIC_FIGURES, *_LAST_COLUMNS, *_GATE_COLUMNS, "request_rate"]
+    )
     earlier = [list(results) for _, results in groupby(contents.earlier, revision)]
     for results in [*earlier, contents.results]:
         writer.writerows(_record(row) for ranking in rankings(results) for row in ranking.rows)
@@ -67,6 +70,7 @@ def _record(row: Row) -> list[object]:
     measured = [_cell(_value(row.result, name)) for name in COLUMNS]
     last = [_cell(getattr(row.result, name)) for name in _LAST_COLUMNS]
     last += map(_cell, _gate_findings(row.result).values())
+    last.append(row.result.request_rate)
     return [*measured, row.rank, row.throughput if row.rank else None, *_metric_figures(row.result).values(), *last]
 
 

@@ -13,7 +13,16 @@ from . import page_data, terminal
 from .contents import Contents
 from .text import printable
 
-_SCRIPTS = ("elements.js", "charts.js", "crowds.js", "trade_offs.js", "tests.js", "table.js", "page.js")
+_SCRIPTS = (
+    "elements.js",
+    "charts.js",
+    "crowds.js",
+    "trade_offs.js",
+    "tests.js",
+    "request_rates.js",
+    "table.js",
+    "page.js",
+)
 
 
 def render(contents: Contents) -> str:

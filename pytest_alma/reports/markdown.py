@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ..results import Result
 from ..results.units import counted
-from . import columns, findings, recommendation, remarks, shapes, task_metric, wording
+from . import columns, findings, recommendation, remarks, request_rates, shapes, task_metric, wording
 from .contents import Contents
 from .ranking import Ranking, rankings
 from .rows import Row
@@ -63,6 +63,8 @@ def _pieces(contents: Contents) -> Iterator[str]:
         yield from _table(["Test", "Best"], [[_code(r.test), _best(r)] for r in timed], figures=0)
     if remarks.is_any_rescaled(ranked):
         yield f"\n*{remarks.COMMON_LATENCY if all(map(_is_gated, timed)) else remarks.COMMON_SPEED}*"
+    if request_rates.is_any_set(results):
+        yield f"\n*{request_rates.LEGEND}*"
     yield from map(_test, ranked)
     if machines := wording.machines(results):
         yield _fold(
@@ -133,6 +135,8 @@ def _test(ranking: Ranking) -> str:
     with_throughput = not (ranking.timed and _is_gated(ranking))
     if rows := ranking.measured:
         shown = dict(zip(_TIMED_HEADER, columns.TIMED, strict=True))
+        if request_rates.is_any_searched(row.result for row in rows):
+            shown["Requests/s"] = columns.REQUEST_RATE
         if not with_throughput:
             del shown["Samples/s"]
         header, body = ["#", "Conversion", *shown], [_ranked_row(row, shown.values()) for row in rows]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..results import Interval, Result, metrics
-from . import findings, recommendation, remarks, shapes, task_metric, wording
+from . import findings, recommendation, remarks, request_rates, shapes, task_metric, wording
 from .contents import Contents
 from .places import placement
 from .ranking import Ranking, best_trade_offs, error_budget, rankings
@@ -20,6 +20,7 @@ Data = dict[str, Any]
 _FIGURES = {
     "throughput": metrics.THROUGHPUT,
     "speedup": metrics.SPEEDUP,
+    "requestRate": metrics.REQUEST_RATE,
     "p50": metrics.P50,
     "p99": metrics.P99,
     "error": metrics.OUTPUT_ERROR,
@@ -41,7 +42,9 @@ def build(contents: Contents) -> Data:
         "verdictCounts": wording.verdict_counts(results),
         "verdicts": list(map(_verdict, wording.by_verdict(results))),
         "tests": list(map(_test, rankings(results))),
-        "commonSpeed": remarks.COMMON_SPEED,
+        "commonSpeed": " ".join(
+            [remarks.COMMON_SPEED, *([request_rates.LEGEND] if request_rates.is_any_set(results) else [])]
+        ),
         "trends": list(map(_trend, contents.trends)),
         "machines": [[_lines(fact) for fact in facts.items() if fact[1]] for facts in wording.machines(results)],
     }
@@ -77,6 +80,7 @@ def _test(ranking: Ranking) -> Data:
         "saved": bool(ranking.best and ranking.best.result.snippet),
         "troubles": wording.tallies((row.result for row in ranking.rows), wording.TROUBLES),
         "inputs": list(map(_inputs, shapes.inputs(ranking))),
+        "requestRates": request_rates.curves(ranking.timed),
         "notes": [_lines([each.about, "; ".join(map(sentence, each.notes))]) for each in remarks.below_table(ranking)],
         "rows": [
             {**_row(row), "frontier": row.rank in frontier, "metricFrontier": row.rank in metric_frontier}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..results import DEFAULT_ERROR_BUDGET, Result, metrics
 from ..results.metrics import Metric
-from . import task_metric, wording
+from . import request_rates, task_metric, wording
 from .rows import Row, rows_of
 from .ties import are_tied
 
@@ -97,6 +97,6 @@ def best_trade_offs(ranking: Ranking, quality: Metric = metrics.OUTPUT_ERROR) ->
 
 def _rank(test: str, results: Sequence[Result]) -> Ranking:
     rows = rows_of(results)
-    eligible = [row for row in rows if row.rank and not objection(row.result)]
+    eligible = request_rates.at_their_highest([row for row in rows if row.rank and not objection(row.result)])
     ties = tuple(row for row in eligible[1:] if are_tied(eligible[0], row))
     return Ranking(test, rows, eligible[0] if eligible else None, ties)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..results import cautions, units
 from ..results.units import counted
-from . import columns, remarks, task_metric, wording
+from . import columns, remarks, request_rates, task_metric, wording
 from .places import device_type, hardware
 from .ranking import Ranking, objection
 from .references import reference_device
@@ -33,7 +33,8 @@ def choice(ranking: Ranking, *, with_throughput: bool = True) -> str | None:
     if any(doubts):
         figures[-1:] = [" ".join([*figures[-1:], f"({'; '.join(filter(None, doubts))})"])]
     if shown.latency:
-        figures.append(f"p99 {units.duration(shown.latency.p99)}")
+        under_load = f" at {units.requests(shown.request_rate)}" if shown.request_rate else ""
+        figures.append(f"p99 {units.duration(shown.latency.p99)}{under_load}")
     if metric := task_metric.text(shown):
         figures.append(f"metric {metric}")
     if shown.output_error is not None:
@@ -55,7 +56,9 @@ def caveats(ranking: Ranking, *, with_throughput: bool = True) -> list[str]:
     passed_over: dict[str | None, list[str]] = {}
     for row in ranking.timed[: best.rank - 1 if best and best.rank else None]:
         passed_over.setdefault(objection(row.result), []).append(row.label)
-    found += [f"Not {', '.join(labels)}: {why}." for why, labels in passed_over.items()]
+    found += [f"Not {', '.join(labels)}: {why}." for why, labels in passed_over.items() if why]
+    if best and (more := request_rates.serving_more(best, [r for r in ranking.timed if not objection(r.result)])):
+        found.append(more)
     return [*found, *filter(None, [_file(ranking)])]
 
 

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
-from ..results import Latency, Result
+from ..results import Latency, Result, metrics
 from .places import device_type, hardware
 
 # Eager's throughput in two stretches of time differs by at least this much, however well the looks at it agree.
@@ -52,7 +52,8 @@ def at_common_speed(result: Result, reference: Reference | None) -> Result:
     if reference is None or reference.looks == 1:
         return result
     throughput = (result.speedup or 1) * reference.throughput
-    factor = _latency_factor(result, throughput, reference)
+    # The wait in a queue does not follow the machine's speed in proportion, so it is shown as measured.
+    factor = 1 if result.arrivals else _latency_factor(result, throughput, reference)
     return replace(
         result,
         throughput=throughput,
@@ -125,7 +126,8 @@ def _look(result: Result) -> float:
 
 
 def _load(result: Result) -> float:
-    return result.latency.p50 * (result.throughput or 0) if result.latency else 0
+    latency = metrics.time_per_call(result)
+    return latency.p50 * (result.throughput or 0) if latency else 0
 
 
 def _latency_factor(result: Result, throughput: float, reference: Reference) -> float:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..results import Result, cautions, metrics, units
 from ..results.cautions import Caution
 from ..results.units import counted
-from . import columns, task_metric, wording
+from . import columns, request_rates, task_metric, wording
 from .places import device_type, hardware
 from .ranking import Ranking
 from .rows import Row, usual_device
@@ -48,7 +48,7 @@ def setting(ranking: Ranking) -> str:
         parts.append(counted(threads, "thread"))
     if (callers := _shared(r.callers for r in results)) and callers > 1:
         parts.append(counted(callers, "caller"))
-    return ", ".join(filter(None, parts))
+    return ", ".join(filter(None, [*parts, request_rates.shared(results)]))
 
 
 def below_table(ranking: Ranking, *, brief: bool = False, with_throughput: bool = True) -> list[Remark]:

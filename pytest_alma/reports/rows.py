@@ -62,10 +62,18 @@ def _measured(results: Sequence[Result]) -> list[Result]:
     return [result for result in results if is_timed(result) or result.status == "success"]
 
 
+def _rate(result: Result) -> str | None:
+    """As the user set it."""
+    if result.arrivals and result.arrivals.searched:
+        return "auto"
+    return f"{result.request_rate:g}" if result.request_rate else None
+
+
 def _labels(results: Sequence[Result]) -> list[str]:
     """The conversion's name, behind the values that the test sweeps, and before what else sets the row apart."""
     sized = len({r.batch_size for r in results} - {None}) > 1
     loaded = len({r.callers for r in results} - {None}) > 1
+    rated = len({_rate(r) for r in results} - {None}) > 1
     threaded = len({r.threads for r in _measured(results)} - {None}) > 1
     merged = len({r.nodeid for r in results}) < len(results)
     device = usual_device(results)
@@ -76,6 +84,8 @@ def _labels(results: Sequence[Result]) -> list[str]:
             parts.append(f"bs{result.batch_size}")
         if loaded and result.callers is not None:
             parts.append(f"callers{result.callers}")
+        if rated and _rate(result):
+            parts.append(f"rate{_rate(result)}")
         if merged:
             place.append(placement(result))
         elif _measured([result]):

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Sequence
 
 from ..results import Result, units
-from . import columns, findings, recommendation, remarks, shapes, task_metric, wording
+from . import columns, findings, recommendation, remarks, request_rates, shapes, task_metric, wording
 from .columns import MISSING, Column, optional
 from .ranking import Ranking, rankings
 from .rows import Row
@@ -98,7 +98,9 @@ def _remarks(found: Sequence[remarks.Remark], width: int) -> list[str]:
 def _figures(rows: Sequence[Row], width: int, *, brief: bool) -> list[str]:
     with_metric = task_metric.is_any_measured(row.result for row in rows)
     shown: Sequence[Column] = columns.TIMED if rows[0].rank else columns.CHECKED
-    if rows[0].rank and with_metric and brief and width < _ROOM_FOR_EVERY_COLUMN:
+    if searched := request_rates.is_any_searched(row.result for row in rows):
+        shown = [*shown[:2], columns.REQUEST_RATE, *shown[2:]]
+    if rows[0].rank and (with_metric or searched) and brief and width < _ROOM_FOR_EVERY_COLUMN:
         shown = [column for column in shown if column is not columns.CONVERSION_TIME]
 
     def cells(result: Result) -> list[str]:
@@ -160,6 +162,7 @@ def _legend(ranked: Sequence[Ranking], width: int, *, brief: bool) -> list[str]:
     parts = [
         "Speed-up: over eager with the same batch size, callers and device, with its interval.",
         "p50, p99: time per call. Error: relative L2, against eager.",
+        *([request_rates.LEGEND] if request_rates.is_any_set(results) else []),
         *([_METRIC] if task_metric.is_any_measured(results) else []),
         *(f"{mark} {text}." for mark, text in _MARKS.items() if mark in used),
         *(["-v adds every row's sizes and causes of noise."] if brief else []),

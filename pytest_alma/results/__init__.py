@@ -2,6 +2,7 @@
 
 from .result import (
     DEFAULT_ERROR_BUDGET,
+    Arrivals,
     Comparison,
     FigureChange,
     FigureOutcome,
@@ -10,6 +11,7 @@ from .result import (
     Machine,
     OperatorChange,
     Phase,
+    RateRun,
     Result,
     Round,
     Source,
@@ -19,6 +21,7 @@ from .result import (
 
 __all__ = [
     "DEFAULT_ERROR_BUDGET",
+    "Arrivals",
     "Comparison",
     "FigureChange",
     "FigureOutcome",
@@ -27,6 +30,7 @@ __all__ = [
     "Machine",
     "OperatorChange",
     "Phase",
+    "RateRun",
     "Result",
     "Round",
     "Source",

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from . import units
-from .result import Interval, Result
+from .result import Interval, Latency, Result
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ SPEEDUP = Metric("speedup", "the speed-up over eager", "speedup", units.factor, 
 MEAN_LATENCY = Metric("mean_latency", "mean latency", "latency.mean", units.duration)
 P50 = Metric("p50", "median latency", "latency.p50", units.duration)
 P99 = Metric("p99", "p99 latency", "latency.p99", units.duration, limit="max_latency")
+REQUEST_RATE = Metric("request_rate", "the request rate", "request_rate", units.requests, True)
 OUTPUT_ERROR = Metric("output_error", "output error", "output_error", units.error)
 METRIC = Metric("metric", "the metric", "metric", "{:.4g}".format, True, "min_metric")
 CONVERSION_TIME = Metric("conversion_time", "conversion time", "conversion_time", units.duration)
@@ -62,6 +63,17 @@ METRICS = (
     *(THROUGHPUT, SPEEDUP, MEAN_LATENCY, P50, P99, OUTPUT_ERROR, METRIC, CONVERSION_TIME),
     *(PEAK_MEMORY, PEAK_DEVICE_MEMORY, MODEL_SIZE, GRAPH_BREAKS, RECOMPILES),
 )
+
+
+def time_per_call(result: Result) -> Latency | None:
+    """The latency without any wait in a queue."""
+    return result.arrivals.time_per_call if result.arrivals else result.latency
+
+
+def load(result: Result) -> float:
+    """The share of the callers' time that the reported request rate asks for. 0 without one."""
+    runs = result.arrivals.runs if result.arrivals else ()
+    return next((run.load for run in runs if run.rate == result.request_rate), 0.0)
 
 
 def memory_on(device: str | None) -> Metric:

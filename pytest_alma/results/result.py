@@ -41,6 +41,34 @@ class Phase:
 
 
 @dataclass(frozen=True)
+class RateRun:
+    """Requests that arrived at one rate. `load` is the share of the callers' time that they ask for.
+
+    There is no `latency` beyond capacity. `stood_still` is the seconds of our own delays, which are not in it.
+    """
+
+    rate: float
+    calls: int
+    load: float
+    latency: Latency | None = None
+    stood_still: float = 0.0
+
+
+@dataclass(frozen=True)
+class Arrivals:
+    """`capacity`, in calls per second, and `time_per_call` are those of calls that follow each other without a gap.
+
+    `runs` has each rate that was tried, from the lowest. The rate was `searched` for if the setting was `auto`.
+    """
+
+    capacity: float
+    time_per_call: Latency
+    runs: tuple[RateRun, ...] = ()
+    searched: bool = False
+    max_latency: float | None = None
+
+
+@dataclass(frozen=True)
 class Round:
     """One timed turn, and the reference's turn next to it."""
 
@@ -210,6 +238,9 @@ class Result:
     token_agreement: float | None = None
     agreement_limit: float | None = None
     kl_divergence: float | None = None
+
+    request_rate: float | None = None
+    arrivals: Arrivals | None = None
 
     def __repr__(self) -> str:
         figure = "" if self.throughput is None else f", {self.throughput:.4g} samples/s"

@@ -28,6 +28,10 @@ def rate(samples_per_second: float) -> str:
     return f"{number(samples_per_second)} samples/s"
 
 
+def requests(per_second: float) -> str:
+    return f"{number(per_second)} requests/s"
+
+
 def factor(value: float) -> str:
     return f"{value:.3g}x"
 

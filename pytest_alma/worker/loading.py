@@ -81,6 +81,7 @@ def describe(model: nn.Module, workload: Workload, context: Context) -> Loaded:
         dynamic_shapes=context.dynamic_shapes,
         arguments=arguments.described(workload.timed),
         code_files=_code_files(model),
+        samples_per_call=sum(workload.samples) / len(workload.samples),
     )
 
 

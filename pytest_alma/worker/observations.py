@@ -32,6 +32,7 @@ class Loaded:
     dynamic_shapes: bool = False
     arguments: tuple[str, ...] = ()
     code_files: tuple[str, ...] = ()
+    samples_per_call: float = 1.0
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -112,6 +113,26 @@ class Turn:
     def pace(self) -> float:
         """Seconds per sample, without the wait for a CPU."""
         return self.seconds * max(1 - self.waited, 0.1) / self.samples
+
+
+@dataclass(frozen=True)
+class Served:
+    """A run of requests that arrived on their own. `load` is the share of the callers' time that they ask for.
+
+    `latencies` count from each arrival, and there are none beyond capacity. `services` count from each call's start.
+    Of the run's `seconds`, the schedule `stood_still` for some. `held_up` adds up how late free callers started
+    while another call ran, and `waited` is the longest that a thread went without a CPU.
+    """
+
+    rate: float
+    calls: int
+    load: float
+    latencies: list[float] = field(default_factory=list)
+    services: list[float] = field(default_factory=list)
+    seconds: float = 0.0
+    stood_still: float = 0.0
+    held_up: float = 0.0
+    waited: float = 0.0
 
 
 @dataclass(frozen=True)

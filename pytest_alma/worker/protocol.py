@@ -5,7 +5,20 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from pathlib import Path
 
-from .observations import Check, Draft, Drift, Facts, Loaded, Memory, OperatorCost, Score, Turn, WarmUp, WeightSample
+from .observations import (
+    Check,
+    Draft,
+    Drift,
+    Facts,
+    Loaded,
+    Memory,
+    OperatorCost,
+    Score,
+    Served,
+    Turn,
+    WarmUp,
+    WeightSample,
+)
 
 
 class Side(ABC):
@@ -50,6 +63,10 @@ class Side(ABC):
     @abstractmethod
     def turn(self, seconds: float) -> Turn:
         """Time calls for about this long."""
+
+    @abstractmethod
+    def serve(self, rate: float, count: int) -> Served:
+        """Serve so many requests, which arrive at random, without a pause. It ends early beyond capacity."""
 
     @abstractmethod
     def slow_calls(self) -> int:

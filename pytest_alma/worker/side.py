@@ -22,7 +22,20 @@ from . import binding, converting, loading, models, saving, workload
 from .commits import examples, weights
 from .context import Context
 from .diagnosis import Diagnosis
-from .observations import Check, Draft, Drift, Facts, Loaded, Memory, OperatorCost, Score, Turn, WarmUp, WeightSample
+from .observations import (
+    Check,
+    Draft,
+    Drift,
+    Facts,
+    Loaded,
+    Memory,
+    OperatorCost,
+    Score,
+    Served,
+    Turn,
+    WarmUp,
+    WeightSample,
+)
 from .probes import nvml, profiling
 from .probes.memory import MemoryMeter
 from .protocol import Side
@@ -31,6 +44,7 @@ from .quality.task import Task
 from .scenarios import SCENARIOS
 from .timing import pinning, remembering
 from .timing.callers import Callers
+from .timing.open_loop import OpenLoop
 from .timing.pacing import Pacer
 from .timing.timers import CudaEventTimer, Request, WallTimer
 
@@ -142,6 +156,16 @@ class ModelSide(Side):
         if self._cache:
             self._cache.require_misses(turn.latencies)
         return turn
+
+    def serve(self, rate: float, count: int) -> Served:
+        callers = self._pacer.timer if isinstance(self._pacer.timer, Callers) else None
+        loop = OpenLoop(self._timed, rate, count, callers, self._runnable.synchronize)
+        with self._runnable.guarded():
+            self._pacer.make_calls(1)  # this worker was stopped, and another has had the caches
+            served = loop.run()
+        if self._cache:
+            self._cache.require_misses(served.services)
+        return served
 
     def slow_calls(self) -> int:
         return self._pacer.slow_calls

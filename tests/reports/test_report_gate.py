@@ -127,7 +127,8 @@ def test_csv_and_junit_gain_the_findings_at_the_end():
         "accepted": TRAILER,
     }
     (row,) = csv.DictReader(io.StringIO(flat.as_csv(Contents([item]))))
-    assert list(row.items())[-3:] == list(flat.main_figures(item).items())[-3:] == list(found.items())
+    first = list(row).index("inputs") + 1
+    assert list(row.items())[first : first + 3] == list(flat.main_figures(item).items())[-3:] == list(found.items())
     assert not set(found) & set(flat.main_figures(gated()))
 
 

@@ -21,6 +21,7 @@ from report_samples import (
     paired,
     result,
     scored,
+    serving,
     slower,
 )
 
@@ -356,3 +357,14 @@ def test_ten_thousand_results_stay_a_small_page_in_which_each_can_be_found(show)
     assert column(page, 5) == ["10,000"]
     page.get_by_label("Filter tests").fill("test_98")
     assert "Best: C99" in page.inner_text("#tests")
+
+
+def test_latency_is_plotted_against_the_request_rate(show):
+    eager = serving(paired("EAGER", 1), 9, 0.45, searched=True, others=[(6, 0.2), (10, 0.7), (11.5, None)])
+    chart = show(Contents([eager])).locator("figure", has_text="Latency against request rate")
+    chart.locator("circle.curve").wait_for()
+    heights = [float(dot.get_attribute("cy")) for dot in chart.locator("circle.point").all()]
+    assert len(heights) == 4
+    assert heights[0] > heights[1] > float(chart.locator("line.limit").get_attribute("y1")) > heights[2] > heights[3]
+    assert float(chart.locator("circle.curve").get_attribute("cy")) == heights[1]
+    assert "beyond capacity at 11.5 requests/s" in chart.text_content()

@@ -48,7 +48,9 @@ def test_a_version_1_file_opens_whole():
     assert kept(json.loads(REAL_FILE.read_text()), json.loads(results_file.dumps(results_file.read(REAL_FILE))))
 
 
-@pytest.mark.parametrize("name", ["Result", "Latency", "Round", "Machine", "Source", "Comparison", "OperatorChange"])
+@pytest.mark.parametrize(
+    "name", ["Result", "Latency", "Round", "Machine", "Source", "Comparison", "OperatorChange", "Arrivals", "RateRun"]
+)
 def test_every_field_is_documented(name):
     documented = set(re.findall(r"`(\w+)`", (DOCS / "results.md").read_text(encoding="utf-8")))
     assert {field.name for field in fields(getattr(result, name))} <= documented

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ...jobs.job import Job
 from ...measure.judging import Judgement, Measured
 from ...measure.trial import Trial
-from ...results import Comparison, Result, cautions, gated
+from ...results import Comparison, Result, cautions, gated, units
 from ..watching import UntilWatched
 from . import figures, verdicts
 from .entries import mismatches
@@ -19,7 +19,11 @@ def judge(measured: Measured, entry: Result | None, blank: Comparison, items: in
     limits = job.settings.gate_on or {}
     if entry and resized:
         job = job.with_settings(batch_size=entry.batch_size)
-    if retaken := resized or _holds_leftovers(measured):
+    # A search for the rate puts p99 at the limit whatever the code does, so p99 is compared at the stored rate.
+    stored_rate = entry.request_rate if entry and "p99" in limits and job.settings.request_rate == "auto" else None
+    if stored_rate:
+        job = job.with_settings(request_rate=stored_rate)
+    if retaken := resized or bool(stored_rate) or _holds_leftovers(measured):
         trials = [_again(measured, job)]
     decisions = gated.decisions(items, limits)
     while True:
@@ -35,9 +39,10 @@ def judge(measured: Measured, entry: Result | None, blank: Comparison, items: in
         trials.append(_again(measured, replace(job, build=len(trials)) if "conversion_time" in limits else job))
     if verdict == "slower":
         comparison = replace(comparison, notes=(*comparison.notes, f"confirmed in {len(runs) - 1} fresh workers"))
-    if resized:
-        note = f"compared at the baseline's batch size, {job.settings.batch_size}"
-        return Judgement(verdict, comparison, cautions.notes([note]))
+    if resized or stored_rate:
+        said = [f"compared at the baseline's batch size, {job.settings.batch_size}"] if resized else []
+        said += [f"p99 was compared at the baseline's {units.requests(stored_rate)}"] if stored_rate else []
+        return Judgement(verdict, comparison, cautions.notes(said))
     is_cleared = len(trials) > 1 and verdict in ("unchanged", "faster")
     # The fastest gave the verdict. It need not be the last, if another figure asked for more measurements.
     fastest = max(zip(runs, trials, strict=True), key=lambda pair: pair[0].throughput or 0)[1]

@@ -24,7 +24,16 @@ _STORED = (
     *("peak_memory", "peak_device_memory", "verdict", "versions", "source"),
 )
 # Left out where an item has none.
-_OPTIONAL = ("model_size", "graph_breaks", "recompiles", "metric", "arguments", "cold_cache")
+_OPTIONAL = (
+    "model_size",
+    "graph_breaks",
+    "recompiles",
+    "metric",
+    "arguments",
+    "cold_cache",
+    "request_rate",
+    "arrivals",
+)
 _HOST_FIELDS = ("cpu", "architecture", "system")
 
 
@@ -101,6 +110,9 @@ def _entry(result: Result) -> dict[str, Any]:
     fields = json.loads(results_file.encode(result)) | {"verdict": None, "status": "success"}
     if fields["latency"]:
         del fields["latency"]["quantiles"]
+    if fields["arrivals"]:
+        reported = [run for run in fields["arrivals"]["runs"] if run["rate"] == result.request_rate]
+        fields["arrivals"] = _rounded(fields["arrivals"] | {"runs": list(map(_rounded, reported))})
     exact = {name: fields[name] for name in _OPTIONAL if fields[name] is not None}
     return {name: _rounded(fields[name]) for name in _STORED} | exact
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import median
 
-from ...results import FigureChange, Result
+from ...results import FigureChange, Result, metrics, units
 from ...results.gated import GATED
-from .. import figures
+from .. import figures, overloads
 from . import verdicts
 
 # One timing of the tail or of a conversion decides nothing, unless it is this many times what is allowed.
@@ -34,6 +34,8 @@ def _figure(
     if name == "outputs":
         reason = "a baseline holds no outputs, so use --alma-against"
         return None if limit is None else FigureChange(name, "incomparable", limit, reason=reason)
+    if name == "p99" and limit is not None and (found := _at_unlike_loads(entry, runs, limit)):
+        return found
     before, values = _value(name, entry), [value for run in runs if (value := _value(name, run)) is not None]
     if name == "conversion_time" and limit is not None and before and not (entry.cold_cache and runs[0].cold_cache):
         reason = "a compile cache may have helped one side, so store the baseline with the same gate_on"
@@ -46,18 +48,44 @@ def _figure(
     assert limit is not None
     typical = figures.from_values(name, before, median(values), limit) or best
     logs = [math.log(value / max(before, GATED[name].floor, 1e-9)) for value in values]
-    doubt = _doubt(GATED[name].noise, entry, runs, logs, math.log1p(limit), decisions)
+    # A queue multiplies what a slower machine adds to each call.
+    leverage = 1 / (1 - min(metrics.load(entry), 0.9)) if name == "p99" else 1
+    doubt = _doubt(GATED[name].noise, entry, runs, logs, math.log1p(limit), decisions, leverage)
     return replace(typical, outcome="inconclusive", reason=doubt) if doubt else typical
 
 
+def _at_unlike_loads(entry: Result, runs: Sequence[Result], limit: float) -> FigureChange | None:
+    """Throughput does not depend on the request rate, so only this figure is lost when the rate changes."""
+    then, now = entry.request_rate, runs[-1].request_rate
+    if then != now:
+        rates = [units.requests(rate) if rate else "none" for rate in (now, then)]
+        return FigureChange("p99", "incomparable", limit, reason="the request rate is {}, and was {}".format(*rates))
+    if now is None or entry.latency is None or any(run.latency for run in runs):
+        return None
+    found = overloads.finding((True, False), now, limit)
+    has_slower_machine = metrics.load(entry) * math.exp(-_BEYOND_CHANCE * verdicts.machine_shift(entry, runs)) >= 1
+    if min(map(metrics.load, runs)) < _BEYOND_CHANCE and (has_slower_machine or verdicts.disturbances_of(runs)):
+        return replace(found, outcome="inconclusive", reason=f"{found.reason}, on a machine that is slower or busy")
+    return found
+
+
 def _doubt(
-    noise: str, entry: Result, runs: Sequence[Result], logs: Sequence[float], limit: float, decisions: int
+    noise: str,
+    entry: Result,
+    runs: Sequence[Result],
+    logs: Sequence[float],
+    limit: float,
+    decisions: int,
+    leverage: float,
 ) -> str | None:
     if noise == "high" and (disturbances := verdicts.disturbances_of(runs)):
         return disturbances[0]
     if min(logs) > limit + math.log(_BEYOND_CHANCE):
         return None
-    if noise == "high" and median(logs) + _BEYOND_CHANCE * min(0, verdicts.machine_shift(entry, runs)) <= limit:
+    if (
+        noise == "high"
+        and median(logs) + _BEYOND_CHANCE * leverage * min(0, verdicts.machine_shift(entry, runs)) <= limit
+    ):
         return "the machine itself is slower than when the baseline was stored"
     if len(logs) == 1:
         return "it was measured only once" if noise == "high" else None

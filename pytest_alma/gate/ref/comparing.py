@@ -38,7 +38,9 @@ class PairedComparison:
         while verdict is None or self._others.undecided:
             start, taken = deadline.elapsed, taken + 1
             others = self._others
-            pair = self._pairs.take(self._until(verdict), others.probes(), afresh=others.need_fresh_builds)
+            pair = self._pairs.take(
+                self._until(verdict), others.probes(), afresh=others.need_fresh_builds, request_rate=others.request_rate
+            )
             # The first pair includes the reference's conversion, so it says little about the next.
             out_of_time = taken > 1 and deadline.elapsed + 3 * (deadline.elapsed - start) > deadline.timeout
             others.add(pair, last=out_of_time)

@@ -11,7 +11,7 @@ from ...measure.measurement import Measurement
 from ...measure.measuring import Probe
 from ...results import FigureChange, FigureOutcome, Interval, statistics
 from ...results.gated import GATED, decisions
-from .. import figures
+from .. import figures, overloads
 from . import verdicts
 from .pairs import Incomparable, Pair, Pairs
 
@@ -51,7 +51,12 @@ class OtherFigures:
 
     @property
     def least_latencies(self) -> int:
-        return _TAIL_CALLS if "p99" in self._open else 0
+        return _TAIL_CALLS if "p99" in self._open and not self.request_rate else 0
+
+    @property
+    def request_rate(self) -> float | None:
+        """Both sides get the item's own. At a rate that each had searched for, each p99 would sit at the limit."""
+        return self._measured.result.request_rate if "p99" in self._open else None
 
     def probes(self) -> list[Probe]:
         if not self._seen:
@@ -67,7 +72,10 @@ class OtherFigures:
             if name in _MEMORIES and pair.candidate.memory is None:
                 continue
             after, before = (_value(name, side) for side in pair)
-            if before is None or after is None:
+            if name == "p99" and (rate := self.request_rate) and None in (before, after):
+                sides = [(not _latencies(one.candidate), not _latencies(one.reference)) for one in self._seen]
+                found = overloads.decide(sides, rate, self._limits[name], last=last)
+            elif before is None or after is None:
                 found = figures.from_values(name, before, after, self._limits[name])
             else:
                 values.append((before, after))
@@ -138,12 +146,14 @@ def _as_growth(speed_change: float) -> float:
 
 
 def _latencies(side: Measurement) -> list[float]:
+    if side.traffic:
+        return side.traffic.reported.latencies
     return [latency for turn in (side.timing.turns if side.timing else ()) for latency in turn.latencies]
 
 
 def _value(name: str, side: Measurement) -> float | None:
     if name == "p99":
-        return statistics.latency(_latencies(side)).p99
+        return statistics.latency(latencies).p99 if (latencies := _latencies(side)) else None
     if name in _MEMORIES:
         return (side.memory.host if name == "peak_memory" else side.memory.device) if side.memory else None
     value: float | None = getattr(side.facts, name)

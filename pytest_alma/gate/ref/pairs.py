@@ -57,7 +57,7 @@ class Pairs:
         # A pair is timed too briefly to outlast a slow start that only the full measurement saw the end of.
         slow_calls = first.timing.slow_calls if first.timing else 0
         self.jobs = [
-            replace(job.with_settings(isolate=True, n_samples=None), slow_calls=slow_calls)
+            replace(job.with_settings(isolate=True, n_samples=None, request_rate=None), slow_calls=slow_calls)
             for job in (first.job, reference)
         ]
         self._vet = vet
@@ -66,16 +66,22 @@ class Pairs:
         if measured.experiment.conversion.calibrates or measured.experiment.settings.dynamic_shapes:
             self._give_the_ref_its_metric()  # it shapes the build
 
-    def take(self, until: Until, probes: Collection[Probe] = (), *, afresh: bool = False) -> Pair:
-        """The next timed pair. With `afresh`, both sides convert from nothing, one after the other."""
+    def take(
+        self, until: Until, probes: Collection[Probe] = (), *, afresh: bool = False, request_rate: float | None = None
+    ) -> Pair:
+        """The next timed pair. With `afresh`, both sides convert from nothing, one after the other.
+
+        With a `request_rate`, each side then serves the same requests.
+        """
         is_first, self._count = not self._count, self._count + 1
         if afresh:
             self.jobs = [replace(job.with_settings(cold_cache=True), build=self._count) for job in self.jobs]
         # A build that times its kernels would keep what it chose beside the other side's work.
         at_once = self._converts_slowly and not afresh and not (is_first and self._may_time_kernels())
         wanted = [*probes, Probe.MODULES] if is_first else probes
+        jobs = [job.with_settings(request_rate=request_rate) for job in self.jobs]
         # The sides take turns at starting and warming up first.
-        pair = self._pair(self.jobs, until, wanted, swapped=self._count % 2 == 0, at_once=at_once)
+        pair = self._pair(jobs, until, wanted, swapped=self._count % 2 == 0, at_once=at_once)
         self._converts_slowly = all(map(_took_long, pair))
         return pair
 

@@ -29,7 +29,7 @@ from ..gating import commit_tests
 from ..gating.commit_tests import CommitTests, Tree
 
 # Only speed is asked for.
-_SETTINGS = {"gate_on": None, "check": False}
+_SETTINGS = {"gate_on": None, "check": False, "request_rate": None}
 
 
 class CannotRun(Exception):

@@ -2,7 +2,8 @@
 
 const COLUMNS = [
   ["Benchmark", "id"], ["Status", "outcome", tag], ["Device", "device", String], ["Batch", "batchSize", count],
-  ["Samples/s", "throughput", number], ["Speed-up", "speedup", ratio], ["p50", "p50", duration], ["p99", "p99", duration],
+  ["Samples/s", "throughput", number], ["Speed-up", "speedup", ratio], ["Requests/s", "requestRate", number],
+  ["p50", "p50", duration], ["p99", "p99", duration],
   ["Measured samples/s", "measured", number], ["Error", "error", errorText],
   ["Metric", "metric"], ["Convert", "conversionTime", duration],
   ["Memory", "memory", bytes], ["Device memory", "deviceMemory", bytes], ["Change", "change", percent], ["Verdict", "verdict", tag],

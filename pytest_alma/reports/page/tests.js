@@ -30,6 +30,7 @@ function testBody(test, commonSpeed) {
     test.saved && copyableBlock("Code", test.code),
     speeds,
     scaleNote(timed, commonSpeed),
+    requestRateChart(test.requestRates),
     plain("div.pair",
       metricChart(test, timed),
       errorChart(test, timed),
@@ -126,7 +127,8 @@ function latencyChart(test, timed) {
     mark("median", scale, row.p50),
     mark("dot", scale, row.p99),
   ], [duration(row.p50), plain("span.muted", `, ${duration(row.p99)}`)]);
-  const hint = "Median and p99 (dot). Box: p25 to p75. Whiskers: p5 to p95. Log scale.";
+  const waiting = test.requestRates.length ? "With the wait in the queue. " : "";
+  const hint = `${waiting}Median and p99 (dot). Box: p25 to p75. Whiskers: p5 to p95. Log scale.`;
   const sparse = { ...scale, ticks: scale.ticks.filter((_, index) => scale.ticks.length < 4 || index % 2 === 0) };
   return figure("", "Latency per call", hint, pagedList(rows, LANES, build), axisLane(sparse, briefDuration));
 }

@@ -109,7 +109,7 @@ class Pacer:
         requests = [self._requests[position] for position in positions]
         self._phases.taken()  # those of untimed calls
         start = clock.now()
-        with _undisturbed():
+        with undisturbed():
             seconds, latencies = self.timer.time(requests, passes, brief=brief)
         # Untimed work, such as copying inputs, counts toward the length of a turn.
         self._unit_seconds = max(clock.now() - start, 1e-9) * self.unit / (len(positions) * passes)
@@ -123,7 +123,7 @@ class Pacer:
 
 
 @contextmanager
-def _undisturbed() -> Iterator[None]:
+def undisturbed() -> Iterator[None]:
     """No tracing or profiling by a tool such as coverage."""
     tracer, profiler = sys.gettrace(), sys.getprofile()
     sys.settrace(None)

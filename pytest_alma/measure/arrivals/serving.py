@@ -1,0 +1,117 @@
+"""Have a warm worker serve its job's request rate, or find the highest rate that it can serve."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from ...errors import UsageError
+from ...processes.deadline import Deadline
+from ...processes.timing_lock import TimingLock
+from ...processes.workers import Worker
+from ...results import queueing, statistics, units
+from ...results.cautions import DISTURBED, NOTE, Caution
+from ...worker.observations import Served
+from ...worker.protocol import Side
+from ..conditions import Conditions, cores_needed
+from ..measurement import Measurement, Traffic
+from . import doubts, rate_search
+
+_LEAST_CALLS, _MOST_CALLS = 10, 200_000
+_PROBE_CALLS = 5000
+# Of the calls' own time. Less is the usual cost of waking a thread.
+_KEPT_WAITING = 0.05
+
+
+def serve(worker: Worker, timed: Measurement, lock: TimingLock, deadline: Deadline) -> Traffic:
+    """Each run is unbroken, since a turn would end with an empty queue. The other sides stay stopped."""
+    job = worker.job
+    with lock.alone(job.device, deadline) as alone:
+        deadline.phase = "serving requests"
+        conditions = Conditions([worker], cores_needed(job))
+        runs = _Runs(worker, timed, deadline)
+        traffic = runs.searched() if job.settings.request_rate == "auto" else runs.as_set()
+        if not traffic.reported.calls:
+            return traffic
+        disturbances = conditions.warnings() or _taken_by_others(traffic.reported, conditions.foreign_seconds())
+        disturbances += [f"the GPU was throttled ({reason})" for reason in worker.ask(Side.throttle_reasons)]
+    if not alone:
+        disturbances.append("other tests were running")
+    found = [*doubts.about(traffic.reported, job.settings.callers), *(Caution(DISTURBED, one) for one in disturbances)]
+    return replace(traffic, cautions=(*traffic.cautions, *found))
+
+
+class _Runs:
+    def __init__(self, worker: Worker, timed: Measurement, deadline: Deadline) -> None:
+        assert timed.loaded
+        assert timed.timing
+        self._worker, self._settings, self._deadline = worker, worker.job.settings, deadline
+        self._capacity = statistics.throughput(timed.rounds()) / timed.loaded.samples_per_call
+        self._time_per_call = statistics.latency([one for turn in timed.timing.turns for one in turn.latencies])
+        self._least_calls = math.ceil((self._settings.n_samples or 0) / timed.loaded.samples_per_call)
+        self._by_rate: dict[float, Served] = {}
+
+    def as_set(self) -> Traffic:
+        rate = float(self._settings.request_rate or 0)
+        if rate < self._capacity and (seconds := self._count(rate) / rate) > self._seconds_left:
+            raise UsageError(
+                f"at request_rate={rate:g}, {units.counted(self._count(rate), 'request')} take"
+                f" {units.duration(seconds)} to arrive, which is more than timeout leaves. Raise one of the two."
+            )
+        return self._traffic(self._run(rate, self._count(rate)))
+
+    def searched(self) -> Traffic:
+        limit = self._settings.max_latency
+        assert limit is not None
+        if self._time_per_call.p50 > limit:
+            rate = rate_search.first_rate(self._capacity)
+            self._run(rate, self._count(rate, in_full=False))
+            reason = (
+                f"no request rate is within max_latency: a call alone takes {units.duration(self._time_per_call.p50)}"
+            )
+        else:
+            rate, reason = rate_search.search(self._miss, self._capacity, self._has_time_for)
+        return self._traffic(self._by_rate[rate], Caution(NOTE, reason))
+
+    def _miss(self, rate: float, in_full: bool) -> str | None:
+        served, limit = self._run(rate, self._count(rate, in_full=in_full)), self._settings.max_latency or 0
+        if not served.latencies:
+            return "the queue kept growing"
+        if (p99 := statistics.latency(served.latencies).p99) > limit:
+            return f"p99 latency is {units.duration(p99)}"
+        # A short run ends before a long queue has formed, so alone it would pass almost any rate.
+        if served.calls < queueing.calls_needed(served.load):
+            expected = queueing.long_run_p99(served.services, rate, self._settings.callers)
+            return f"a longer run would reach a p99 of about {units.duration(expected)}" if expected > limit else None
+        return None
+
+    def _run(self, rate: float, count: int) -> Served:
+        if rate < self._capacity:
+            self._by_rate[rate] = self._worker.ask(Side.serve, rate, count)
+        else:
+            self._by_rate[rate] = Served(rate, 0, rate / self._capacity)
+        return self._by_rate[rate]
+
+    def _count(self, rate: float, *, in_full: bool = True) -> int:
+        in_time = rate * self._settings.max_time
+        count = max(self._least_calls, min(in_time, _MOST_CALLS)) if in_full else min(in_time / 2, _PROBE_CALLS)
+        return max(_LEAST_CALLS, round(count))
+
+    def _has_time_for(self, rate: float) -> bool:
+        """For a probe and a full run, and as much again for what follows the search."""
+        return 4 * self._count(rate) / rate < self._seconds_left
+
+    @property
+    def _seconds_left(self) -> float:
+        return self._deadline.timeout - self._deadline.elapsed
+
+    def _traffic(self, reported: Served, *said: Caution) -> Traffic:
+        runs = tuple(self._by_rate[rate] for rate in sorted(self._by_rate))
+        return Traffic(self._capacity, self._time_per_call, reported, runs, said)
+
+
+def _taken_by_others(served: Served, foreign_seconds: float) -> list[str]:
+    """A machine with cores to spare can still run another process on the model's own."""
+    if served.waited > _KEPT_WAITING * sum(served.services) and foreign_seconds >= served.waited / 2:
+        return ["other processes kept the requests waiting for a CPU"]
+    return []

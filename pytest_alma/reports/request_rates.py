@@ -1,0 +1,89 @@
+"""Rows that served requests which arrived on their own. They are ranked by capacity, like all others."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+from ..results import Result, units
+from .places import placement
+from .rows import Row
+from .text import printable
+
+LEGEND = "With a request rate, samples/s is the capacity, and p50 and p99 include queueing and are never scaled."
+# Two searches of one model differ by about this much.
+_CLEARLY_MORE = 1.1
+
+
+def is_any_set(results: Iterable[Result]) -> bool:
+    return any(result.arrivals for result in results)
+
+
+def is_any_searched(results: Iterable[Result]) -> bool:
+    return any(result.arrivals and result.arrivals.searched for result in results)
+
+
+def shared(results: Sequence[Result]) -> str | None:
+    """The one rate that the user set for all of them."""
+    rates = {result.request_rate for result in results}
+    rate = rates.pop() if len(rates) == 1 and not is_any_searched(results) else None
+    return units.requests(rate) if rate else None
+
+
+def at_their_highest(rows: Sequence[Row]) -> list[Row]:
+    """Rows that differ only in their rate are one choice, and the one that bore the most speaks for it."""
+    highest: dict[Hashable, float] = {}
+    for row in rows:
+        highest[_choice(row.result)] = max(highest.get(_choice(row.result), 0), row.result.request_rate or 0)
+    return [row for row in rows if (row.result.request_rate or 0) == highest[_choice(row.result)]]
+
+
+def serving_more(best: Row, eligible: Sequence[Row]) -> str | None:
+    """A row with less capacity can bear more within the limit, if its slow calls are fewer."""
+    if not best.result.request_rate:
+        return None
+    most = max(eligible, key=lambda row: _samples_served(row.result))
+    if _samples_served(most.result) <= _CLEARLY_MORE * _samples_served(best.result):
+        return None
+    return (
+        f"{most.label} has less capacity, but passed under more load: {units.requests(most.result.request_rate or 0)}."
+    )
+
+
+def curves(rows: Sequence[Row]) -> list[dict[str, Any]]:
+    """For the page: each choice's p99 at each rate, which is None beyond capacity."""
+    groups: dict[Hashable, list[Row]] = {}
+    for row in rows:
+        if row.result.arrivals:
+            groups.setdefault(_choice(row.result), []).append(row)
+    return list(map(_curve, groups.values()))
+
+
+def _curve(rows: Sequence[Row]) -> dict[str, Any]:
+    found = [(row.result, row.result.arrivals) for row in rows if row.result.arrivals]
+    points = [
+        {
+            "rate": run.rate,
+            "p99": run.latency and run.latency.p99,
+            "calls": run.calls,
+            "chosen": arrivals.searched and result.status == "success" and run.rate == result.request_rate,
+            "refused": arrivals.searched and run.rate > (result.request_rate or 0),
+        }
+        for result, arrivals in found
+        for run in arrivals.runs
+    ]
+    return {
+        "label": printable(rows[0].label),
+        "limit": found[0][1].max_latency,
+        "points": sorted(points, key=lambda point: point["rate"] or 0),
+    }
+
+
+def _choice(result: Result) -> Hashable:
+    return result.conversion, result.batch_size, result.callers, result.inputs, placement(result)
+
+
+def _samples_served(result: Result) -> float:
+    """Per second. Requests of different batch sizes are not alike."""
+    capacity = result.arrivals.capacity if result.arrivals else 0
+    return (result.request_rate or 0) * (result.throughput or 0) / capacity if capacity > 0 else 0
