@@ -1,39 +1,15 @@
-"""Text generation with distilgpt2, in tokens per second."""
+"""Text generation with SmolLM2, in transformers and in three engines that are built for it."""
 
 import pytest
 
 transformers = pytest.importorskip("transformers", reason='pip install "pytest-alma[examples]"')
 
-NAME = "distilbert/distilgpt2"
-NEW_TOKENS = 16
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
 
 
-@pytest.fixture(scope="module")
-def model():
-    return transformers.AutoModelForCausalLM.from_pretrained(NAME)
-
-
-@pytest.fixture(scope="module")
-def prompt():
+@pytest.mark.conversions("EAGER", "STATIC_CACHE", "TORCHAO_INT8_WEIGHT_ONLY")
+def test_chat(alma):
+    model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype="float32")
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
-    return tokenizer("One, two, three, four, five, six, seven,", return_tensors="pt")
-
-
-# The cache grows with each token, so the compiled model needs dynamic shapes.
-# The output error is the share of tokens that differ from the unconverted model's.
-@pytest.mark.conversions(
-    "EAGER",
-    "COMPILE_INDUCTOR_DEFAULT",
-    "TORCHAO_INT8_WEIGHT_ONLY",
-    samples_per_call=NEW_TOKENS,
-    dynamic_shapes=True,
-)
-def test_generate(alma, model, prompt):
-    alma(
-        model.generate,
-        **prompt,
-        do_sample=False,
-        min_new_tokens=NEW_TOKENS,
-        max_new_tokens=NEW_TOKENS,
-        pad_token_id=model.config.eos_token_id,
-    )
+    alma.generate(model, tokenizer, [CHAT], max_new_tokens=32, max_time_to_first_token="2s")

@@ -68,6 +68,7 @@ FRACTION = Kind(
     "float",
     {"%": Fraction(1, 100)},
 )
+SHARE = FRACTION._replace(expected="a share from 0 to 1 (0.95 is 95%)", accepts=lambda v: _is_number(v) and 0 <= v <= 1)
 DEVICE = Kind("cpu, cuda, cuda:N, mps, xpu or xla", _is_device, "string")
 TIMER = Kind("auto, cuda-events or wall", lambda v: v in ("auto", "cuda-events", "wall"), "string")
 WARMUP = Kind("auto or a number of calls", lambda v: v == "auto" or _is_count(v, least=0), "string")
@@ -121,7 +122,7 @@ class Settings:
     max_shapes: int = _setting(4, COUNT, "input shapes used without dynamic_shapes (default: 4)")
     n_samples: int | None = _setting(None, COUNT, "the least number of samples to time")
     warmup: int | Literal["auto"] = _setting("auto", WARMUP, "untimed calls first (default: until stable)")
-    max_time: float = _execution(5.0, SECONDS, "seconds of timing for one worker pair (default: 5)")
+    max_time: float = _execution(5.0, SECONDS, "seconds of timing for one worker pair (default: 5; generation: 20)")
     threads: int | None = _execution(None, COUNT, "threads for every runtime (default: the CPUs allowed)")
     callers: int = _setting(1, COUNT, "threads that call the model at once", sweeps=True)
     request_rate: float | Literal["auto"] | None = _setting(
@@ -145,6 +146,8 @@ class Settings:
     min_throughput: float | None = _limit(None, RATE, "fail below this many samples per second")
     min_speedup: float | None = _limit(None, FACTOR, "fail below this speed-up over eager")
     max_latency: float | None = _limit(None, SECONDS, "fail above this 99th percentile per call: seconds, or like 20ms")
+    max_time_to_first_token: float | None = _limit(None, SECONDS, "fail above this 99th percentile, in generation")
+    min_token_agreement: float | None = _limit(None, SHARE, "fail if fewer next tokens than this share are eager's")
     max_memory: float | None = _limit(None, BYTES, "fail above this peak on the model's device: bytes, or like 500MB")
     max_regression: float = _limit(0.05, FRACTION, "the drop allowed against a ref or baseline (default: 0.05)")
     gate_on: Mapping[str, float] | None = _setting(
@@ -163,6 +166,9 @@ class Settings:
 
 
 DEFINITIONS: dict[str, Definition] = {entry.name: entry.metadata["definition"] for entry in fields(Settings)}
+
+# One call of a generation can take seconds.
+SCENARIO_DEFAULTS: dict[str, dict[str, Any]] = {"generation": {"max_time": 20.0}}
 
 
 def from_text(name: str, text: str) -> Any:

@@ -65,11 +65,14 @@ def measure(pool):
     from pytest_alma.results import Result
     from pytest_alma.settings import Settings
 
-    def run(name, model, batches, *, timed=False, judge=None, save=None, **given):
+    def run(name, model, batches, *, timed=False, judge=None, save=None, scenario="inference", **given):
         conversion = parse(name)
         chosen = Settings(**{"device": "cpu", "max_time": 0.1, "threads": 1, **given})
-        experiment = Experiment(conversion, chosen, model, batches)
-        bench, blank = Bench(pool, Deadline(chosen.timeout)), Result(name, conversion.name, "success")
+        experiment = Experiment(conversion, chosen, model, batches, scenario)
+        bench, blank = (
+            Bench(pool, Deadline(chosen.timeout)),
+            Result(name, conversion.name, "success", scenario=scenario),
+        )
         destination = save and Destination.of(str(save), save)
         outcome = benchmark.run(experiment, bench, blank, check_only=not timed, judge=judge, destination=destination)
         return outcome.result_or_raise()

@@ -61,3 +61,22 @@ def scorer():
     torch.manual_seed(0)
     names = ("input_ids", "token_type_ids")
     return Scorer(), [{name: torch.randint(100, (4, length)) for name in names} for length in (6, 9)]
+
+
+def llama(**changes):
+    """Untrained, with weights large enough that its tokens depend on the prompt and on their positions."""
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | heads | changes, initializer_range=0.2))
+
+
+def t5():
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 96, "d_model": 32, "d_ff": 64, "d_kv": 8, "num_layers": 1, "num_heads": 4}
+    config = transformers.T5Config(**sizes, decoder_start_token_id=0, initializer_factor=3.0)
+    return transformers.T5ForConditionalGeneration(config)

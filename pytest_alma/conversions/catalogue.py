@@ -111,6 +111,10 @@ CATALOGUE = {
     107: "ONNX_INT8_STATIC",
     108: "OPENVINO_INT8",
     109: "ONNX_INT8_TUNED",
+    110: "STATIC_CACHE",
+    111: "STATIC_CACHE+COMPILE_INDUCTOR_DEFAULT",
+    112: "STATIC_CACHE+COMPILE_INDUCTOR_REDUCE_OVERHEAD",
+    113: "STATIC_CACHE+COMPILE_INDUCTOR_MAX_AUTOTUNE",
 }
 
 # These names put the compiler first. It is lazy, so the weights are quantised before it sees them.

@@ -51,6 +51,7 @@ def recipe(
     *,
     dynamic: bool = False,
     choices: Mapping[str, bool] | None = None,
+    generates: bool = False,
 ) -> str | None:
     """Code that turns `model`, `args` and `kwargs` into `output`. None if a step has no short equivalent.
 
@@ -58,6 +59,9 @@ def recipe(
     Without a `call`, there is no code that takes the inputs apart.
     """
     values = {"threads": threads, "device": device, "dynamic": dynamic, **_fragments(call, dynamic), **(choices or {})}
+    values["compiled"] = "model"
+    if generates:  # `generate` would go around a compiled module, and its shapes change as it runs
+        values |= {"compiled": "model.forward", "dynamic": "None"}
     lines: list[str] = []
     for step in conversion.steps:
         if step.recipe is None or (step.recipe_alone and len(conversion.steps) > 1):
@@ -68,9 +72,8 @@ def recipe(
                 return None
             code = code.replace(f"{{{name}}}", str(value))
         lines += filter(None, code.splitlines())
-    return "\n".join(
-        [*_opening(device, threads), *_definitions(call, lines), *lines, "output = model(*args, **kwargs)"]
-    )
+    last = f"output = model{'.generate' if generates else ''}(*args, **kwargs)"
+    return "\n".join([*_opening(device, threads), *_definitions(call, lines), *lines, last])
 
 
 def _opening(device: str, threads: int | None) -> list[str]:

@@ -21,6 +21,7 @@ GROUPS: dict[str, Callable[[Conversion], bool]] = {
     "@quick": lambda conversion: conversion.name in QUICK,
     "@lossless": lambda conversion: conversion.precision in (None, "fp32", "fp64"),
     "@quantized": lambda conversion: conversion.precision in _QUANTIZED,
+    "@generation": lambda conversion: "generation" in conversion.scenarios,
 }
 
 

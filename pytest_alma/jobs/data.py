@@ -34,11 +34,20 @@ class Drawn:
 
 
 @dataclass(frozen=True)
+class Decoding:
+    """In a generation, each batch is the token ids of one prompt."""
+
+    tokenizer: Any
+    new_tokens: int
+
+
+@dataclass(frozen=True)
 class Data:
     """The `timing` batches are checked and timed. They calibrate too, unless there are `calibration` batches."""
 
     timing: Drawn
     calibration: Drawn | None = None
+    decoding: Decoding | None = None
 
 
 def draw(batches: Iterable[Any] | Drawn, settings: Settings) -> Drawn:

@@ -184,7 +184,12 @@ class _Benchmark:
         if first is None:
             return result
         if loaded and loaded.is_module:
-            write = partial(recipes.recipe, dynamic=loaded.dynamic_shapes, choices=first.choices)
+            write = partial(
+                recipes.recipe,
+                dynamic=loaded.dynamic_shapes,
+                choices=first.choices,
+                generates=job.scenario == "generation",
+            )
             result = replace(result, recipe=write(self._experiment.conversion, job.device, result.threads, loaded.call))
         return replace(
             result,

@@ -15,6 +15,7 @@ from ..conversions.step import ScenarioName
 from ..errors import UsageError
 from ..jobs import data, packing, pickling
 from ..jobs.job import Job
+from ..jobs.prompts import Prompts
 from ..processes.pool import Pool
 from ..settings import Settings
 from ..system import machine
@@ -27,7 +28,7 @@ class Experiment:
     conversion: Conversion
     settings: Settings
     model: Any
-    batches: Iterable[Any] | data.Drawn
+    batches: Iterable[Any] | data.Drawn | Prompts
     scenario: ScenarioName = "inference"
 
     @cached_property
@@ -52,6 +53,8 @@ class Experiment:
             raise UsageError("training steps do not arrive as requests. Give this test request_rate=None.")
         if settings.request_rate == "auto" and settings.max_latency is None:
             raise UsageError("request_rate='auto' finds the highest rate within max_latency. Set that limit too.")
+        if self.scenario == "generation" and settings.min_token_agreement is not None and not settings.check:
+            raise UsageError("min_token_agreement needs the output check, and check=False turns that off. Drop one.")
         device = self.placement.device
         with pool.folder("job") as folder:
             try:
@@ -60,6 +63,8 @@ class Experiment:
                 pickling.kept_in_process.clear()
 
     def _data(self) -> data.Data:
+        if isinstance(self.batches, Prompts):
+            return self.batches.as_data(self.settings, calibrates=self.conversion.calibrates)
         timing = data.draw(self.batches, self.settings)
         if self.settings.calibration is None or not self.conversion.calibrates:
             return data.Data(timing)

@@ -25,6 +25,10 @@ def missed(result: Result, settings: Settings) -> LimitExceeded | None:
 
 def quality_misses(result: Result, settings: Settings) -> list[str]:
     """The misses that another measurement would only repeat."""
+    return _metric_misses(result, settings) + _misses(_in_generation(metrics.TOKEN_AGREEMENT, result), result, settings)
+
+
+def _metric_misses(result: Result, settings: Settings) -> list[str]:
     value, reference, least = result.metric, result.reference_metric, result.metric_limit
     if value is None or reference is None or least is None or value >= least:
         return []
@@ -39,7 +43,13 @@ def budget_misses(result: Result, settings: Settings) -> list[str]:
     """The misses that a smaller batch may mend."""
     if beyond_capacity := overload(result):
         return [beyond_capacity, *_misses([metrics.memory_on(result.device)], result, settings)]
-    return _misses([metrics.P99, metrics.memory_on(result.device)], result, settings)
+    judged = [metrics.P99, metrics.memory_on(result.device), *_in_generation(metrics.P99_TO_FIRST_TOKEN, result)]
+    return _misses(judged, result, settings)
+
+
+def _in_generation(metric: Metric, result: Result) -> list[Metric]:
+    """A flag or an ini key reaches every item, and these limits are for those that generate."""
+    return [metric] if result.scenario == "generation" else []
 
 
 def _misses(judged: list[Metric], result: Result, settings: Settings) -> list[str]:

@@ -37,5 +37,14 @@ class Alma:
         __tracebackhide__ = True
         return self._item.run(model, batches, settings)
 
+    def generate(
+        self, model: Any, tokenizer: Any, prompts: Iterable[Any], *, max_new_tokens: int = 64, **settings: Any
+    ) -> Result:
+        """Benchmark a transformers model that makes exactly `max_new_tokens` tokens for each prompt, greedily."""
+        __tracebackhide__ = True
+        from ..jobs.prompts import Prompts
+
+        return self._item.run(model, Prompts(tokenizer, prompts, max_new_tokens), settings, "generation")
+
     def __repr__(self) -> str:
         return f"<alma {self.conversion} on {self.device}>"

@@ -12,7 +12,7 @@ from ..conversions.step import ScenarioName
 from ..errors import AlmaError, ConversionError, OutputMismatch, Unavailable, UsageError
 from ..processes.deadline import Deadline
 from ..results import Result
-from ..settings import Settings, checked, resolve
+from ..settings import SCENARIO_DEFAULTS, Settings, checked, resolve
 from ..system import machine
 from . import collection, markers, options
 from .collection import Case
@@ -49,7 +49,10 @@ class BenchmarkItem:
         conversion = self.case.conversion
         marks = markers.layers(self.node, conversion, getattr(self.node, "callspec").marks)  # noqa: B009
         layers = [checked(from_call or {}), self.case.swept, *marks]
-        resolved = resolve(conversion.name, layers, *self.node.config.stash[options.LAYERS])
+        command_line, ini = self.node.config.stash[options.LAYERS]
+        resolved = resolve(
+            conversion.name, layers, command_line, {**SCENARIO_DEFAULTS.get(self.result.scenario, {}), **ini}
+        )
         return self._workplace.with_own_gpu(resolved, conversion)
 
     def place(self) -> None:

@@ -58,10 +58,24 @@ PEAK_DEVICE_MEMORY = Metric(
 MODEL_SIZE = Metric("model_size", "model size", "model_size", units.size)
 GRAPH_BREAKS = Metric("graph_breaks", "graph breaks", "graph_breaks", units.count)
 RECOMPILES = Metric("recompiles", "recompiles", "recompiles", units.count)
+TIME_TO_FIRST_TOKEN = Metric("time_to_first_token", "time to first token", "time_to_first_token.p50", units.duration)
+P99_TO_FIRST_TOKEN = Metric(
+    "p99_to_first_token",
+    "p99 time to first token",
+    "time_to_first_token.p99",
+    units.duration,
+    limit="max_time_to_first_token",
+)
+TIME_PER_TOKEN = Metric("time_per_token", "time per later token", "time_per_token.p50", units.duration)
+TOKEN_AGREEMENT = Metric(
+    "token_agreement", "token agreement", "token_agreement", "{:.1%}".format, True, "min_token_agreement"
+)
+KL_DIVERGENCE = Metric("kl_divergence", "KL divergence", "kl_divergence", units.error)
 
 METRICS = (
     *(THROUGHPUT, SPEEDUP, MEAN_LATENCY, P50, P99, OUTPUT_ERROR, METRIC, CONVERSION_TIME),
     *(PEAK_MEMORY, PEAK_DEVICE_MEMORY, MODEL_SIZE, GRAPH_BREAKS, RECOMPILES),
+    *(TIME_TO_FIRST_TOKEN, P99_TO_FIRST_TOKEN, TIME_PER_TOKEN, TOKEN_AGREEMENT, KL_DIVERGENCE),
 )
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 
 @dataclass
 class Generating:
-    """`model` is the unconverted transformers model. No timed sequence has more than `longest` tokens, new ones
-    included, and no batch more than `rows`.
+    """`model` is the transformers model that `generate` drives. No timed sequence has more than `longest` tokens,
+    new ones included, and no batch more than `rows`. `for_prompt` takes the first pass, if a step leaves that one out.
     """
 
     model: Any
@@ -18,3 +19,10 @@ class Generating:
     rows: int
     new_tokens: int
     static_cache: bool = False
+    for_prompt: Callable[..., Any] | None = None
+
+    def wrap_encoder(self, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        """`generate` calls an encoder directly, so a step that wraps the whole model would miss it."""
+        if self.model.config.is_encoder_decoder:
+            encoder = self.model.get_encoder()
+            encoder.forward = wrap(encoder.forward)

@@ -70,7 +70,7 @@ def describe(model: nn.Module, workload: Workload, context: Context) -> Loaded:
     first, device = workload.calls[0], context.device
     return Loaded(
         batch_size=workload.batch_size,
-        labels=tuple(map(_label, workload.timed, workload.samples)),
+        labels=workload.labels or tuple(map(_label, workload.timed, workload.samples)),
         data_dtype=next((str(array.dtype) for array in first.arrays()), None),
         weights=models.fingerprint(model),
         gpu=getattr(torch, device.type).get_device_name(device) if device.type in ("cuda", "xpu") else None,

@@ -73,6 +73,8 @@ class Check:
     mismatch: str | None = None
     notes: tuple[str, ...] = ()
     worst_output: str | None = None
+    token_agreement: float | None = None
+    kl_divergence: float | None = None
 
 
 @dataclass(frozen=True)

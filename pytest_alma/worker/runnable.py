@@ -42,6 +42,11 @@ class Runnable:
         self._requests = {position: request for variant in variants for position, request in self._prime(variant)}
         self.timed = [self._requests[position] for position in range(len(workload.samples))]
 
+    @property
+    def briefest(self) -> Request:
+        """The cheapest request that reads all of its input."""
+        return self.timed[0]
+
     def evidence(self) -> list[str]:
         found = []
         for variant in self._variants:

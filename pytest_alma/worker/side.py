@@ -10,6 +10,7 @@ from statistics import median
 
 import torch
 
+from ..conversions import availability
 from ..conversions.chain import Conversion
 from ..conversions.step import TOLERANCES
 from ..errors import Unavailable, UsageError
@@ -80,6 +81,7 @@ class ModelSide(Side):
         given = self._scenario.prepare(self._model, data, self._device)
         self._task = Task(job, self._conversion, Likeness.of(self._model, given.calls[0], self._device))
         self._workload = self._task.prepare(given, self._context)
+        self._scenario.brief(self._context)
         return loading.describe(self._model, self._workload, self._context)
 
     def weight_samples(self) -> dict[str, WeightSample]:
@@ -202,6 +204,8 @@ class ModelSide(Side):
 
     def score(self) -> Score:
         converted = self._runnable.converted
+        if model := self._scenario.for_metric(self._runnable):
+            return self._task.score_of(model)
         if self._job.unconverted:
             return self._task.reference_score(converted)
         return self._task.score(converted, self._context, self._tolerance())
@@ -225,7 +229,7 @@ class ModelSide(Side):
     def _get_past_any_cache(self) -> tuple[Caution, ...]:
         # Without arrays only text can be varied, and a compiler would take new text for a new constant.
         if self._timed[0].call.arrays() or not self._steps:
-            self._cache = remembering.found(self._timed[0], WallTimer(self._runnable.synchronize))
+            self._cache = remembering.found(self._runnable.briefest, WallTimer(self._runnable.synchronize))
         if self._cache is None:
             return ()
         self._timed[:] = [replace(request, remembers_input=True) for request in self._timed]
@@ -234,6 +238,12 @@ class ModelSide(Side):
     def _require_convertible(self) -> None:
         if reason := self._conversion.refusal(self._form):
             raise Unavailable(reason)
+        if (
+            isinstance(self._model, models.Method)
+            and self._model.name == "generate"
+            and hasattr(self._model.module, "generation_config")
+        ):
+            availability.require_generation(self._conversion)
         inputs = self._context.calls[0]
         if inputs.arrays() and not inputs.tensors() and not list(self._model.parameters()):
             raise Unavailable("the callable has no torch inputs or weights, so only EAGER applies")

@@ -31,6 +31,7 @@ class Workload:
 
     `binding` says what became of the batches' parts. `by_first_dimension` is true if nothing but custom
     says that the first dimension counts the samples. With `needs_dynamic_shapes`, one build must take all calls.
+    `labels` describe the timed calls, where their shapes would not.
     """
 
     calls: list[Call]
@@ -41,6 +42,7 @@ class Workload:
     binding: list[Caution]
     by_first_dimension: bool
     needs_dynamic_shapes: bool = False
+    labels: tuple[str, ...] = ()
 
     @property
     def timed(self) -> list[Call]:

@@ -23,7 +23,7 @@ def one_row_per_step():
     """For each step that runs on a CPU, the shortest listed chain that has it."""
     rows = {}
     for conversion in sorted(selectors.select("*"), key=lambda conversion: len(conversion.steps)):
-        for step in conversion.steps if "cpu" in conversion.devices else ():
+        for step in conversion.steps if "cpu" in conversion.devices and "inference" in conversion.scenarios else ():
             rows.setdefault(step.name, conversion.name)
     return list(rows.values())
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ...conversions.step import CXX, INDUCTOR_MODULES, Backend, Form, Step
+from ...conversions.step import CXX, GENERATION, INDUCTOR_MODULES, INFERENCE, Backend, Form, Step
 
 
 def _inductor(name: str, mode: str, *, fallback: bool = False) -> Step:
@@ -14,8 +14,9 @@ def _inductor(name: str, mode: str, *, fallback: bool = False) -> Step:
         produces=Form.FINISHED,
         options={"mode": mode, "fallback": fallback},
         preload=INDUCTOR_MODULES,
+        scenarios=INFERENCE | GENERATION,
         recipe=("torch._dynamo.config.suppress_errors = True\n" if fallback else "")
-        + "model = torch.compile(model, mode='{mode}', dynamic={dynamic})",
+        + "{compiled} = torch.compile({compiled}, mode='{mode}', dynamic={dynamic})",
     )
 
 
@@ -32,7 +33,7 @@ STEPS = (
         recipe=(
             "import torch._inductor.config\n"
             "torch._inductor.config.freezing = True\n"
-            "model = torch.compile(model, dynamic={dynamic})"
+            "{compiled} = torch.compile({compiled}, dynamic={dynamic})"
         ),
     ),
     Step(
@@ -42,7 +43,8 @@ STEPS = (
         devices=("cuda",),
         produces=Form.FINISHED,
         preload=INDUCTOR_MODULES,
-        recipe="model = torch.compile(model, backend='cudagraphs', dynamic={dynamic})",
+        scenarios=INFERENCE | GENERATION,
+        recipe="{compiled} = torch.compile({compiled}, backend='cudagraphs', dynamic={dynamic})",
     ),
     Step(
         "AOT_INDUCTOR",

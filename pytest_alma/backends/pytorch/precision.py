@@ -63,6 +63,8 @@ class _ResultCounter(TorchFunctionMode):
 
 def autocast(model: nn.Module, context: Context, *, dtype: str) -> nn.Module:
     wrapped = under_autocast(model, context.device.type, dtype)
+    if context.generation:
+        context.generation.wrap_encoder(torch.autocast(context.device.type, wrapped.dtype, cache_enabled=False))
     context.record_edit("autocast", device=context.device.type, dtype=dtype)
     with _ResultCounter(wrapped.dtype) as results:
         context.calls[0].on(wrapped)

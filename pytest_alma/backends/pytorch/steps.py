@@ -1,6 +1,16 @@
 """Steps that need nothing but torch."""
 
-from ...conversions.step import CAPTURABLE, EVERY_SCENARIO, PYTHON, TORCH_DEVICES, Backend, Form, Step
+from ...conversions.step import (
+    CAPTURABLE,
+    EVERY_SCENARIO,
+    GENERATION,
+    INFERENCE,
+    PYTHON,
+    TORCH_DEVICES,
+    Backend,
+    Form,
+    Step,
+)
 
 _PRECISIONS = {
     "float64": "fp64",
@@ -23,6 +33,7 @@ def _cast(name: str, dtype: str) -> Step:
         accepts=PYTHON,
         options={"dtype": dtype},
         precision_by_option={"dtype": _PRECISIONS},
+        scenarios=INFERENCE | GENERATION,
         recipe=(
             "from torch.utils._pytree import tree_map_only\n"
             "model = model.to(torch.{dtype})\n"
@@ -42,6 +53,7 @@ def _autocast(name: str, dtype: str) -> Step:
         produces=Form.MODULE,
         options={"dtype": dtype},
         precision_by_option={"dtype": _PRECISIONS},
+        scenarios=INFERENCE | GENERATION,
         recipe=(
             "autocast = torch.autocast(torch.device('{device}').type, torch.{dtype})\n"
             "model.forward = autocast(model.forward)"
@@ -69,6 +81,14 @@ STEPS = (
             "    return x.contiguous(memory_format=torch.channels_last)\n"
             "args, kwargs = tree_map_only(torch.Tensor, nhwc, (args, kwargs))"
         ),
+    ),
+    Step(
+        "STATIC_CACHE",
+        Backend("pytorch.static_cache", "static_cache"),
+        "transformers' `generate` with a key-value cache of a fixed size",
+        accepts=frozenset({Form.MODULE}),
+        scenarios=GENERATION,
+        recipe="model.generation_config.update(cache_implementation='static', disable_compile=True)",
     ),
     Step(
         "EXPORT",

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ...conversions.step import CXX, PYTHON, Backend, Package, Program, Step
+from ...conversions.step import CXX, GENERATION, INFERENCE, PYTHON, Backend, Package, Program, Step
 
 QUANTO = Package("optimum-quanto", "quanto", ">=0.2.7,<0.3")
 # Weights of fewer than 8 bits are unpacked by an extension that is built on first use.
@@ -28,6 +28,7 @@ def _quanto(suffix: str, weights: str, precision: str, *, activations: str | Non
         accepts=PYTHON,
         calibrates=activations is not None,
         preload=("torch._dynamo",),
+        scenarios=INFERENCE | GENERATION,
         options={"weights": weights, "activations": activations},
         recipe=None
         if calibration

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import nn
 from ...errors import ConversionError
 from ...worker import models
 from ...worker.context import Context
+from ...worker.generating import Generating
 from . import build_keys
 
 # Past dynamo's default of 8, a function silently runs eagerly.
@@ -59,11 +61,23 @@ def compile_with(
     if not fallback:
         context.verify(lambda _: _require_graph(compiler))
     options = {"backend": compiler, "dynamic": context.dynamic_shapes, **options}
+    if context.generation:
+        return _for_generation(model, context, context.generation, options)
     # `generate` is a Python loop around `forward`, and compiling `forward` is how its users speed it up.
     if isinstance(model, models.Method) and model.name == "generate":
         model.module.forward = torch.compile(model.module.forward, **options)
         context.note("compiled `forward`, which `generate` calls for each token")
         return model
+    return torch.compile(model, **options)
+
+
+def _for_generation(model: nn.Module, context: Context, generation: Generating, options: dict[str, Any]) -> Any:
+    options["dynamic"] = not generation.static_cache  # another cache grows with each token
+    if generation.static_cache:
+        generation.for_prompt = model
+        context.note("only decoding is compiled, as transformers does it with a static cache")
+    else:
+        generation.wrap_encoder(partial(torch.compile, **options))
     return torch.compile(model, **options)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...conversions.step import PYTHON, Backend, Package, Step
+from ...conversions.step import GENERATION, INFERENCE, PYTHON, Backend, Package, Step
 
 TORCHAO = Package("torchao", "torchao", ">=0.18,<0.19")
 _PRECISIONS = {
@@ -25,6 +25,7 @@ def _step(name: str, function: str, summary: str, devices: tuple[str, ...], prec
         precision_by_option={"schemes" if function == "autoquant" else "scheme": _PRECISIONS},
         accepts=PYTHON,
         preload=("torch._dynamo",),
+        scenarios=INFERENCE | GENERATION,
         **traits,
     )
 

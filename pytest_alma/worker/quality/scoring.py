@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
+
 from ...errors import AlmaError, ConversionError, UsageError, one_line
 from ...jobs import pickling
 from ...jobs.calls import Call
@@ -16,10 +18,14 @@ from .stand_in import Likeness, StandIn
 
 def score(job: Job, likeness: Likeness, answer: Callable[[Call], Any]) -> float:
     """`answer` gives the model's outputs for a call."""
+    return score_of(job, StandIn(answer, likeness))
+
+
+def score_of(job: Job, model: nn.Module) -> float:
+    """The model counts its `calls_made`."""
     # A fresh copy each time, since a metric such as torchmetrics' keeps what it has seen.
     metric = pickling.load(job.folder / METRIC_FILE)
     fault, which = (UsageError, "unconverted") if job.unconverted else (ConversionError, "converted")
-    model = StandIn(answer, likeness)
     torch_state.seed()
     try:
         given = metric(model)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from torch import nn
+
 from ...conversions.chain import Conversion
 from ...jobs import pickling
 from ...jobs.calls import Call
@@ -58,6 +60,12 @@ class Task:
         fresh_model = partial(loading.fresh_model, self._job, self._likeness.device, [self._likeness.example])
         builds = FurtherBuilds(timed, self._conversion.steps, context, fresh_model, self._examples(), tolerance)
         return Score(scoring.score(self._job, self._likeness, builds.answer), builds.cautions())
+
+    def score_of(self, model: nn.Module) -> Score:
+        """For a model that takes any call as it is, and so needs no examples."""
+        if self._job.unconverted:
+            pickling.save([], self._job.folder / EXAMPLES_FILE)
+        return Score(scoring.score_of(self._job, model))
 
     def _examples(self) -> list[Call]:
         if self._job.reference_metric is None:

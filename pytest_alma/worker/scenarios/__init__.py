@@ -1,7 +1,8 @@
 """The kinds of experiment that a job can name."""
 
 from ...conversions.step import ScenarioName
+from .generation.scenario import Generation
 from .inference import Inference
 from .scenario import Scenario
 
-SCENARIOS: dict[ScenarioName, type[Scenario]] = {"inference": Inference}
+SCENARIOS: dict[ScenarioName, type[Scenario]] = {"inference": Inference, "generation": Generation}

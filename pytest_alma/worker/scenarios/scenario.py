@@ -11,6 +11,7 @@ from torch import nn
 
 from ...jobs.data import Data
 from ...settings import Settings
+from ..context import Context
 from ..converting import Converted
 from ..observations import Check
 from ..runnable import Runnable
@@ -43,3 +44,10 @@ class Scenario(ABC):
     @abstractmethod
     def check(self, runnable: Runnable, expected: Any, tolerance: float, callers: Callers | None) -> Check:
         """`expected` is None for a model that is its own reference."""
+
+    def brief(self, context: Context) -> None:  # noqa: B027
+        """Tell the steps what they need to know besides the calls."""
+
+    def for_metric(self, runnable: Runnable) -> nn.Module | None:
+        """What the user's metric gets, if that is not the converted model as it is called."""
+        return None

@@ -14,4 +14,5 @@ class Phases:
     def taken(self) -> dict[str, list[float]]:
         """Each part's seconds in the calls since this was last asked."""
         calls, self._calls = self._calls, []
-        return {name: [call[name] for call in calls] for name in (calls[0] if calls else ())}
+        names = dict.fromkeys(name for call in calls for name in call)
+        return {name: [call[name] for call in calls if name in call] for name in names}

@@ -1,0 +1,11 @@
+"""A key-value cache of a fixed size, which gives every step of decoding the same shapes."""
+
+from torch import nn
+
+from ...worker.context import Context
+
+
+def static_cache(model: nn.Module, context: Context) -> nn.Module:
+    assert context.generation is not None
+    context.generation.static_cache = True
+    return model
