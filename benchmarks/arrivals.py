@@ -21,7 +21,7 @@ from torch import nn
 
 from pytest_alma.processes.pool import Pool
 
-SECONDS = 5
+SECONDS = 4
 CALL = 0.002
 
 
@@ -77,7 +77,7 @@ def loadgens_p99(call, rate, seed):
     return int(re.search(r"99\.00 percentile latency \(ns\)\s*: (\d+)", summary)[1]) / 1e9
 
 
-def loadgen(pool, rounds=16):
+def loadgen(pool, rounds=12):
     torch.set_num_threads(1)
     model = nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 512)).eval().requires_grad_(False)
     x, seeds = torch.randn(200, 512), count(1)
@@ -90,6 +90,8 @@ def loadgen(pool, rounds=16):
         "theirs": lambda: loadgens_p99(partial(model, x), rate, next(seeds)),
     }
     figures = in_turns(sides, rounds)
+    for name, found in figures.items():
+        print(f"p99 in ms, {name}:", *(f"{1000 * one:.1f}" for one in found))
     print(
         f"{rate} requests/s, LoadGen's p99 {1000 * median(figures['theirs']):.1f} ms, ours / LoadGen's:",
         ratio(*figures.values()),

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 from ..results import FigureChange, FigureOutcome, units
 
+# The stored figures that depend on the request rate.
+UNDER_LOAD = frozenset({"p99", "time_to_first_token", "time_per_token"})
 # A slow spell of the machine can overload a side once or twice.
 _REPEATS = 3
 # By whether the commit, and whether its reference, was overloaded.
@@ -17,9 +19,9 @@ _FINDINGS: dict[tuple[bool, bool], tuple[FigureOutcome, str]] = {
 }
 
 
-def finding(overloaded: tuple[bool, bool], rate: float, limit: float) -> FigureChange:
+def finding(overloaded: tuple[bool, bool], rate: float, limit: float, name: str = "p99") -> FigureChange:
     outcome, reason = _FINDINGS[overloaded]
-    return FigureChange("p99", outcome, limit, reason=reason.format(units.requests(rate)))
+    return FigureChange(name, outcome, limit, reason=reason.format(units.requests(rate)))
 
 
 def decide(pairs: Sequence[tuple[bool, bool]], rate: float, limit: float, *, last: bool) -> FigureChange | None:

@@ -51,8 +51,10 @@ class Experiment:
             raise UsageError("there is a limit on the metric, but no metric. Pass metric=, a function of the model.")
         if settings.request_rate and self.scenario == "training":
             raise UsageError("training steps do not arrive as requests. Give this test request_rate=None.")
-        if settings.request_rate == "auto" and settings.max_latency is None:
-            raise UsageError("request_rate='auto' finds the highest rate within max_latency. Set that limit too.")
+        limits = ["max_latency", *(["max_time_to_first_token"] if self.scenario == "generation" else [])]
+        if settings.request_rate == "auto" and not any(getattr(settings, name) for name in limits):
+            within = " or ".join(limits)
+            raise UsageError(f"request_rate='auto' finds the highest rate within {within}. Set that limit too.")
         if self.scenario == "generation" and settings.min_token_agreement is not None and not settings.check:
             raise UsageError("min_token_agreement needs the output check, and check=False turns that off. Drop one.")
         device = self.placement.device

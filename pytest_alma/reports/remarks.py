@@ -71,6 +71,7 @@ def below_table(ranking: Ranking, *, brief: bool = False, with_throughput: bool 
         facts = [f"on {hardware(row.result)}"] if mixed else []
         facts += _costs(row.shown) if id(row) in contenders else []
         notes = [", ".join(facts), *_about_figures(row, with_measured=with_throughput and id(row) in judged)]
+        notes += request_rates.first_token(row.result)
         notes += [] if brief else _about_error(row.result)
         notes += [note for note, those in bearers.items() if len(those) == 1 and those[0] is row]
         if any(notes):

@@ -30,6 +30,13 @@ def shared(results: Sequence[Result]) -> str | None:
     return units.requests(rate) if rate else None
 
 
+def first_token(result: Result) -> list[str]:
+    """The table of phases has the time without a queue."""
+    if not (result.arrivals and (first := result.time_to_first_token)):
+        return []
+    return [f"with queueing, the first token takes p50 {units.duration(first.p50)}, p99 {units.duration(first.p99)}"]
+
+
 def at_their_highest(rows: Sequence[Row]) -> list[Row]:
     """Rows that differ only in their rate are one choice, and the one that bore the most speaks for it."""
     highest: dict[Hashable, float] = {}

@@ -50,8 +50,12 @@ def latencies(arrivals: Sequence[float], services: Sequence[float], callers: int
     return found
 
 
-def long_run_p99(services: Sequence[float], rate: float, callers: int) -> float:
-    """What calls of these lengths would come to at this rate, given the time for long queues to form."""
-    count = max(_LONG_RUN, len(services))
-    drawn = [services[index] for index in mix(len(services), count)]
-    return statistics.percentile(sorted(latencies(schedule(rate, count), drawn, callers)), 0.99)
+def long_run_p99(services: Sequence[float], rate: float, callers: int, until: Sequence[float] = ()) -> float:
+    """What calls of these lengths would come to at this rate, given the time for long queues to form.
+
+    With `until`, latency ends so many seconds into each call.
+    """
+    order, ends = mix(len(services), max(_LONG_RUN, len(services))), until or services
+    whole = latencies(schedule(rate, len(order)), [services[call] for call in order], callers)
+    found = (latency - services[call] + ends[call] for call, latency in zip(order, whole, strict=True))
+    return statistics.percentile(sorted(found), 0.99)

@@ -121,9 +121,10 @@ class Turn:
 class Served:
     """A run of requests that arrived on their own. `load` is the share of the callers' time that they ask for.
 
-    `latencies` count from each arrival, and there are none beyond capacity. `services` count from each call's start.
-    Of the run's `seconds`, the schedule `stood_still` for some. `held_up` adds up how late free callers started
-    while another call ran, and `waited` is the longest that a thread went without a CPU.
+    `latencies` count from each arrival, and there are none beyond capacity. `services` count from each call's start,
+    and `phases` are their parts, in the same order. Of the run's `seconds`, the schedule `stood_still` for some.
+    `held_up` adds up how late free callers started while another call ran, and `waited` is the longest that a thread
+    went without a CPU.
     """
 
     rate: float
@@ -131,10 +132,16 @@ class Served:
     load: float
     latencies: list[float] = field(default_factory=list)
     services: list[float] = field(default_factory=list)
+    phases: dict[str, list[float]] = field(default_factory=dict)
     seconds: float = 0.0
     stood_still: float = 0.0
     held_up: float = 0.0
     waited: float = 0.0
+
+    def since_arrival(self, since_start: list[float]) -> list[float]:
+        """A moment in each call, with that call's wait in the queue added."""
+        waits = (latency - service for latency, service in zip(self.latencies, self.services, strict=True))
+        return [wait + seconds for wait, seconds in zip(waits, since_start, strict=True)]
 
 
 @dataclass(frozen=True)

@@ -161,7 +161,7 @@ class ModelSide(Side):
 
     def serve(self, rate: float, count: int) -> Served:
         callers = self._pacer.timer if isinstance(self._pacer.timer, Callers) else None
-        loop = OpenLoop(self._timed, rate, count, callers, self._runnable.synchronize)
+        loop = OpenLoop(self._timed, rate, count, callers, self._runnable.synchronize, self._runnable.phases)
         with self._runnable.guarded():
             self._pacer.make_calls(1)  # this worker was stopped, and another has had the caches
             served = loop.run()

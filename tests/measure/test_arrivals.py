@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+import zoo
 
 from pytest_alma import LimitExceeded
 from pytest_alma.conversions.selectors import parse
 from pytest_alma.errors import UsageError
+from pytest_alma.jobs.prompts import Prompts
 from pytest_alma.measure.experiment import Experiment
 from pytest_alma.results import cautions, metrics
 from pytest_alma.settings import Settings, checked, from_text
@@ -74,6 +76,24 @@ def test_n_samples_gives_enough_calls_for_a_p99(measure):
     result = measure("EAGER", torch.nn.Identity(), X, timed=True, request_rate=1000, n_samples=2000)
     assert result.arrivals.runs[0].calls == 500
     assert not cautions.of_kind(result.cautions, cautions.QUESTIONABLE)
+
+
+@pytest.mark.slow
+def test_the_first_token_waits_in_the_queue_too(measure):
+    def generate(**settings):
+        prompts = Prompts(None, [[5, 6, 7]], 16)
+        return measure("EAGER", zoo.llama(), prompts, timed=True, scenario="generation", max_time=0.4, **settings)
+
+    result = generate(request_rate="auto", max_time_to_first_token=5)
+    alone = result.phases["prompt"].latency
+    assert result.arrivals.capacity == pytest.approx(result.throughput / 16)
+    assert result.time_to_first_token.mean > 2 * alone.p50
+    assert result.latency.mean == pytest.approx(
+        result.time_to_first_token.mean + 15 * result.time_per_token.mean, rel=0.1
+    )
+    with pytest.raises(LimitExceeded, match="beyond the capacity") as raised:
+        generate(request_rate=1e6, max_time_to_first_token=5)
+    assert raised.value.result.time_to_first_token is None
 
 
 def test_what_cannot_work_is_refused_with_the_fix(measure, pool):

@@ -53,3 +53,10 @@ def test_rates_whose_requests_would_outlast_the_timeout_are_not_tried():
     runs = []
     search(above(0, runs), 1000, lambda rate: rate > 100)
     assert min(runs)[0] > 100
+
+
+def test_a_search_that_the_timeout_ends_does_not_claim_to_have_reached_capacity():
+    assert search(above(900), 1000, lambda _: False) == (
+        475,
+        "chose 475 requests/s: timeout left no time to try a higher one",
+    )

@@ -63,6 +63,10 @@ def test_the_seed_gives_the_queues_of_theory_at_any_length_that_supports_a_p99(l
     assert queueing.long_run_p99([1.0] * 10, load, 1) == pytest.approx(erlangs_p99(load), rel=0.1)
 
 
+def test_a_latency_that_ends_within_a_call_keeps_the_whole_wait():
+    assert queueing.long_run_p99([1.0], 0.5, 1, until=[0.1]) == pytest.approx(erlangs_p99(0.5) - 0.9, rel=0.1)
+
+
 @given(SERVICES, st.floats(0.01, 100), st.integers(1, 4))
 def test_no_request_gains_from_slower_calls_or_fewer_callers(services, rate, callers):
     arrivals = queueing.schedule(rate, len(services))

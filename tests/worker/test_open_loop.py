@@ -17,6 +17,7 @@ from pytest_alma.results import queueing
 from pytest_alma.system import clock
 from pytest_alma.worker.timing.callers import Callers
 from pytest_alma.worker.timing.open_loop import OpenLoop
+from pytest_alma.worker.timing.phases import Phases
 from pytest_alma.worker.timing.timers import Request
 
 NOTHING = Call((), {})
@@ -40,7 +41,7 @@ def served(services, rate, calls, *, oversleeps=(0,), preparing=0.0, device=0.0)
         patch.setattr(clock, "now", lambda: spend(1e-7))
         patch.setattr(clock, "sleep", lambda seconds: spend(seconds + next(oversleeps)))
         request = Prepared(lambda: spend(next(services)), NOTHING)
-        return OpenLoop([request], rate, calls, None, lambda: spend(device)).run()
+        return OpenLoop([request], rate, calls, None, lambda: spend(device), Phases()).run()
 
 
 @given(
@@ -94,9 +95,9 @@ def test_long_queues_below_capacity_are_served_to_the_end():
     assert len(served(cycle([0.01, 0.01, 0.01, 0.33]), 10, 3000).latencies) == 3000
 
 
-def with_callers(model, callers, rate, calls):
+def with_callers(model, callers, rate, calls, phases=None):
     with closing(Callers(callers, torch.device("cpu"), None)) as threads:
-        return OpenLoop([Request(model, NOTHING)], rate, calls, threads, None).run()
+        return OpenLoop([Request(model, NOTHING)], rate, calls, threads, None, phases or Phases()).run()
 
 
 def test_several_callers_share_one_queue():
@@ -111,6 +112,18 @@ def test_several_callers_share_one_queue():
     assert len(run.latencies) == 20
     assert min(run.latencies) >= 0.05
     assert median(run.latencies) < 0.15
+
+
+def test_each_call_keeps_its_own_phases_when_calls_overtake_each_other():
+    phases, lengths = Phases(), cycle([0.06, 0.001, 0.001])
+
+    def model():
+        phases.record(prompt=(length := next(lengths)))
+        real_time.sleep(length)
+
+    run = with_callers(model, 3, 60, 15, phases)
+    assert sorted(run.phases["prompt"]) == [0.001] * 10 + [0.06] * 5
+    assert all(part <= whole for part, whole in zip(run.phases["prompt"], run.services, strict=True))
 
 
 def test_callers_that_hold_the_gil_do_not_pass_for_parallel_ones():

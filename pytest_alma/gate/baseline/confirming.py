@@ -8,6 +8,7 @@ from ...jobs.job import Job
 from ...measure.judging import Judgement, Measured
 from ...measure.trial import Trial
 from ...results import Comparison, Result, cautions, gated, units
+from ..overloads import UNDER_LOAD
 from ..watching import UntilWatched
 from . import figures, verdicts
 from .entries import mismatches
@@ -20,7 +21,8 @@ def judge(measured: Measured, entry: Result | None, blank: Comparison, items: in
     if entry and resized:
         job = job.with_settings(batch_size=entry.batch_size)
     # A search for the rate puts p99 at the limit whatever the code does, so p99 is compared at the stored rate.
-    stored_rate = entry.request_rate if entry and "p99" in limits and job.settings.request_rate == "auto" else None
+    needs_stored_rate = job.settings.request_rate == "auto" and not UNDER_LOAD.isdisjoint(limits)
+    stored_rate = entry.request_rate if entry and needs_stored_rate else None
     if stored_rate:
         job = job.with_settings(request_rate=stored_rate)
     if retaken := resized or bool(stored_rate) or _holds_leftovers(measured):
@@ -41,7 +43,7 @@ def judge(measured: Measured, entry: Result | None, blank: Comparison, items: in
         comparison = replace(comparison, notes=(*comparison.notes, f"confirmed in {len(runs) - 1} fresh workers"))
     if resized or stored_rate:
         said = [f"compared at the baseline's batch size, {job.settings.batch_size}"] if resized else []
-        said += [f"p99 was compared at the baseline's {units.requests(stored_rate)}"] if stored_rate else []
+        said += [f"latency was compared at the baseline's {units.requests(stored_rate)}"] if stored_rate else []
         return Judgement(verdict, comparison, cautions.notes(said))
     is_cleared = len(trials) > 1 and verdict in ("unchanged", "faster")
     # The fastest gave the verdict. It need not be the last, if another figure asked for more measurements.

@@ -34,7 +34,7 @@ def _figure(
     if name == "outputs":
         reason = "a baseline holds no outputs, so use --alma-against"
         return None if limit is None else FigureChange(name, "incomparable", limit, reason=reason)
-    if name == "p99" and limit is not None and (found := _at_unlike_loads(entry, runs, limit)):
+    if name in overloads.UNDER_LOAD and limit is not None and (found := _at_unlike_loads(name, entry, runs, limit)):
         return found
     before, values = _value(name, entry), [value for run in runs if (value := _value(name, run)) is not None]
     if name == "conversion_time" and limit is not None and before and not (entry.cold_cache and runs[0].cold_cache):
@@ -49,20 +49,20 @@ def _figure(
     typical = figures.from_values(name, before, median(values), limit) or best
     logs = [math.log(value / max(before, GATED[name].floor, 1e-9)) for value in values]
     # A queue multiplies what a slower machine adds to each call.
-    leverage = 1 / (1 - min(metrics.load(entry), 0.9)) if name == "p99" else 1
+    leverage = 1 / (1 - min(metrics.load(entry), 0.9)) if name in overloads.UNDER_LOAD else 1
     doubt = _doubt(GATED[name].noise, entry, runs, logs, math.log1p(limit), decisions, leverage)
     return replace(typical, outcome="inconclusive", reason=doubt) if doubt else typical
 
 
-def _at_unlike_loads(entry: Result, runs: Sequence[Result], limit: float) -> FigureChange | None:
-    """Throughput does not depend on the request rate, so only this figure is lost when the rate changes."""
+def _at_unlike_loads(name: str, entry: Result, runs: Sequence[Result], limit: float) -> FigureChange | None:
+    """Throughput does not depend on the request rate, so only these figures are lost when the rate changes."""
     then, now = entry.request_rate, runs[-1].request_rate
     if then != now:
         rates = [units.requests(rate) if rate else "none" for rate in (now, then)]
-        return FigureChange("p99", "incomparable", limit, reason="the request rate is {}, and was {}".format(*rates))
+        return FigureChange(name, "incomparable", limit, reason="the request rate is {}, and was {}".format(*rates))
     if now is None or entry.latency is None or any(run.latency for run in runs):
         return None
-    found = overloads.finding((True, False), now, limit)
+    found = overloads.finding((True, False), now, limit, name)
     has_slower_machine = metrics.load(entry) * math.exp(-_BEYOND_CHANCE * verdicts.machine_shift(entry, runs)) >= 1
     if min(map(metrics.load, runs)) < _BEYOND_CHANCE and (has_slower_machine or verdicts.disturbances_of(runs)):
         return replace(found, outcome="inconclusive", reason=f"{found.reason}, on a machine that is slower or busy")

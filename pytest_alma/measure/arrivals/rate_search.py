@@ -27,19 +27,13 @@ def search(miss: Miss, capacity: float, has_time_for: Callable[[float], bool]) -
     rate = _bisect(miss, capacity, has_time_for, misses) or min(misses)
     for factor in (*_RETREATS, 0):
         if (missed := miss(rate, True)) is None:
-            above = min((one for one in misses if one > rate), default=None)
-            why = (
-                f"at {units.number(above)}, {misses[above]}"
-                if above
-                else f"the search ends at {HIGHEST:.0%} of capacity"
-            )
-            return rate, f"chose {units.requests(rate)}: {why}"
+            return rate, f"chose {units.requests(rate)}: {_why_no_higher(rate, capacity, misses)}"
         misses[rate] = missed
         lower = _rounded(rate * factor)
         if lower < LOWEST * capacity or not has_time_for(lower):
             break
         rate = lower
-    return rate, f"no request rate that was tried is within max_latency: at {units.number(rate)}, {misses[rate]}"
+    return rate, f"no request rate that was tried is within the limit: at {units.number(rate)}, {misses[rate]}"
 
 
 def _bisect(miss: Miss, capacity: float, has_time_for: Callable[[float], bool], misses: dict[float, str]) -> float:
@@ -62,6 +56,14 @@ def _bisect(miss: Miss, capacity: float, has_time_for: Callable[[float], bool], 
             low = rate
             misses.pop(rate, None)
     return low
+
+
+def _why_no_higher(rate: float, capacity: float, misses: dict[float, str]) -> str:
+    if above := min((one for one in misses if one > rate), default=None):
+        return f"at {units.number(above)}, {misses[above]}"
+    if rate >= (1 - _PRECISION) * HIGHEST * capacity:
+        return f"the search ends at {HIGHEST:.0%} of capacity"
+    return "timeout left no time to try a higher one"
 
 
 def _rounded(rate: float) -> float:

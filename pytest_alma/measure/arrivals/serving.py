@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from statistics import median
 
 from ...errors import UsageError
 from ...processes.deadline import Deadline
 from ...processes.timing_lock import TimingLock
 from ...processes.workers import Worker
-from ...results import queueing, statistics, units
+from ...results import metrics, queueing, statistics, units
 from ...results.cautions import DISTURBED, NOTE, Caution
 from ...worker.observations import Served
 from ...worker.protocol import Side
@@ -48,6 +49,7 @@ class _Runs:
         self._worker, self._settings, self._deadline = worker, worker.job.settings, deadline
         self._capacity = statistics.throughput(timed.rounds()) / timed.loaded.samples_per_call
         self._time_per_call = statistics.latency([one for turn in timed.timing.turns for one in turn.latencies])
+        self._prompts = timed.phases().get("prompt", [])
         self._least_calls = math.ceil((self._settings.n_samples or 0) / timed.loaded.samples_per_call)
         self._by_rate: dict[float, Served] = {}
 
@@ -61,28 +63,39 @@ class _Runs:
         return self._traffic(self._run(rate, self._count(rate)))
 
     def searched(self) -> Traffic:
-        limit = self._settings.max_latency
-        assert limit is not None
-        if self._time_per_call.p50 > limit:
+        if hopeless := self._beyond_any_rate():
             rate = rate_search.first_rate(self._capacity)
             self._run(rate, self._count(rate, in_full=False))
-            reason = (
-                f"no request rate is within max_latency: a call alone takes {units.duration(self._time_per_call.p50)}"
-            )
+            reason = f"no request rate can be within the limit: {hopeless}"
         else:
             rate, reason = rate_search.search(self._miss, self._capacity, self._has_time_for)
         return self._traffic(self._by_rate[rate], Caution(NOTE, reason))
 
+    def _beyond_any_rate(self) -> str | None:
+        for name, limit, seconds in (
+            ("a call", self._settings.max_latency, [self._time_per_call.p50]),
+            ("the first token", self._settings.max_time_to_first_token, self._prompts),
+        ):
+            if limit and seconds and median(seconds) > limit:
+                return f"{name} alone takes {units.duration(median(seconds))}"
+        return None
+
     def _miss(self, rate: float, in_full: bool) -> str | None:
-        served, limit = self._run(rate, self._count(rate, in_full=in_full)), self._settings.max_latency or 0
+        served, settings = self._run(rate, self._count(rate, in_full=in_full)), self._settings
         if not served.latencies:
             return "the queue kept growing"
-        if (p99 := statistics.latency(served.latencies).p99) > limit:
-            return f"p99 latency is {units.duration(p99)}"
-        # A short run ends before a long queue has formed, so alone it would pass almost any rate.
-        if served.calls < queueing.calls_needed(served.load):
-            expected = queueing.long_run_p99(served.services, rate, self._settings.callers)
-            return f"a longer run would reach a p99 of about {units.duration(expected)}" if expected > limit else None
+        for metric, limit, until in (
+            (metrics.P99, settings.max_latency, served.services),
+            (metrics.P99_TO_FIRST_TOKEN, settings.max_time_to_first_token, served.phases.get("prompt")),
+        ):
+            if limit is None or until is None:
+                continue
+            if (p99 := statistics.latency(served.since_arrival(until)).p99) > limit:
+                return f"{metric.label} is {metric.show(p99)}"
+            # A short run ends before a long queue has formed, so alone it would pass almost any rate.
+            is_short = served.calls < queueing.calls_needed(served.load)
+            if is_short and (p99 := queueing.long_run_p99(served.services, rate, settings.callers, until)) > limit:
+                return f"{metric.label} would reach about {metric.show(p99)} in a longer run"
         return None
 
     def _run(self, rate: float, count: int) -> Served:

@@ -18,6 +18,7 @@ from ..observations import Served
 from . import scheduling
 from .callers import Callers
 from .pacing import undisturbed
+from .phases import Phases
 from .timers import Request
 
 # A backlog ends the run once it has lasted for this many seconds and calls, and is this clearly growing.
@@ -35,7 +36,9 @@ class OpenLoop:
         count: int,
         callers: Callers | None,
         synchronize: Callable[[], None] | None,
+        phases: Phases,
     ) -> None:
+        self._phases = phases
         self._rate = rate
         self._callers = callers
         self._caller_count = callers.count if callers else 1
@@ -48,6 +51,7 @@ class OpenLoop:
         self._last_end = self._stood_still = self._held_up = self._occupied = 0.0
         self._latencies: list[float] = []
         self._services: list[float] = []
+        self._parts: dict[str, list[float]] = {}
         self._backlog = _Backlog(0.0)
 
     def run(self) -> Served:
@@ -70,6 +74,7 @@ class OpenLoop:
             # An endless queue has no latency. Any figure would only say when the run ended.
             self._latencies if load < 1 else [],
             self._services,
+            self._parts,
             seconds=clock.now() - start,
             stood_still=self._stood_still,
             held_up=self._held_up,
@@ -121,6 +126,8 @@ class OpenLoop:
             self._last_end = max(self._last_end, end)
             self._latencies.append(end - due)
             self._services.append(end - start)
+            for name, seconds in self._phases.of_last_call().items():
+                self._parts.setdefault(name, []).append(seconds)
             # Not from the start: a caller that cannot start, since another call holds the GIL, is not free either.
             self._occupied += end - ready
             if not self._is_over:
