@@ -85,6 +85,20 @@ def differences(before: Facts, after: Result) -> list[str]:
     return changed_values(old, new)
 
 
+def by_phase(seconds: Mapping[str, tuple[float, float]], limit: float) -> list[str]:
+    """`seconds` holds each part of a call, before and after. Those within the limit are named as not to blame."""
+    slower = [name for name, (before, after) in seconds.items() if after > before * (1 + limit)]
+    if not slower:
+        return []
+    grown = [
+        f"{name} went from {units.duration(before)} to {units.duration(after)} ({after / before - 1:+.0%})"
+        for name, (before, after) in seconds.items()
+        if name in slower
+    ]
+    others = [f"{name} {after / before - 1:+.0%}" for name, (before, after) in seconds.items() if name not in slower]
+    return [f"by phase, {' and '.join(grown)}" + (f", against {' and '.join(others)}" if others else "")]
+
+
 def changed_arguments(before: Sequence[str] | None, after: Sequence[str] | None) -> str | None:
     """None stands for a stored result that does not have its arguments."""
     if before is None or after is None or set(before) == set(after):

@@ -50,7 +50,7 @@ def _throughputs(comparison: Comparison) -> str:
         return ""
     now, before = (units.number(value or 0) for value in (comparison.throughput, comparison.reference_throughput))
     return (
-        f"{now} samples/s against {before} at {comparison.reference}: {comparison.change:+.1%}"
+        f"{now} {comparison.counted}/s against {before} at {comparison.reference}: {comparison.change:+.1%}"
         f" (interval {comparison.interval.low:+.1%} to {comparison.interval.high:+.1%})"
     )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..errors import LimitExceeded, ThroughputRegression
-from ..results import Result, metrics
+from ..results import Result, counted_in, metrics, units
 from ..results.metrics import Metric
 from ..settings import Settings
 from .arrivals.figures import overload
@@ -63,5 +63,6 @@ def _misses(judged: list[Metric], result: Result, settings: Settings) -> list[st
         elif metric.is_worse(value, than=limit):
             bound = f"{metric.limit}={limit:.12g}"
             side = f"below {bound}" if metric.higher_is_better else f"above {bound} ({metric.show(limit)})"
-            found.append(f"{metric.label} is {metric.show(value)}, {side}")
+            shown = units.rate(value, counted_in(result)) if metric is metrics.THROUGHPUT else metric.show(value)
+            found.append(f"{metric.label} is {shown}, {side}")
     return found

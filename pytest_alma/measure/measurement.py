@@ -55,6 +55,7 @@ class Measurement:
     draft: Draft | None = None
     score: Score | None = None
     drift: Drift | None = None
+    first_tokens: tuple[float, ...] = ()
     error: AlmaError | None = None
 
     def rounds(self, reference: Measurement | None = None) -> tuple[Round, ...]:

@@ -5,7 +5,7 @@ A speed-up, a gate and a search differ only in the jobs that they pass, and in w
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -16,6 +16,7 @@ from ..jobs.job import Job
 from ..processes.deadline import Deadline
 from ..processes.pool import Pool
 from ..processes.workers import Worker
+from ..system import clock
 from ..worker.protocol import Side
 from .arrivals import serving
 from .measurement import Measurement
@@ -23,6 +24,9 @@ from .rounds import Until
 from .turns import time_in_turns
 
 _PROFILED_PASSES = 7
+_PROFILING_SECONDS = 15.0
+_FIRST_TOKEN_ROUNDS = 20
+_FIRST_TOKEN_SECONDS = 8.0
 
 Vet = Callable[[Sequence[Measurement]], None]
 
@@ -45,6 +49,8 @@ class Probe(Enum):
     TRACE = auto()
     FILES = auto()
     METRIC = auto()
+    # Calls of a generation that end at the first token, timed in turns.
+    FIRST_TOKENS = auto()
     # For two sides with the same model at two commits. The second side gets the answer.
     DRIFT = auto()
 
@@ -150,8 +156,22 @@ def _serve_requests(sides: Sequence[_Side], bench: Bench) -> None:
             side.add(traffic=serving.serve(side.worker, side.seen, bench.pool.timing_lock, bench.deadline))
 
 
+def _in_turns(sides: Sequence[_Side], rounds: int, seconds: float) -> Iterator[_Side]:
+    """Whole rounds in mirrored order, of which at least two are taken."""
+    start = clock.now()
+    for number in range(rounds):
+        if number >= 2 and clock.now() - start > seconds:
+            return
+        yield from sides[::-1] if number % 2 else sides
+
+
 def _probe(sides: Sequence[_Side], bench: Bench, probes: Collection[Probe]) -> None:
     deadline = bench.deadline
+    if Probe.FIRST_TOKENS in probes:
+        with bench.pool.timing_lock.alone(sides[0].worker.job.device, deadline):
+            deadline.phase = "timing prompts"
+            for side in _in_turns(sides, _FIRST_TOKEN_ROUNDS, _FIRST_TOKEN_SECONDS):
+                side.add(first_tokens=(*side.seen.first_tokens, side.worker.ask(Side.first_token)))
     if Probe.MEMORY in probes:
         deadline.phase = "measuring memory"
         for side in sides:
@@ -159,7 +179,7 @@ def _probe(sides: Sequence[_Side], bench: Bench, probes: Collection[Probe]) -> N
     if Probe.OPERATORS in probes:
         with bench.pool.timing_lock.alone(sides[0].worker.job.device, deadline):
             deadline.phase = "profiling operators"
-            for side in list(sides) * _PROFILED_PASSES:
+            for side in _in_turns(sides, _PROFILED_PASSES, _PROFILING_SECONDS):
                 side.add(profiles=(*side.seen.profiles, side.worker.ask(Side.operators)))
     if Probe.TRACE in probes:
         deadline.phase = "profiling"

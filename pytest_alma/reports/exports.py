@@ -7,7 +7,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 
-from ..results import Result, metrics, units
+from ..results import Result, counted_in, metrics, units
 from . import task_metric
 from .columns import speedup_with_bounds
 from .places import hardware, placement
@@ -26,6 +26,8 @@ _MEASURES = {
     "peak-memory": (metrics.PEAK_MEMORY, 1),
     "peak-device-memory": (metrics.PEAK_DEVICE_MEMORY, 1),
     "metric": (metrics.METRIC, 1),
+    "token-agreement": (metrics.TOKEN_AGREEMENT, 1),
+    "kl-divergence": (metrics.KL_DIVERGENCE, 1),
     "request-rate": (metrics.REQUEST_RATE, 1),
 }
 
@@ -61,10 +63,11 @@ def github_action_benchmark(results: Sequence[Result]) -> str:
     """For the action's `customBiggerIsBetter` tool."""
     entries = []
     for name, result in _named(results):
-        entry = {"name": _without_markup(name), "unit": "samples/s", "value": result.throughput}
+        entry = {"name": _without_markup(name), "unit": f"{counted_in(result)}/s", "value": result.throughput}
         if interval := result.throughput_interval:
             entry["range"] = f"\N{PLUS-MINUS SIGN} {units.number(interval.high / 2 - interval.low / 2)}"
         extra = [f"speed-up {speedup_with_bounds(result)}", f"{result.device}, {hardware(result)}", *result.warnings]
+        extra += [f"{name} {units.duration(phase.latency.p50)}" for name, phase in result.phases.items()]
         if metric := task_metric.text(result):
             extra.append(f"metric {metric}")
         entries.append({**entry, "extra": "\n".join(_without_markup(ascii_only(line)) for line in extra)})
@@ -84,6 +87,8 @@ def _measures(result: Result) -> dict[str, dict[str, float]]:
             measures[name] = {"value": value * scale}
             if bounds := metric.interval_of(result):
                 measures[name] |= {"lower_value": bounds.low * scale, "upper_value": bounds.high * scale}
+    for name, phase in result.phases.items():
+        measures[f"latency-{name}"] = {"value": phase.latency.p50 * _NANOSECONDS}
     if (change := task_metric.change(result)) is not None:
         measures["metric-change"] = {"value": change}
     return measures

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from ..results import Result, metrics
 from ..results.gated import described
-from . import findings, task_metric
+from . import findings, phases, task_metric
 from .contents import Contents
 from .merging import revision
 from .ranking import rankings
@@ -44,12 +44,14 @@ _METRIC_FIGURES = ("metric", "reference_metric", "metric_change", "metric_limit"
 # Readers may go by position, so new columns go at the end.
 _LAST_COLUMNS = ("worst_output", "inputs")
 _GATE_COLUMNS = ("figures", "loosened", "accepted")
+_SCENARIO_COLUMNS = ("scenario", *phases.figures(Result("", "", "success")))
 
 
 def main_figures(result: Result) -> dict[str, object]:
     """Those that were measured."""
     figures = {name: _value(result, name) for name in _MAIN_FIGURES} | _metric_figures(result) | _gate_findings(result)
     figures["request_rate"] = result.request_rate
+    figures |= phases.figures(result)
     return {name: value for name, value in figures.items() if value is not None}
 
 
@@ -58,7 +60,16 @@ def as_csv(contents: Contents) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(
-        [*COLUMNS, "rank", "ranked_throughput", *_METRIC_FIGURES, *_LAST_COLUMNS, *_GATE_COLUMNS, "request_rate"]
+        [
+            *COLUMNS,
+            "rank",
+            "ranked_throughput",
+            *_METRIC_FIGURES,
+            *_LAST_COLUMNS,
+            *_GATE_COLUMNS,
+            "request_rate",
+            *_SCENARIO_COLUMNS,
+        ]
     )
     earlier = [list(results) for _, results in groupby(contents.earlier, revision)]
     for results in [*earlier, contents.results]:
@@ -71,6 +82,7 @@ def _record(row: Row) -> list[object]:
     last = [_cell(getattr(row.result, name)) for name in _LAST_COLUMNS]
     last += map(_cell, _gate_findings(row.result).values())
     last.append(row.result.request_rate)
+    last += [_cell(row.result.scenario), *phases.figures(row.result).values()]
     return [*measured, row.rank, row.throughput if row.rank else None, *_metric_figures(row.result).values(), *last]
 
 

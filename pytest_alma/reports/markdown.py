@@ -6,9 +6,9 @@ import html
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from ..results import Result
+from ..results import Result, counted_in
 from ..results.units import counted
-from . import columns, findings, recommendation, remarks, request_rates, shapes, task_metric, wording
+from . import columns, findings, phases, recommendation, remarks, request_rates, shapes, task_metric, wording
 from .contents import Contents
 from .ranking import Ranking, rankings
 from .rows import Row
@@ -75,7 +75,8 @@ def _pieces(contents: Contents) -> Iterator[str]:
 def _verdicts(judged: Sequence[Result], notable: Sequence[Result]) -> Iterator[str]:
     if not judged:
         return
-    yield f"\nThroughput in samples/s against {_code(wording.references(judged))}: {wording.verdict_counts(judged)}.\n"
+    references = _code(wording.references(judged))
+    yield f"\nThroughput in {counted_in(*judged)}/s against {references}: {wording.verdict_counts(judged)}.\n"
     if notable:
         yield from _table(_GATE_HEADER, list(map(_gate_row, notable)))
 
@@ -139,13 +140,21 @@ def _test(ranking: Ranking) -> str:
             shown["Requests/s"] = columns.REQUEST_RATE
         if not with_throughput:
             del shown["Samples/s"]
-        header, body = ["#", "Conversion", *shown], [_ranked_row(row, shown.values()) for row in rows]
+        rate = f"{counted_in(*(row.result for row in rows)).capitalize()}/s"
+        titles = [rate if column is columns.THROUGHPUT else title for title, column in shown.items()]
+        header, body = ["#", "Conversion", *titles], [_ranked_row(row, shown.values()) for row in rows]
         if task_metric.is_any_measured(row.result for row in rows):
             header = [*header, "Metric"]
             body = [
                 [*cells, task_metric.text(r.result) or columns.MISSING] for cells, r in zip(body, rows, strict=True)
             ]
         lines += [_prose(remarks.setting(ranking)), "", *_table(header, body, figures=len(header) - 2), ""]
+    if parts := phases.table(rows):
+        header = [_prose(f"{text[:1].upper()}{text[1:]}") for text in (parts.title, *parts.headings)]
+        lines += [
+            *_table(header, [[_code(row.label), *cells] for row, cells in zip(rows, parts.cells, strict=True)]),
+            "",
+        ]
     lines += [line for inputs in shapes.inputs(ranking) for line in _inputs(inputs)]
     lines += [f"- {_prose(caveat)}" for caveat in recommendation.caveats(ranking, with_throughput=with_throughput)]
     for remark in remarks.below_table(ranking, with_throughput=with_throughput):

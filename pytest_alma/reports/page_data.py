@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from ..results import Interval, Result, metrics
-from . import findings, recommendation, remarks, request_rates, shapes, task_metric, wording
+from ..results import Interval, Result, counted_in, metrics
+from . import findings, phases, recommendation, remarks, request_rates, shapes, task_metric, wording
 from .contents import Contents
 from .places import placement
 from .ranking import Ranking, best_trade_offs, error_budget, rankings
@@ -39,6 +39,7 @@ def build(contents: Contents) -> Data:
         "sources": _lines(wording.sources(results)),
         "notices": list(map(block, contents.notices)),
         "reference": printable(wording.references(results)),
+        "counted": counted_in(*results),
         "verdictCounts": wording.verdict_counts(results),
         "verdicts": list(map(_verdict, wording.by_verdict(results))),
         "tests": list(map(_test, rankings(results))),
@@ -56,6 +57,7 @@ def _verdict(result: Result) -> Data:
     return {
         "id": printable(result.nodeid),
         "cells": wording.gate_cells(result),
+        "counted": counted_in(result),
         "verdict": result.verdict,
         "standing": wording.standing(result),
         "findings": _lines(map(sentence, findings.lines(result))),
@@ -73,6 +75,8 @@ def _test(ranking: Ranking) -> Data:
     return {
         "id": printable(ranking.test),
         "setting": printable(remarks.setting(ranking)),
+        "counted": counted_in(*(row.result for row in ranking.rows)),
+        "phases": _phases(ranking),
         "best": ranking.best and ranking.best.rank,
         "choice": printable(recommendation.choice(ranking) or ""),
         "caveats": _lines(recommendation.caveats(ranking)),
@@ -86,6 +90,17 @@ def _test(ranking: Ranking) -> Data:
             {**_row(row), "frontier": row.rank in frontier, "metricFrontier": row.rank in metric_frontier}
             for row in ranking.rows
         ],
+    }
+
+
+def _phases(ranking: Ranking) -> Data | None:
+    if (table := phases.table(ranking.measured)) is None:
+        return None
+    return {
+        "title": table.title.capitalize(),
+        "hint": " ".join(phases.legend([row.result for row in table.rows])),
+        "headings": _lines(table.headings),
+        "rows": [[printable(row.label), *cells] for row, cells in zip(table.rows, table.cells, strict=True)],
     }
 
 
@@ -140,6 +155,7 @@ def _trend(trend: Trend) -> Data:
             {"commit": printable(wording.commit(p)), "value": p.throughput, "interval": _bounds(p.throughput_interval)}
             for p in trend.points
         ],
+        "counted": counted_in(trend.points[-1]),
         "doubtful": trend.doubtful,
         "steps": [{"index": step.index, "change": step.change} for step in trend.steps],
     }

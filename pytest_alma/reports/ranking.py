@@ -11,6 +11,8 @@ from . import request_rates, task_metric, wording
 from .rows import Row, rows_of
 from .ties import are_tied
 
+DEFAULT_AGREEMENT = 0.95
+
 
 @dataclass(frozen=True)
 class Ranking:
@@ -59,8 +61,8 @@ def rankings(results: Iterable[Result]) -> list[Ranking]:
 
 
 def error_budget(result: Result) -> float | None:
-    """None where a limit on the user's metric decides instead."""
-    if result.metric_limit is not None:
+    """None where a limit on the user's metric decides instead, or a generation's agreement."""
+    if result.metric_limit is not None or result.token_agreement is not None:
         return None
     return DEFAULT_ERROR_BUDGET if result.error_budget is None else result.error_budget
 
@@ -73,6 +75,9 @@ def objection(result: Result) -> str | None:
         return "it failed"
     if result.fell_back:
         return "it fell back to eager"
+    if result.token_agreement is not None and result.metric_limit is None:
+        least = DEFAULT_AGREEMENT if result.agreement_limit is None else result.agreement_limit
+        return f"its token agreement is below {least:g}" if result.token_agreement < least else None
     if (budget := error_budget(result)) is None:
         return "its metric was not measured" if result.metric is None else None
     if result.output_error is None:

@@ -60,6 +60,8 @@ def at_common_speed(result: Result, reference: Reference | None) -> Result:
         throughput_interval=None,
         latency=result.latency and _scaled(result.latency, factor),
         latency_by_shape={shape: _scaled(latency, factor) for shape, latency in result.latency_by_shape.items()},
+        phases={name: replace(phase, latency=_scaled(phase.latency, factor)) for name, phase in result.phases.items()},
+        time_to_first_token=result.time_to_first_token and _scaled(result.time_to_first_token, factor),
         eager_peak_memory=reference.peak_memory,
         eager_peak_device_memory=reference.peak_device_memory,
     )

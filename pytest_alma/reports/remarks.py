@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..results import Result, cautions, metrics, units
+from ..results import Result, cautions, counted_in, metrics, units
 from ..results.cautions import Caution
 from ..results.units import counted
 from . import columns, request_rates, task_metric, wording
@@ -15,7 +15,7 @@ from .rows import Row, usual_device
 
 COMMON_SPEED = (
     "Rows are timed at different moments, so those that share an eager model are shown at one machine speed:"
-    " samples/s is the speed-up times eager's median throughput, and p50 and p99 are scaled to match"
+    " throughput is the speed-up times eager's median throughput, and p50 and p99 are scaled to match"
     " (p99 only upwards). Limits judge the figures as measured."
 )
 COMMON_LATENCY = (
@@ -115,7 +115,7 @@ def is_far_from_measured(row: Row) -> bool:
 
 
 def measured_figures(result: Result) -> str:
-    figures = [units.rate(result.throughput or 0)]
+    figures = [units.rate(result.throughput or 0, counted_in(result))]
     if result.latency:
         figures += [f"{column.heading} {column.text(result)}" for column in (columns.P50, columns.P99)]
     return ", ".join(figures)

@@ -10,7 +10,7 @@ from .places import placement
 from .rows import Row
 from .text import printable
 
-LEGEND = "With a request rate, samples/s is the capacity, and p50 and p99 include queueing and are never scaled."
+LEGEND = "With a request rate, throughput is the capacity, and p50 and p99 include queueing and are never scaled."
 # Two searches of one model differ by about this much.
 _CLEARLY_MORE = 1.1
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Sequence
 
-from ..results import Result, units
-from . import columns, findings, recommendation, remarks, request_rates, shapes, task_metric, wording
+from ..results import Result, counted_in, units
+from . import columns, findings, phases, recommendation, remarks, request_rates, shapes, task_metric, wording
 from .columns import MISSING, Column, optional
 from .ranking import Ranking, rankings
 from .rows import Row
@@ -51,7 +51,11 @@ def render_comparison(results: Sequence[Result], width: int = 80) -> list[str]:
     judged = [result for result in results if result.verdict]
     if not judged:
         return []
-    lines = _wrap(f"Samples/s against {wording.references(judged)}: {wording.gate_summary(judged)}", width, "")
+    lines = _wrap(
+        f"{counted_in(*judged).capitalize()}/s against {wording.references(judged)}: {wording.gate_summary(judged)}",
+        width,
+        "",
+    )
     for ranking in rankings(judged):
         rows = sorted(ranking.rows, key=lambda row: wording.gate_order(row.result))
         table = [["conversion", "before", "after", "change", "interval", "verdict"]]
@@ -63,7 +67,7 @@ def render_comparison(results: Sequence[Result], width: int = 80) -> list[str]:
 
 def render_trends(trends: Sequence[Trend], width: int = 80) -> list[str]:
     """Each benchmark's first and last throughput, and its steps. Empty if there are no trends."""
-    lines = ["Trends in samples/s"] if trends else []
+    lines = [f"Trends in {counted_in(*(trend.points[0] for trend in trends))}/s"] if trends else []
     for trend in trends:
         first, last = (
             f"{optional(units.number, point.throughput)} at {wording.commit(point)}"
@@ -82,6 +86,12 @@ def _test(ranking: Ranking, width: int, *, brief: bool) -> list[str]:
     lines = _wrap(f"{ranking.test} ({setting})" if setting else ranking.test, width, "")
     if rows := ranking.measured:
         lines += [*_figures(rows, width, brief=brief), ""]
+    if parts := phases.table(rows):
+        body = [
+            [row.label, *(cell.replace(" ", "") for cell in cells)]
+            for row, cells in zip(rows, parts.cells, strict=True)
+        ]
+        lines += [*_table([[parts.title, *parts.headings], *body], width, "  "), ""]
     lines += [line for inputs in shapes.inputs(ranking) for line in _inputs(inputs, ranking, width, brief=brief)]
     lines += _remarks(remarks.below_table(ranking, brief=brief), width)
     for row in ranking.failures:
@@ -106,7 +116,11 @@ def _figures(rows: Sequence[Row], width: int, *, brief: bool) -> list[str]:
     def cells(result: Result) -> list[str]:
         return [*(_cell(column, result) for column in shown), *(task_metric.cells(result) if with_metric else ())]
 
-    headings = [*(column.heading for column in shown), *(("metric", "change") if with_metric else ())]
+    rate = f"{counted_in(*(row.result for row in rows))}/s"
+    headings = [
+        *(rate if column is columns.THROUGHPUT else column.heading for column in shown),
+        *(("metric", "change") if with_metric else ()),
+    ]
     if not rows[0].rank:
         table = [["conversion (not timed)", *headings], *([row.label, *cells(row.shown)] for row in rows)]
         return _table(table, width, "  ")
@@ -163,6 +177,7 @@ def _legend(ranked: Sequence[Ranking], width: int, *, brief: bool) -> list[str]:
         "Speed-up: over eager with the same batch size, callers and device, with its interval.",
         "p50, p99: time per call. Error: relative L2, against eager.",
         *([request_rates.LEGEND] if request_rates.is_any_set(results) else []),
+        *phases.legend(results),
         *([_METRIC] if task_metric.is_any_measured(results) else []),
         *(f"{mark} {text}." for mark, text in _MARKS.items() if mark in used),
         *(["-v adds every row's sizes and causes of noise."] if brief else []),

@@ -17,6 +17,7 @@ from .result import (
     Source,
     Status,
     Verdict,
+    counted_in,
 )
 
 __all__ = [
@@ -36,4 +37,5 @@ __all__ = [
     "Source",
     "Status",
     "Verdict",
+    "counted_in",
 ]

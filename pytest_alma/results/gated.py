@@ -16,13 +16,15 @@ class Gated:
     """A limit is a `fraction` of the earlier value, or an `amount` in the figure's own units.
 
     `noise` says how much the figure varies between processes. A difference below `floor` is within the
-    resolution of the measurement, and never counts.
+    resolution of the measurement, and never counts. The time of a `phase` is as steady as throughput, and
+    against a ref it is held to `max_regression` unless `gate_on` names it.
     """
 
     metric: Metric
     terms: Literal["fraction", "amount"]
     noise: Literal["none", "slight", "high"] = "none"
     floor: float = 0
+    phase: str | None = None
 
     def worsening(self, before: float, after: float) -> float:
         """In the terms of the limit."""
@@ -50,6 +52,8 @@ GATED = {
     "recompiles": Gated(metrics.RECOMPILES, "amount"),
     "outputs": Gated(metrics.OUTPUT_ERROR, "amount"),
     "metric": Gated(metrics.METRIC, "amount"),
+    "time_to_first_token": Gated(metrics.TIME_TO_FIRST_TOKEN, "fraction", "high", phase="prompt"),
+    "time_per_token": Gated(metrics.TIME_PER_TOKEN, "fraction", "high", phase="decoding"),
 }
 
 
@@ -84,8 +88,9 @@ def _standing(figure: FigureChange, gated: Gated | None) -> str | None:
     if figure.limit is None:
         return None
     limit = f"{100 * figure.limit:g}%" if gated and gated.terms == "fraction" else f"{figure.limit:g}"
+    limit = f"the limit of {limit}" if gated and gated.phase else f"gate_on's {limit}"
     return {
-        "within": f"within gate_on's {limit}",
-        "worse": f"beyond gate_on's {limit}",
-        "inconclusive": f"too noisy to hold to gate_on's {limit}",
+        "within": f"within {limit}",
+        "worse": f"beyond {limit}",
+        "inconclusive": f"too noisy to hold to {limit}",
     }.get(figure.outcome, "not compared")

@@ -58,7 +58,9 @@ PEAK_DEVICE_MEMORY = Metric(
 MODEL_SIZE = Metric("model_size", "model size", "model_size", units.size)
 GRAPH_BREAKS = Metric("graph_breaks", "graph breaks", "graph_breaks", units.count)
 RECOMPILES = Metric("recompiles", "recompiles", "recompiles", units.count)
-TIME_TO_FIRST_TOKEN = Metric("time_to_first_token", "time to first token", "time_to_first_token.p50", units.duration)
+TIME_TO_FIRST_TOKEN = Metric(
+    "time_to_first_token", "time to first token (the prompt)", "time_to_first_token.p50", units.duration
+)
 P99_TO_FIRST_TOKEN = Metric(
     "p99_to_first_token",
     "p99 time to first token",
@@ -66,7 +68,7 @@ P99_TO_FIRST_TOKEN = Metric(
     units.duration,
     limit="max_time_to_first_token",
 )
-TIME_PER_TOKEN = Metric("time_per_token", "time per later token", "time_per_token.p50", units.duration)
+TIME_PER_TOKEN = Metric("time_per_token", "time per token (decoding)", "time_per_token.p50", units.duration)
 TOKEN_AGREEMENT = Metric(
     "token_agreement", "token agreement", "token_agreement", "{:.1%}".format, True, "min_token_agreement"
 )

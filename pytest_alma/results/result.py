@@ -140,6 +140,7 @@ class Comparison:
     `loosened` lists the limits that are looser than the ref's. `accepted` names the flag or commit that kept
     the item from failing. `advice` says how to get a comparison. `shared` lists the files that hold code of
     the model, and that both sides took from the work tree. A stall rarer than one in `watched_calls` is unseen.
+    `counted` is what the throughputs count.
     """
 
     reference: str
@@ -159,6 +160,7 @@ class Comparison:
     advice: str | None = None
     shared: tuple[str, ...] = ()
     watched_calls: int | None = None
+    counted: str = "samples"
 
 
 @dataclass(frozen=True, repr=False)
@@ -243,5 +245,11 @@ class Result:
     arrivals: Arrivals | None = None
 
     def __repr__(self) -> str:
-        figure = "" if self.throughput is None else f", {self.throughput:.4g} samples/s"
+        figure = "" if self.throughput is None else f", {self.throughput:.4g} {counted_in(self)}/s"
         return f"<Result {self.conversion} on {self.device}: {self.status}{figure}>"
+
+
+def counted_in(*results: Result) -> str:
+    """What their throughput counts."""
+    kinds = {"tokens" if result.scenario == "generation" else "samples" for result in results}
+    return " or ".join(sorted(kinds)) or "samples"

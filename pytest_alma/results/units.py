@@ -24,8 +24,8 @@ def size(amount: float) -> str:
     return f"{number(amount / scale)} {unit}"
 
 
-def rate(samples_per_second: float) -> str:
-    return f"{number(samples_per_second)} samples/s"
+def rate(per_second: float, counted: str = "samples") -> str:
+    return f"{number(per_second)} {counted}/s"
 
 
 def requests(per_second: float) -> str:

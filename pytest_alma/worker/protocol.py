@@ -69,6 +69,10 @@ class Side(ABC):
         """Serve so many requests, which arrive at random, without a pause. It ends early beyond capacity."""
 
     @abstractmethod
+    def first_token(self) -> float:
+        """The seconds of a generation's calls, if each ends at its first token."""
+
+    @abstractmethod
     def slow_calls(self) -> int:
         """How many calls were made until the model last became much faster."""
 

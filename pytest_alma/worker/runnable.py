@@ -42,10 +42,9 @@ class Runnable:
         self._requests = {position: request for variant in variants for position, request in self._prime(variant)}
         self.timed = [self._requests[position] for position in range(len(workload.samples))]
 
-    @property
-    def briefest(self) -> Request:
-        """The cheapest request that reads all of its input."""
-        return self.timed[0]
+    def shortened(self, request: Request) -> Request:
+        """The cheapest form of it that reads all of its input."""
+        return request
 
     def evidence(self) -> list[str]:
         found = []

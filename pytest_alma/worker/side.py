@@ -169,6 +169,10 @@ class ModelSide(Side):
             self._cache.require_misses(served.services)
         return served
 
+    def first_token(self) -> float:
+        with self._runnable.guarded():
+            return WallTimer(None).stretch([self._runnable.shortened(request).ready() for request in self._timed])
+
     def slow_calls(self) -> int:
         return self._pacer.slow_calls
 
@@ -229,7 +233,9 @@ class ModelSide(Side):
     def _get_past_any_cache(self) -> tuple[Caution, ...]:
         # Without arrays only text can be varied, and a compiler would take new text for a new constant.
         if self._timed[0].call.arrays() or not self._steps:
-            self._cache = remembering.found(self._runnable.briefest, WallTimer(self._runnable.synchronize))
+            self._cache = remembering.found(
+                self._runnable.shortened(self._timed[0]), WallTimer(self._runnable.synchronize)
+            )
         if self._cache is None:
             return ()
         self._timed[:] = [replace(request, remembers_input=True) for request in self._timed]

@@ -61,7 +61,7 @@ def test_the_tail_is_worse_only_if_fresh_workers_agree(runs, expected):
 def in_pairs(name, values):
     """The figure after as many of these (after, before) pairs as it takes to decide."""
     experiment = SimpleNamespace(settings=Settings(gate_on={name: 0.1}), conversion=SimpleNamespace(is_eager=False))
-    others = OtherFigures(SimpleNamespace(experiment=experiment), None, 1)
+    others = OtherFigures(SimpleNamespace(experiment=experiment, result=measured()), None, 1)
     for count, pair in enumerate(values, 1):
         sides = [
             SimpleNamespace(facts=Facts(conversion_time=one), memory=Memory(one, None), drift=None) for one in pair
@@ -140,3 +140,19 @@ def test_brackets_in_a_pattern_stand_for_themselves(pattern, covers):
 def test_a_trailer_counts_on_a_line_of_its_own_only():
     message = "Explain Alma-Accept: *\n\nalma-accept: '*big*'\r\n\n* Another commit\nAlma-Accept:\nmore"
     assert [one.pattern for one in from_messages({"abc": message})] == ["*big*"]
+
+
+def test_a_baseline_keeps_a_generation_and_gates_its_prompt(tmp_path):
+    def generated(seconds):
+        return measured(scenario="generation", time_to_first_token=Latency(*[seconds] * 4))
+
+    entries.update(tmp_path / "baseline.json", [generated(0.1)])
+    (entry,) = results_file.read(tmp_path / "baseline.json")
+    assert outcomes(entry, [generated(0.2)] * 3, time_to_first_token=0.1) == {"time_to_first_token": "worse"}
+    assert entries.mismatches(entry, measured()) == {"scenario": "scenario is inference, and was generation"}
+
+
+def test_a_limit_on_the_prompt_above_the_usual_one_counts_as_loosened():
+    assert limits.loosened(Settings(), Settings(gate_on={"time_to_first_token": 0.5})) == (
+        "gate_on time_to_first_token 0.05 -> 0.5",
+    )

@@ -88,7 +88,7 @@ STEPS = (
         "transformers' `generate` with a key-value cache of a fixed size",
         accepts=frozenset({Form.MODULE}),
         scenarios=GENERATION,
-        recipe="model.generation_config.update(cache_implementation='static', disable_compile=True)",
+        recipe="model.generation_config.update(\n    cache_implementation='static', disable_compile=True)",
     ),
     Step(
         "EXPORT",

@@ -33,6 +33,10 @@ _OPTIONAL = (
     "cold_cache",
     "request_rate",
     "arrivals",
+    "scenario",
+    "time_to_first_token",
+    "time_per_token",
+    "token_agreement",
 )
 _HOST_FIELDS = ("cpu", "architecture", "system")
 
@@ -70,6 +74,7 @@ def conditions(result: Result) -> dict[str, object]:
         **{name: getattr(result.machine, name, None) for name in (*_HOST_FIELDS, "gpu")},
         "device": device_type(result.device or ""),
         "conversion": result.conversion,
+        "scenario": result.scenario,
         "threads": result.threads,
         "callers": result.callers or 1,
         "input shapes": "; ".join(result.inputs),
@@ -113,6 +118,9 @@ def _entry(result: Result) -> dict[str, Any]:
     if fields["arrivals"]:
         reported = [run for run in fields["arrivals"]["runs"] if run["rate"] == result.request_rate]
         fields["arrivals"] = _rounded(fields["arrivals"] | {"runs": list(map(_rounded, reported))})
+    for name in ("time_to_first_token", "time_per_token"):
+        fields[name] = fields[name] and _rounded({part: fields[name][part] for part in ("mean", "p50", "p90", "p99")})
+    fields["scenario"] = None if result.scenario == "inference" else result.scenario
     exact = {name: fields[name] for name in _OPTIONAL if fields[name] is not None}
     return {name: _rounded(fields[name]) for name in _STORED} | exact
 

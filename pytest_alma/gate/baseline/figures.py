@@ -97,5 +97,4 @@ def _value(name: str, result: Result) -> float | None:
         return result.latency.p99 if result.latency else None
     if name == "conversion_time":
         return result.conversion_time or None  # eager converts nothing
-    value: float | None = getattr(result, name)
-    return value
+    return GATED[name].metric.of(result)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 from ...errors import AlmaError
 from ...jobs.job import Job
@@ -63,6 +63,7 @@ class PairedComparison:
         assert facts is not None
         differences = causes.differences(facts, self._measured.result)
         differences += causes.changed_values(*(job.origin.torch_settings for job in self._pairs.jobs[::-1]))
+        differences += self._changes_by_phase()
         after, before = self._stalls_of_each_side()
         if self._stalls and after.count and after.share - before.share > -(comparison.change or 0) / 3:
             length = units.duration(after.seconds / after.count)
@@ -72,6 +73,16 @@ class PairedComparison:
         except (AlmaError, Incomparable) as error:
             operators, remarks = (), [f"the operators could not be profiled: {error}"]
         return replace(comparison, operators=operators, differences=(*differences, *remarks))
+
+    def _changes_by_phase(self) -> list[str]:
+        seconds = {}
+        for name in self._measured.result.phases:
+            if known := [
+                (after, before) for after, before in (p.seconds_of(name) for p in self._timed) if after and before
+            ]:
+                before = median(before for _, before in known)
+                seconds[name] = before, before * median(after / before for after, before in known)
+        return causes.by_phase(seconds, self._settings.max_regression)
 
     def _until(self, verdict: Verdict | None) -> UntilPrecise:
         max_time = self._settings.max_time

@@ -9,7 +9,7 @@ from statistics import median
 from ...measure.judging import Measured
 from ...measure.measurement import Measurement
 from ...measure.measuring import Probe
-from ...results import FigureChange, FigureOutcome, Interval, statistics
+from ...results import FigureChange, FigureOutcome, Interval, metrics, statistics
 from ...results.gated import GATED, decisions
 from .. import figures, overloads
 from . import verdicts
@@ -21,6 +21,8 @@ _EXACT = ("model_size", "graph_breaks", "recompiles")
 _TAIL_CALLS = 200
 # A figure that is within its limit after so many pairs will not turn out worse.
 _HOPEFUL_PAIRS = 6
+# A pair has too few calls that are longer than this to time their prompts well.
+_LONG_CALL = 0.1
 _PRECISIONS = {"torch.float16": "fp16", "torch.bfloat16": "bf16"}
 
 
@@ -30,7 +32,10 @@ class OtherFigures:
     def __init__(self, measured: Measured, pairs: Pairs, items: int) -> None:
         self._measured = measured
         self._pairs = pairs
-        self._limits = dict(measured.experiment.settings.gate_on or {})
+        settings, phases = measured.experiment.settings, measured.result.phases
+        # Either part can be so small a share of a call that throughput would hide its change.
+        usual = {name: settings.max_regression for name, gated in GATED.items() if gated.phase in phases}
+        self._limits = {**usual, **(settings.gate_on or {})}
         self._seen: list[Pair] = []
         self._found: dict[str, FigureChange | None] = {}
         noisy = [name for name in self._limits if GATED[name].noise != "none"]
@@ -59,6 +64,11 @@ class OtherFigures:
         return self._measured.result.request_rate if "p99" in self._open else None
 
     def probes(self) -> list[Probe]:
+        per_call = metrics.time_per_call(self._measured.result)
+        has_few_prompts = "time_to_first_token" in self._open and per_call and per_call.p50 > _LONG_CALL
+        return [*self._untimed_probes(), *([Probe.FIRST_TOKENS] if has_few_prompts else [])]
+
+    def _untimed_probes(self) -> list[Probe]:
         if not self._seen:
             # The metric needs to know whether the weights are random.
             wanted = self._measured.experiment.settings.check or self._limits.keys() & {"outputs", "metric"}
@@ -71,7 +81,8 @@ class OtherFigures:
         for name, values in list(self._open.items()):
             if name in _MEMORIES and pair.candidate.memory is None:
                 continue
-            after, before = (_value(name, side) for side in pair)
+            phase = GATED[name].phase
+            after, before = pair.seconds_of(phase) if phase else (_value(name, side) for side in pair)
             if name == "p99" and (rate := self.request_rate) and None in (before, after):
                 sides = [(not _latencies(one.candidate), not _latencies(one.reference)) for one in self._seen]
                 found = overloads.decide(sides, rate, self._limits[name], last=last)
@@ -121,11 +132,13 @@ class OtherFigures:
         outcome: FigureOutcome
         if is_steady and not any(gated.exceeds(*pair, limit / 2) for pair in values):
             outcome = "within"
-        elif verdict := verdicts.decide(changes, limit / (1 + limit), self.decisions, last=last, scattered=True):
+        elif verdict := verdicts.decide(
+            changes, limit / (1 + limit), self.decisions, last=last, scattered=not gated.phase
+        ):
             outcome = "inconclusive" if verdict == "inconclusive" else "within"
             if verdict == "slower" and gated.exceeds(before, after, limit):
                 outcome = "worse"
-        elif len(values) >= _HOPEFUL_PAIRS and change <= limit / 2:
+        elif len(values) >= _HOPEFUL_PAIRS and change <= limit / 2 and not gated.phase:
             outcome = "inconclusive"
         else:
             return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from statistics import median
 from typing import NamedTuple
 
 from ...errors import AlmaError
@@ -13,7 +14,7 @@ from ...measure.judging import Measured
 from ...measure.measurement import Measurement, raise_any_error
 from ...measure.measuring import Probe, measure
 from ...measure.rounds import Until
-from ...results import statistics
+from ...results import Round, statistics
 from .. import causes
 from . import advice
 
@@ -46,6 +47,17 @@ class Pair(NamedTuple):
             return statistics.speedup(self.candidate.rounds(self.reference)) - 1
         after, before = (stalls.overall_pace(side.timing.turns) for side in self if side.timing)
         return before / after - 1
+
+    def seconds_of(self, phase: str) -> tuple[float, float] | tuple[None, None]:
+        """A part of a call, after and before. The ref's is its median, and the other follows from the paired rounds."""
+        rounds = self.candidate.phase_rounds(phase, self.reference)
+        if phase == "prompt" and self.candidate.first_tokens:
+            timed = zip(self.candidate.first_tokens, self.reference.first_tokens, strict=True)
+            rounds = tuple(Round(1, after, 1, before) for after, before in timed)
+        if not rounds:
+            return None, None
+        before = median(self.reference.phases()[phase])
+        return before / statistics.speedup(rounds), before
 
 
 class Pairs:
@@ -132,6 +144,9 @@ class Pairs:
 
     def _approve(self, candidate: Measurement, reference: Measurement) -> None:
         own, theirs = self._measured.result, reference.loaded
+        if reference.job.scenario != candidate.job.scenario:
+            change = f"the test changed from {reference.job.scenario} to {candidate.job.scenario}"
+            raise Incomparable(change, advice.SAME_TESTS)
         if theirs and theirs.inputs != own.inputs:
             before, after = "; ".join(theirs.inputs), "; ".join(own.inputs)
             raise Incomparable(f"the input shapes changed from {before} to {after}", advice.SAME_TESTS)

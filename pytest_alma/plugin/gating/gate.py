@@ -13,7 +13,7 @@ from ...errors import LimitExceeded
 from ...gate import accepting, faults
 from ...gate.outcome import Outcome
 from ...measure.stability import Rule
-from ...results import Comparison, Result, Verdict, results_file
+from ...results import Comparison, Result, Verdict, counted_in, results_file
 from .. import RESULT_ATTRIBUTE, collection
 from ..recorder import recorder
 from ..running import install
@@ -152,7 +152,8 @@ class Gate(ABC):
             self.lost[result.nodeid] = f"{how} ({result.reason})"
 
     def _judge(self, measured: Measured) -> Judgement:
-        judgement = self.compare(measured, Comparison(self.reference, measured.experiment.settings.max_regression))
+        limit = measured.experiment.settings.max_regression
+        judgement = self.compare(measured, Comparison(self.reference, limit, counted=counted_in(measured.result)))
         verdict, comparison = judgement.verdict, judgement.comparison
         if comparison.throughput is None:
             comparison = replace(comparison, throughput=measured.result.throughput)

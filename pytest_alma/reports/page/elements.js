@@ -113,3 +113,5 @@ const inUnits = (units) => (value, show = number) => {
 const duration = inUnits([[1, "s"], [1e-3, "ms"], [1e-6, "\u00b5s"]]);
 const bytes = inUnits([[1e9, "GB"], [1e6, "MB"], [1e3, "kB"]]);
 const briefDuration = (value) => duration(value, brief);
+
+const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);

@@ -18,8 +18,8 @@ function gateEntry(entry, scale, index) {
     mark("limit", scale, -entry.limit), entry.interval && mark("whisker", scale, ...entry.interval),
   ];
   const figures = compared
-    ? [plain("strong", change), entry.interval && plain("span.muted", ` ${interval}`), plain("div.muted", `${before} \u2192 ${after} samples/s`)]
-    : after !== "-" && plain("span.muted", `${after} samples/s`);
+    ? [plain("strong", change), entry.interval && plain("span.muted", ` ${interval}`), plain("div.muted", `${before} \u2192 ${after} ${entry.counted}/s`)]
+    : after !== "-" && plain("span.muted", `${after} ${entry.counted}/s`);
   // Beside "worse", a tag that says "unchanged" would read as a contradiction.
   const tags = [...new Set([entry.standing === "worse" ? "worse" : entry.verdict, entry.standing])].map(tag);
   const explained = entry.remarks.length + entry.operators.length > 0;
@@ -43,7 +43,7 @@ function failureCard(row, index) {
   return fold("card.failure", summary, body, index < 3);
 }
 
-function trendCard({ id, setting, points, steps, doubtful }, index) {
+function trendCard({ id, setting, points, steps, doubtful, counted }, index) {
   const x = ordinalScale(range(points.length), 3);
   const y = linearScale(points.map((point) => point.value));
   const tone = (step) => (step.change < 0 ? "bad" : "good");
@@ -59,11 +59,11 @@ function trendCard({ id, setting, points, steps, doubtful }, index) {
       curve(points.map((point, at) => [px(at), py(point.value)])),
       points.map(({ commit, value, interval }, at) => plain(`g.${doubtful.includes(at) ? "doubtful" : ""}`,
         interval && element("line.spread", { x1: px(at), x2: px(at), y1: py(interval[0]), y2: py(interval[1]) }),
-        dot(px(at), py(value), `${commit}: ${number(value)} samples/s`)))),
+        dot(px(at), py(value), `${commit}: ${number(value)} ${counted}/s`)))),
   ];
   const summary = [plain("code", id), steps.map((step) => plain(`span.tag.${tone(step)}`, stepText(step)))];
   const hint = doubtful.length ? `${setting}. A hollow point was too noisy to count towards a step.` : setting;
-  const chart = () => figure("", "Samples per second", hint, plot({ label, x, y, showX: (at) => points[at].commit, showY: brief, height: 190 }, draw));
+  const chart = () => figure("", `${capital(counted)} per second`, hint, plot({ label, x, y, showX: (at) => points[at].commit, showY: brief, height: 190 }, draw));
   return fold("card.trend", summary, chart, index < 3);
 }
 
@@ -77,7 +77,7 @@ function page(data) {
     ["trends", "Trends", data.trends, () => searchableList("Filter trends", data.trends, 20, (trend) => trend.id, trendCard)],
     ["tests", "Tests", data.tests, () => searchableList("Filter tests", data.tests, 20, testText, card)],
     ["failures", "Failures", failures, () => searchableList("Filter failures", failures, 20, (row) => `${searchText(row)} ${row.reason ?? ""}`, failureCard)],
-    ["results", "All results", rows, () => resultsTable(rows, data.commonSpeed)],
+    ["results", "All results", rows, () => resultsTable(rows, data.commonSpeed, data.counted)],
     ["machines", "Machines and versions", data.machines, () => pagedList(data.machines, 10, (facts) => plain("div.card", definitions(facts)))],
   ].filter(([, , items]) => items.length > 0);
   return [

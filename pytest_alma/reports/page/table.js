@@ -1,10 +1,10 @@
 // Every result in one table that can be sorted and filtered.
 
-const COLUMNS = [
+const allColumns = (counted) => [
   ["Benchmark", "id"], ["Status", "outcome", tag], ["Device", "device", String], ["Batch", "batchSize", count],
-  ["Samples/s", "throughput", number], ["Speed-up", "speedup", ratio], ["Requests/s", "requestRate", number],
+  [`${capital(counted)}/s`, "throughput", number], ["Speed-up", "speedup", ratio], ["Requests/s", "requestRate", number],
   ["p50", "p50", duration], ["p99", "p99", duration],
-  ["Measured samples/s", "measured", number], ["Error", "error", errorText],
+  [`Measured ${counted}/s`, "measured", number], ["Error", "error", errorText],
   ["Metric", "metric"], ["Convert", "conversionTime", duration],
   ["Memory", "memory", bytes], ["Device memory", "deviceMemory", bytes], ["Change", "change", percent], ["Verdict", "verdict", tag],
 ];
@@ -15,8 +15,8 @@ function sorted(rows, key, direction) {
   return rows.filter((row) => known(row[key])).sort(compare).concat(rows.filter((row) => !known(row[key])));
 }
 
-function resultsTable(rows, commonSpeed) {
-  const columns = COLUMNS.filter(([, key]) => rows.some((row) => known(row[key])));
+function resultsTable(rows, commonSpeed, counted) {
+  const columns = allColumns(counted).filter(([, key]) => rows.some((row) => known(row[key])));
   const outcomes = [...new Set(rows.flatMap((row) => [row.outcome, row.verdict]).filter(known))].sort();
   const query = element("input", { type: "search", placeholder: "Filter results", "aria-label": "Filter results", oninput: update });
   const outcome = element("select", { "aria-label": "Status or verdict", onchange: update },

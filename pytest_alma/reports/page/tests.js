@@ -29,13 +29,14 @@ function testBody(test, commonSpeed) {
     timed.length > 0 && recommendation(test),
     test.saved && copyableBlock("Code", test.code),
     speeds,
+    test.phases && phasesTable(test.phases),
     scaleNote(timed, commonSpeed),
     requestRateChart(test.requestRates),
     plain("div.pair",
       metricChart(test, timed),
       errorChart(test, timed),
-      sweepCharts(timed, "batchSize", "batch size", "callers", (value) => `callers${value}-`),
-      sweepCharts(timed, "callers", "callers", "batchSize", (value) => `bs${value}-`),
+      sweepCharts(test, timed, "batchSize", "batch size", "callers", (value) => `callers${value}-`),
+      sweepCharts(test, timed, "callers", "callers", "batchSize", (value) => `bs${value}-`),
       latencyChart(test, timed),
       costs("Conversion time", "conversionTime", duration),
       costs("Peak memory", "memory", bytes),
@@ -45,6 +46,12 @@ function testBody(test, commonSpeed) {
     test.notes.length > 0 && fold("", "Precision, sizes and notes", () => definitions(test.notes), test.rows.some((row) => row.doubts)),
     test.code && !test.saved && fold("", "Code for the best conversion", () => copyableBlock("Code", test.code)),
   ];
+}
+
+function phasesTable({ title, hint, headings, rows }) {
+  const header = ["Conversion", ...headings].map((text) => element("th", { scope: "col" }, capital(text)));
+  const body = rows.map((cells) => plain("tr", cells.map((cell) => plain("td", cell))));
+  return figure("", title, hint, scrolling(title, plain("table", plain("thead", plain("tr", header)), plain("tbody", body))));
 }
 
 function inputsPart({ title, shapes, latencies }) {
@@ -87,7 +94,7 @@ function throughputChart(test, rows) {
   const scale = linearScale(rows.map((row) => row.throughput));
   const build = (row) => lane(taggedName(test, row), mark(`bar.${toneOf(test, row)}`, scale, 0, row.throughput),
     [plain("strong", `${number(row.throughput)}/s`), known(row.p99) && ` \u00b7 p99 ${duration(row.p99)}`, metricFigure(row)]);
-  return figure(wideKind(rows), "Throughput", "Samples per second.", pagedList(rows, LANES, build), axisLane(scale, brief));
+  return figure(wideKind(rows), "Throughput", `${capital(test.counted)} per second.`, pagedList(rows, LANES, build), axisLane(scale, brief));
 }
 
 function speedupChart(test, timed) {
@@ -103,7 +110,7 @@ function speedupChart(test, timed) {
       [plain("strong", ratio(row.speedup)), bounds && plain("span.muted", ` ${bounds.map(number).join("\u2013")}`),
         ` \u00b7 ${number(row.throughput)}/s`, metricFigure(row)]);
   };
-  const hint = "With its 95% interval. The line is eager with the same batch size, callers and device. Ranked by samples per second.";
+  const hint = `With its 95% interval. The line is eager with the same batch size, callers and device. Ranked by ${test.counted} per second.`;
   return figure(wideKind(rows), "Speed-up over eager", hint, pagedList(rows, LANES, build), axisLane(scale, (tick) => `${brief(tick)}\u00d7`));
 }
 
@@ -134,7 +141,7 @@ function latencyChart(test, timed) {
 }
 
 // One line for each conversion in each place, and for each value of the other sweep.
-function sweepCharts(timed, key, name, otherKey, prefix) {
+function sweepCharts(test, timed, key, name, otherKey, prefix) {
   const distinct = (field) => [...new Set(timed.map((row) => row[field]).filter(known))].sort((a, b) => a - b);
   const crossed = distinct(otherKey).length > 1, groups = new Map();
   for (const row of timed.filter((row) => known(row[key]))) {
@@ -147,7 +154,7 @@ function sweepCharts(timed, key, name, otherKey, prefix) {
     { label, rows: rows.sort((a, b) => a[key] - b[key]), style: { color: `var(--series-${index})` } }));
   const axis = { key, x: ordinalScale(distinct(key)), cut: all.length > SERIES ? ` The fastest ${SERIES} of ${all.length}.` : "" };
   return [
-    sweepChart(`Throughput against ${name}`, "Samples per second.", series, axis, "throughput", linearScale, brief),
+    sweepChart(`Throughput against ${name}`, `${capital(test.counted)} per second.`, series, axis, "throughput", linearScale, brief),
     sweepChart(`Latency against ${name}`, "p99 per call. Log scale.", series, axis, "p99", logScale, briefDuration),
   ];
 }

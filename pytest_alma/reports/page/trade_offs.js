@@ -44,7 +44,7 @@ function tradeOffChart(test, rows, { name, key, better, x, showX, isOnFrontier, 
   const y = linearScale(rows.map((row) => 1.12 * row.throughput));
   const tone = (row) => (isOnFrontier(row) ? "good" : row.status === "failed" ? "bad" : "plain");
   const marker = ({ row, x, y, badge }) => plain(`g.badge.${tone(row)}`,
-    plain("title", `${row.label}: ${number(row.throughput)} samples/s, ${quality(row)}`),
+    plain("title", `${row.label}: ${number(row.throughput)} ${test.counted}/s, ${quality(row)}`),
     (!badge || badge.moved) && element("circle.spot", { cx: x, cy: y, r: 3 }),
     badge && [element("circle.number", { cx: badge.x, cy: badge.y, r: BADGE }),
       element("text", { x: badge.x, y: badge.y + 4, "text-anchor": "middle" }, String(row.rank))]);
@@ -65,7 +65,7 @@ function tradeOffChart(test, rows, { name, key, better, x, showX, isOnFrontier, 
   }
   const label = `Throughput against ${name}. Best trade-offs: ${frontier.map((row) => row.label).join(", ")}.`;
   const hint = [
-    `Samples per second, by rank. Filled: nothing that passed is both faster and ${better}.`,
+    `${capital(test.counted)} per second, by rank. Filled: nothing that passed is both faster and ${better}.`,
     "In a crowd, the dot is the figure and a line leads to its number.",
     known(reference) && "The solid line is the unconverted model's metric.",
     rows.length > BADGES && `${BADGES} of the ${count(rows.length)} points are numbered.`,

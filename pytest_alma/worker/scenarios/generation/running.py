@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -28,9 +29,8 @@ class RunnableEngine(Runnable):
         # A call returns with its tokens on the host.
         self.has_own_queue, self.synchronize = True, None
 
-    @property
-    def briefest(self) -> Request:
-        return Request(partial(self._generate, new_tokens=1), self.timed[0].call)
+    def shortened(self, request: Request) -> Request:
+        return replace(request, model=partial(self._generate, new_tokens=1))
 
     def _prime(self, variant: Variant) -> Iterator[tuple[int, Request]]:
         for position, given in enumerate(self.workload.calls):

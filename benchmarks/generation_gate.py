@@ -1,0 +1,71 @@
+"""Does the gate catch, and name, a 10% slowdown of the prompt alone and of decoding alone?
+
+python -m benchmarks.generation_gate [unchanged] [prompt] [decoding]
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from .gate_project import git
+
+MODEL = """\
+import time
+
+import transformers
+
+SLOWED = {slowed!r}
+
+
+class Model(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask=None, position_ids=None, logits_to_keep=0, **kwargs):
+        start = time.perf_counter()
+        output = super().forward(input_ids, attention_mask, position_ids, logits_to_keep=logits_to_keep, **kwargs)
+        if SLOWED == ("prompt" if input_ids.shape[1] > 1 else "decoding"):
+            end = start + 1.1 * (time.perf_counter() - start)
+            while time.perf_counter() < end:
+                pass
+        return output
+"""
+TEST = """\
+from model import Model
+from pytest_alma import lazyload
+from transformers import AutoTokenizer
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def test_chat(alma):
+    tokenizer = AutoTokenizer.from_pretrained(NAME)
+    prompt = tokenizer("The night train to the coast was late again, so we walked. " * 12).input_ids[:128]
+    alma.generate(lazyload(Model.from_pretrained, NAME, dtype="float32"), tokenizer, [prompt], max_new_tokens=64)
+"""
+
+
+def gated(slowed: str) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "pytest.ini").write_text("[pytest]\npythonpath = .\nalma_device = cpu\nalma_threads = 2\n")
+        (folder / "test_chat.py").write_text(TEST)
+        (folder / "model.py").write_text(MODEL.format(slowed=None))
+        git(folder, "init", "--initial-branch=main")
+        git(folder, "add", ".")
+        git(folder, "commit", "--message", "before")
+        (folder / "model.py").write_text(MODEL.format(slowed=slowed))
+        start = time.perf_counter()
+        command = [sys.executable, "-m", "pytest", "--alma-against=main", "--alma-output=results.json"]
+        code = subprocess.run(command, cwd=folder, capture_output=True).returncode
+        (result,) = json.loads((folder / "results.json").read_text())["results"]
+    print(f"{slowed}: exit code {code} after {time.perf_counter() - start:.0f} s, verdict {result['verdict']}")
+    for figure in result["comparison"]["figures"]:
+        if figure["limit"]:
+            print(f"  {figure['name']}: {figure['outcome']}, {figure['change']:+.1%}")
+    print(result["reason"] or "passed", flush=True)
+
+
+if __name__ == "__main__":
+    for case in sys.argv[1:] or ["unchanged", "prompt", "decoding"]:
+        gated(case)
