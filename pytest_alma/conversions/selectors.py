@@ -22,6 +22,7 @@ GROUPS: dict[str, Callable[[Conversion], bool]] = {
     "@lossless": lambda conversion: conversion.precision in (None, "fp32", "fp64"),
     "@quantized": lambda conversion: conversion.precision in _QUANTIZED,
     "@generation": lambda conversion: "generation" in conversion.scenarios,
+    "@training": lambda conversion: "training" in conversion.scenarios,
 }
 
 

@@ -46,6 +46,8 @@ def pack(
     if settings.metric:
         fix = "Let it hold its data as a list or a DataLoader, or load the data itself"
         _store(settings.metric, folder / METRIC_FILE, fix, references, isolate=settings.isolate)
+    # An optimizer imports this when it is first built, which is no part of a model's memory or conversion.
+    late = ["torch._dynamo"] if scenario == "training" else []
     return Job(
         folder,
         conversion.name,
@@ -53,7 +55,7 @@ def pack(
         replace(
             settings, inputs=None, metric=None, calibration=None, threads=settings.threads or machine.allowed_cpus()
         ),
-        _origin(references.modules(), [module for step in conversion.steps for module in step.preload]),
+        _origin(references.modules() + late, [module for step in conversion.steps for module in step.preload] + late),
         {name: value for step in conversion.steps for name, value in step.environment.items()},
         scenario,
         patches.record(references, folder) if settings.isolate else (),

@@ -183,7 +183,7 @@ class _Benchmark:
         first = next((one.facts for one in builders if one.facts and one.job.built_folder == job.built_folder), None)
         if first is None:
             return result
-        if loaded and loaded.is_module:
+        if loaded and loaded.is_module and job.scenario != "training":
             write = partial(
                 recipes.recipe,
                 dynamic=loaded.dynamic_shapes,

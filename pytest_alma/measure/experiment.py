@@ -15,6 +15,7 @@ from ..conversions.step import ScenarioName
 from ..errors import UsageError
 from ..jobs import data, packing, pickling
 from ..jobs.job import Job
+from ..jobs.objective import Trainee
 from ..jobs.prompts import Prompts
 from ..processes.pool import Pool
 from ..settings import Settings
@@ -58,9 +59,10 @@ class Experiment:
         if self.scenario == "generation" and settings.min_token_agreement is not None and not settings.check:
             raise UsageError("min_token_agreement needs the output check, and check=False turns that off. Drop one.")
         device = self.placement.device
+        model = self.model.objective(settings) if isinstance(self.model, Trainee) else self.model
         with pool.folder("job") as folder:
             try:
-                yield packing.pack(folder, self.model, self._data(), self.conversion, device, settings, self.scenario)
+                yield packing.pack(folder, model, self._data(), self.conversion, device, settings, self.scenario)
             finally:
                 pickling.kept_in_process.clear()
 

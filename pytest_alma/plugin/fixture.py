@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..results import Result
@@ -45,6 +45,24 @@ class Alma:
         from ..jobs.prompts import Prompts
 
         return self._item.run(model, Prompts(tokenizer, prompts, max_new_tokens), settings, "generation")
+
+    def train(
+        self,
+        model: Any,
+        batches: Iterable[Any],
+        *,
+        loss: Callable[[Any, Any], Any] | None = None,
+        optimizer: Callable[[Any], Any] | None = None,
+        **settings: Any,
+    ) -> Result:
+        """Benchmark whole training steps of a copy of the model.
+
+        `loss(model, batch)` defaults to the output's `loss`, and `optimizer(parameters)` to AdamW.
+        """
+        __tracebackhide__ = True
+        from ..jobs.objective import Trainee
+
+        return self._item.run(Trainee(model, loss, optimizer), batches, settings, "training")
 
     def __repr__(self) -> str:
         return f"<alma {self.conversion} on {self.device}>"

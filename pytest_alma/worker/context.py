@@ -82,6 +82,7 @@ class Context:
         self.own_steps: list[str] = []
         self.calls: list[Call] = []
         self.saves = job.saves
+        self.trains = job.scenario == "training"
         self.parameters: list[inspect.Parameter] = []
         self.names: Names | None = None
         self.saved_form: SavedForm | Callable[[Call], SavedForm] | None = None

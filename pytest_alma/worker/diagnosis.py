@@ -76,7 +76,7 @@ class Diagnosis:
         return replace(check, mismatch=f"{check.mismatch.removesuffix('.')}. {cause[0].upper()}{cause[1:]}")
 
     def _first(self, *experiments: Callable[[], str | None]) -> str | None:
-        for experiment in experiments if self._steps else ():
+        for experiment in experiments if self._steps and self._job.scenario != "training" else ():
             with suppress(Exception):  # an experiment that fails shows nothing
                 if cause := experiment():
                     return cause

@@ -18,6 +18,7 @@ from .checking import outputs
 from .converting import Converted, Variant
 from .timing.phases import Phases
 from .timing.timers import Request
+from .timing.upkeep import Upkeep
 from .workload import Workload, group
 
 # TorchScript optimises after two calls and CUDA graphs replay from the third: check what will be timed.
@@ -38,6 +39,7 @@ class Runnable:
             self.synchronize = getattr(torch, context.device.type).synchronize
         self.first_call_time = 0.0
         self.phases = Phases()
+        self.upkeep: Upkeep | None = None
         self.cautions: list[Caution] = []
         self._requests = {position: request for variant in variants for position, request in self._prime(variant)}
         self.timed = [self._requests[position] for position in range(len(workload.samples))]
@@ -52,6 +54,10 @@ class Runnable:
             request = self._requests[variant.positions[0]]
             found += [_verified(verify, request) for verify in variant.context.verifications]
         return list(dict.fromkeys(filter(None, found)))
+
+    def kept_bytes(self) -> int:
+        """Host memory that it holds for the upkeep, and that is no part of the model's."""
+        return 0
 
     def wait(self) -> None:
         if self.synchronize:

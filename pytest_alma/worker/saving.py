@@ -37,6 +37,8 @@ _LAYOUTS: tuple[_Layout, ...] = ("contiguous_format", "channels_last", "channels
 
 def draft(job: Job, conversion: Conversion, converted: Converted, calls: Sequence[Call]) -> Draft:
     """`calls` are the user's own. A model that cannot be saved is still measured, so that is no error."""
+    if job.scenario == "training":
+        return Draft(None, "not saved: a training item times steps on a copy, and gives no model to deploy")
     folder = Path(tempfile.mkdtemp(dir=job.folder, prefix="draft-"), "model")
     try:
         written = _write(folder, conversion, converted, calls)

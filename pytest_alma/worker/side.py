@@ -106,11 +106,12 @@ class ModelSide(Side):
         with self._meter.host_peak() as peak:
             start = clock.now()
             with self._diagnosis.of_errors():
-                converted = converting.convert(self._model, self._steps, self._context)
+                converted = converting.convert(self._model, self._scenario.adapted(self._steps), self._context)
             seconds = clock.now() - start
             del self._model  # a runtime with its own copy of the weights no longer needs these
             with self._diagnosis.of_errors(converted):
                 self._runnable = self._scenario.runnable(converted, self._workload)
+            self._meter.left_out = self._runnable.kept_bytes
         facts.first_call_time = self._runnable.first_call_time
         # Compilers are lazy, and do their work in the first call.
         facts.conversion_time = seconds + facts.first_call_time if self._steps else 0.0
@@ -125,7 +126,7 @@ class ModelSide(Side):
         return facts
 
     def expect(self) -> None:
-        torch.save(self._scenario.expected(self._runnable), self._job.expected_file)
+        torch.save(self._scenario.expected(self._runnable, self._tolerance()), self._job.expected_file)
 
     def check(self) -> Check:
         return self._diagnosis.of_check(self._check(torch.load(self._job.expected_file)), self._runnable.converted)
@@ -273,7 +274,15 @@ class ModelSide(Side):
             timer = Callers(self._settings.callers, self._device, self._runnable.synchronize)
             self._resources.callback(timer.close)
         unit = len(self._timed) if len(workload.group(self._workload.timed)) > 1 else 1
-        return Pacer(self._timed, self._workload.samples, timer, unit, self._settings.callers, self._runnable.phases)
+        return Pacer(
+            self._timed,
+            self._workload.samples,
+            timer,
+            unit,
+            self._settings.callers,
+            self._runnable.phases,
+            self._runnable.upkeep,
+        )
 
     def _choose_timer(self) -> None:
         wanted = self._settings.timer

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ...conversions.step import CXX, GENERATION, INDUCTOR_MODULES, INFERENCE, Backend, Form, Step
+from ...conversions.step import CXX, EVERY_SCENARIO, GENERATION, INDUCTOR_MODULES, INFERENCE, Backend, Form, Step
 
 
 def _inductor(name: str, mode: str, *, fallback: bool = False) -> Step:
@@ -14,7 +14,7 @@ def _inductor(name: str, mode: str, *, fallback: bool = False) -> Step:
         produces=Form.FINISHED,
         options={"mode": mode, "fallback": fallback},
         preload=INDUCTOR_MODULES,
-        scenarios=INFERENCE | GENERATION,
+        scenarios=EVERY_SCENARIO,
         recipe=("torch._dynamo.config.suppress_errors = True\n" if fallback else "")
         + "{compiled} = torch.compile({compiled}, mode='{mode}', dynamic={dynamic})",
     )
@@ -30,6 +30,7 @@ STEPS = (
         _inductor("COMPILE_INDUCTOR_FREEZING", "default"),
         summary="`torch.compile` with the weights frozen into the graph",
         options={"mode": "default", "freezing": True},
+        scenarios=INFERENCE | GENERATION,
         recipe=(
             "import torch._inductor.config\n"
             "torch._inductor.config.freezing = True\n"
@@ -43,7 +44,7 @@ STEPS = (
         devices=("cuda",),
         produces=Form.FINISHED,
         preload=INDUCTOR_MODULES,
-        scenarios=INFERENCE | GENERATION,
+        scenarios=EVERY_SCENARIO,
         recipe="{compiled} = torch.compile({compiled}, backend='cudagraphs', dynamic={dynamic})",
     ),
     Step(

@@ -1,5 +1,6 @@
 """Half-precision weights and inputs."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from ...errors import ConversionError
 from ...jobs import trees
 from ...jobs.calls import Call
 from ...worker.context import Context
+from ...worker.training.weights import left_unchanged
 
 
 def cast(model: nn.Module, context: Context, *, dtype: str) -> nn.Module:
@@ -66,7 +68,7 @@ def autocast(model: nn.Module, context: Context, *, dtype: str) -> nn.Module:
     if context.generation:
         context.generation.wrap_encoder(torch.autocast(context.device.type, wrapped.dtype, cache_enabled=False))
     context.record_edit("autocast", device=context.device.type, dtype=dtype)
-    with _ResultCounter(wrapped.dtype) as results:
+    with left_unchanged(model) if context.trains else nullcontext(), _ResultCounter(wrapped.dtype) as results:
         context.calls[0].on(wrapped)
     if not results.count:
         raise ConversionError(f"autocast ran no operator of this model in {dtype}")

@@ -7,6 +7,7 @@ from ...conversions.step import (
     INFERENCE,
     PYTHON,
     TORCH_DEVICES,
+    TRAINING,
     Backend,
     Form,
     Step,
@@ -53,7 +54,7 @@ def _autocast(name: str, dtype: str) -> Step:
         produces=Form.MODULE,
         options={"dtype": dtype},
         precision_by_option={"dtype": _PRECISIONS},
-        scenarios=INFERENCE | GENERATION,
+        scenarios=EVERY_SCENARIO,
         recipe=(
             "autocast = torch.autocast(torch.device('{device}').type, torch.{dtype})\n"
             "model.forward = autocast(model.forward)"
@@ -72,6 +73,7 @@ STEPS = (
         Backend("pytorch.layout", "channels_last"),
         "convolution weights and images in NHWC order",
         accepts=PYTHON,
+        scenarios=INFERENCE | TRAINING,
         recipe=(
             "from torch.utils._pytree import tree_map_only\n"
             "model = model.to(memory_format=torch.channels_last)\n"

@@ -39,6 +39,8 @@ class MemoryMeter:
         self._device = device
         self._own_folder = str(own_folder)
         self._process = psutil.Process()
+        # The bytes that the worker keeps for its own work, and that a user's program would not.
+        self.left_out: Callable[[], int] = lambda: 0
         _release_free_memory()
         self._host_before = self._process.memory_info().rss - self._library_code()
         self._allocator = getattr(torch, device.type) if device.type in ("cuda", "xpu") else None
@@ -50,7 +52,7 @@ class MemoryMeter:
         peak = Peak()
         with _high_water_mark() if _reset_high_water_mark() else _sampled(self._resident) as resident:
             yield peak
-        peak.size = max(0, resident.size - self._library_code() - self._host_before)
+        peak.size = max(0, resident.size - self._library_code() - self._host_before - self.left_out())
 
     def during(
         self, make_calls: Callable[[int], object], unit: int, max_time: float, *, device_allocator: bool

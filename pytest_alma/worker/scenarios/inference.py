@@ -37,7 +37,7 @@ class Inference(Scenario):
     def runnable(self, converted: Converted, workload: Workload) -> Runnable:
         return Runnable(converted, workload)
 
-    def expected(self, runnable: Runnable) -> list[answers.Answers]:
+    def expected(self, runnable: Runnable, tolerance: float) -> list[answers.Answers]:
         right_answers = [answers.of(runnable)]
         # nn.TransformerEncoder gives zeros at padded positions on its fused path only. Either answer is right.
         if self._has_fused_encoder:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 
+from ...conversions.step import Step
 from ...jobs.data import Data
 from ...settings import Settings
 from ..context import Context
@@ -33,12 +35,16 @@ class Scenario(ABC):
     def prepare(self, model: nn.Module, data: Data, device: torch.device) -> Workload:
         """Get the unconverted model ready, and make calls of the batches."""
 
+    def adapted(self, steps: Sequence[Step]) -> Sequence[Step]:
+        """The steps as they are applied to the prepared model."""
+        return steps
+
     @abstractmethod
     def runnable(self, converted: Converted, workload: Workload) -> Runnable:
         """Bind the converted model to the calls that will be timed."""
 
     @abstractmethod
-    def expected(self, runnable: Runnable) -> Any:
+    def expected(self, runnable: Runnable, tolerance: float) -> Any:
         """What the unconverted model gives, in a form that `torch.save` takes."""
 
     @abstractmethod

@@ -14,7 +14,8 @@ from ...system import clock
 from ..observations import LEAST_CALLS, Spell, Turn
 from . import scheduling
 from .phases import Phases
-from .timers import Request, WallTimer
+from .timers import Request, Timing, WallTimer
+from .upkeep import Upkeep
 
 _WINDOW = 0.025
 _STILL_IMPROVING = 0.97
@@ -40,12 +41,14 @@ class Pacer:
         unit: int,
         callers: int,
         phases: Phases | None = None,
+        upkeep: Upkeep | None = None,
     ) -> None:
         self.timer = timer
         self._requests = requests
         self._samples = samples
         self._callers = callers
         self._phases = phases or Phases()
+        self._upkeep = upkeep
         self.unit = unit * callers
         self._next = 0
         self._lead_ins = cycle(_LEAD_INS)
@@ -81,10 +84,10 @@ class Pacer:
         """Untimed, and without the further calls that timing makes."""
         requests = [self._requests[(self._next + step) % len(self._requests)] for step in range(count)]
         self._next += count
-        self.timer.time(requests)
+        self._time(requests)
 
     def turn(self, seconds: float, *, lead_in: bool) -> Turn:
-        entered, at_entry, calls = clock.now(), scheduling.thread_times(), self.calls + self.timer.further_calls
+        entered, at_entry, calls = self._own_clock(), scheduling.thread_times(), self.calls + self.timer.further_calls
         # The other side has had the caches and our threads have slept. That shows in short calls.
         if lead_in and self._unit_seconds is not None and self._unit_seconds < 5 * seconds:
             self._run(self._units_in(seconds * next(self._lead_ins)))
@@ -93,8 +96,17 @@ class Pacer:
         waited = max((times.waited for times in scheduling.since(before).values()), default=0)
         end = clock.now()
         in_all = sum(times.waited for times in scheduling.since(at_entry).values())
-        spell = Spell(self.calls + self.timer.further_calls - calls, end - entered, in_all)
+        spell = Spell(self.calls + self.timer.further_calls - calls, self._own_clock() - entered, in_all)
         return replace(turn, waited=waited / max(end - start, 1e-9), spell=spell)
+
+    def _own_clock(self) -> float:
+        """It stands still during the upkeep, which would look like a stall."""
+        return clock.now() - (self._upkeep.seconds if self._upkeep else 0)
+
+    def _time(self, requests: list[Request], passes: int = 1, *, brief: bool = False) -> Timing:
+        if self._upkeep:
+            return self._upkeep.time(self.timer, requests * passes)
+        return self.timer.time(requests, passes, brief=brief)
 
     def _units_in(self, seconds: float) -> int:
         return max(1, round(seconds / self._unit_seconds)) if self._unit_seconds else 1
@@ -110,7 +122,7 @@ class Pacer:
         self._phases.taken()  # those of untimed calls
         start = clock.now()
         with undisturbed():
-            seconds, latencies = self.timer.time(requests, passes, brief=brief)
+            seconds, latencies = self._time(requests, passes, brief=brief)
         # Untimed work, such as copying inputs, counts toward the length of a turn.
         self._unit_seconds = max(clock.now() - start, 1e-9) * self.unit / (len(positions) * passes)
         samples = sum(self._samples[position] for position in positions) * passes

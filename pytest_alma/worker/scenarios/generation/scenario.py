@@ -58,7 +58,7 @@ class Generation(Scenario):
         generating.model = None  # an engine with its own copy of the weights no longer needs these
         return RunnableEngine(converted, workload, engine, generating.new_tokens)
 
-    def expected(self, runnable: Runnable) -> checking.Expected:
+    def expected(self, runnable: Runnable, tolerance: float) -> checking.Expected:
         assert isinstance(runnable, RunnableEngine)
         return checking.expected(runnable, self._configs[0].get_text_config().vocab_size)
 
@@ -69,7 +69,9 @@ class Generation(Scenario):
         context = runnable.converted.variants[0].context
         precisions = self._native_precision, context.facts.precision
         bounds = checking.bounds(precisions, self.settings.tolerance, has_judge=context.quality is not None)
-        return checking.check(runnable, expected or self.expected(runnable), bounds, callers, own=expected is None)
+        return checking.check(
+            runnable, expected or self.expected(runnable, tolerance), bounds, callers, own=expected is None
+        )
 
     def for_metric(self, runnable: Runnable) -> nn.Module:
         assert isinstance(runnable, RunnableEngine)

@@ -1,0 +1,120 @@
+"""A call is one training step. It counts its batch's samples, and its loss, gradients and updates are compared."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...conversions.step import Step
+from ...errors import AlmaError, ConversionError, Unavailable, UsageError, one_line, ran_out_of_memory
+from ...jobs.calls import Call
+from ...jobs.data import Data
+from ...jobs.objective import Objective
+from ...results.cautions import QUESTIONABLE, Caution
+from .. import batch_dimension, binding, models
+from .. import workload as workloads
+from ..converting import Converted
+from ..observations import Check
+from ..runnable import Runnable
+from ..timing.callers import Callers
+from ..training import own_steps
+from ..training.first_steps import Course, FirstSteps
+from ..training.rewinding import Rewinding
+from ..training.trainer import Trainer, objective_in
+from ..training.weights import Weights
+from ..workload import Workload
+from .scenario import Scenario
+
+_SECOND_BUILD = "the check ran on a second build that draws eager's random numbers; the timed one draws its own"
+
+
+class TrainingRun(Runnable):
+    """Its calls are the trainer's steps."""
+
+    def __init__(self, trainer: Trainer, converted: Converted, workload: Workload) -> None:
+        (variant,) = converted.variants
+        steps = [replace(variant, model=trainer.step)]
+        super().__init__(Converted(steps, workload.calls, lambda _: None, is_eager=converted.is_eager), workload)
+        self.trainer = trainer
+        self.first_steps = FirstSteps(trainer, variant.context.calls, variant.context.device)
+        self.upkeep = self._rewinding = Rewinding(trainer, self.timed[0], self.phases, is_eager=converted.is_eager)
+
+    def kept_bytes(self) -> int:
+        return self.trainer.weights.kept_bytes + self._rewinding.kept_bytes
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        with super().guarded():
+            self._rewinding.before_calls()  # outside any profile or peak of memory
+            yield
+
+    @contextmanager
+    def explained(self, new_input: Call | None = None) -> Iterator[None]:
+        try:
+            yield
+        except AlmaError:
+            raise
+        except Exception as error:
+            if new_input and self.converted.is_eager and not ran_out_of_memory(error):
+                raise UsageError(
+                    f"a step of the unconverted model failed on a batch ({new_input.shapes() or 'no arrays'}):"
+                    f" {one_line(error)}"
+                ) from error
+            raise ConversionError(f"a training step failed: {one_line(error)}") from error
+
+    def _doubt_the_count(self, given: Any) -> None:
+        """A loss has no rows that could confirm the count, and a batch that is a list holds inputs and labels."""
+        first = self.workload.calls[0]
+        parts = Call(tuple(first.args[0]), {}) if first.args and isinstance(first.args[0], list | tuple) else first
+        if self.workload.by_first_dimension and (doubt := batch_dimension.doubt(parts, None)):
+            text = f"a step counts as {first.batch_size()} samples, its first dimension, but {doubt}"
+            self.cautions.append(Caution(QUESTIONABLE, f"{text}; set samples_per_call"))
+
+
+class Training(Scenario):
+    def mode(self) -> AbstractContextManager[Any]:
+        return torch.inference_mode(False)  # it turns gradients on, too
+
+    def prepare(self, model: nn.Module, data: Data, device: torch.device) -> Workload:
+        assert isinstance(model, Objective)
+        with suppress(NotImplementedError):  # an exported module refuses, and has its mode baked in
+            model.model.train()
+        batches = data.timing.batches
+        calls = [
+            Call((batch,), {}) if model.loss is not None else binding.bind(batch, model.model) for batch in batches
+        ]
+        with torch.no_grad():
+            workload = workloads.build(Data(replace(data.timing, batches=calls)), model, self.settings, device)
+            models.initialise_lazy_layers(model, workload.calls)
+        self._objective, self._weights = model, Weights(model)
+        return replace(workload, binding=[])
+
+    def adapted(self, steps: Sequence[Step]) -> Sequence[Step]:
+        return [own_steps.on_the_model(step) if callable(step.convert) else step for step in steps]
+
+    def runnable(self, converted: Converted, workload: Workload) -> Runnable:
+        if len(converted.variants) > 1:
+            raise Unavailable("the conversion builds a model for each input shape, and those cannot train as one")
+        (variant,) = converted.variants
+        self._objective = objective_in(variant.model, self._objective)
+        self._weights.follow(self._objective)
+        return TrainingRun(Trainer(variant.model, self._objective, self._weights, variant.context), converted, workload)
+
+    def expected(self, runnable: Runnable, tolerance: float) -> Course:
+        assert isinstance(runnable, TrainingRun)
+        with runnable.explained():
+            return runnable.first_steps.recorded(tolerance)
+
+    def check(self, runnable: Runnable, expected: Course | None, tolerance: float, callers: Callers | None) -> Check:
+        assert isinstance(runnable, TrainingRun)
+        with runnable.explained():
+            if expected is None:
+                return runnable.first_steps.checked_alone()
+            found = runnable.first_steps.checked(expected, tolerance)
+        is_compiled = runnable.converted.variants[0].context.facts.graph_breaks is not None
+        return replace(found, notes=(*found.notes, _SECOND_BUILD)) if expected["is_random"] and is_compiled else found
