@@ -86,6 +86,21 @@ def test_a_fault_in_the_timed_path_alone_fails(generate, engine, error, message)
         generate("FAULTY", zoo.llama())
 
 
+class Remembering(TransformersEngine):
+    def generate(self, prompts, new_tokens, on_first_token):
+        seen = vars(self).setdefault("seen", [])
+        time.sleep(0 if seen[-1:] == [prompts] else 0.05)
+        seen.append(prompts)
+        return super().generate(prompts, new_tokens, on_first_token)
+
+
+@pytest.mark.slow
+def test_an_engine_that_keeps_the_last_prompt_gains_nothing_by_it(generate):
+    register_step("REMEMBERING", lambda model, _: Remembering(model))
+    result = generate("REMEMBERING", zoo.llama(), [list(range(3, 23))], timed=True, warmup=1, check=False)
+    assert result.time_to_first_token.p50 > 0.05
+
+
 @pytest.mark.slow
 def test_limits_and_callers(generate):
     with pytest.raises(LimitExceeded, match=r"p99 time to first token is .* above max_time_to_first_token") as missed:

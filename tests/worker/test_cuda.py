@@ -11,6 +11,7 @@ from pytest_alma import ConversionError, register_step
 from pytest_alma.conversions import registry
 from pytest_alma.errors import Unavailable, UsageError
 from pytest_alma.jobs.calls import Call
+from pytest_alma.jobs.prompts import Prompts
 from pytest_alma.results import cautions
 from pytest_alma.system import torch_state
 from pytest_alma.worker.timing.timers import CudaEventTimer, Request
@@ -165,3 +166,11 @@ def test_auto_batch_size_survives_a_full_gpu(on_gpu):
 
     result = on_gpu("EAGER", hungry, [torch.ones(1)], batch_size="auto")
     assert (result.batch_size, result.notes) == (2, ("chose batch size 2: 4 ran out of memory",))
+
+
+@pytest.mark.parametrize("name", ["EAGER", "STATIC_CACHE", "STATIC_CACHE+COMPILE_INDUCTOR_REDUCE_OVERHEAD"])
+def test_generation_times_the_first_token_and_the_rest_apart(on_gpu, name):
+    result = on_gpu(name, zoo.llama(), Prompts(None, [[3, 4, 5, 6]], 16), scenario="generation")
+    assert (result.timer, result.token_agreement) == ("wall", 1)
+    parts = result.time_to_first_token.mean + 15 * result.time_per_token.mean
+    assert parts == pytest.approx(result.latency.mean, rel=0.1)
