@@ -8,7 +8,9 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
 
 
-@pytest.mark.conversions("EAGER", "STATIC_CACHE", "TORCHAO_INT8_WEIGHT_ONLY")
+@pytest.mark.conversions(
+    "EAGER", "STATIC_CACHE", "TORCHAO_INT8_WEIGHT_ONLY", "LLAMA_CPP_Q8_0", "ONNX_GENAI", "CTRANSLATE2_INT8"
+)
 def test_chat(alma):
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype="float32")
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)

@@ -75,7 +75,7 @@ def _benchmark(entries: Sequence[Entry]) -> list[str]:
 def _catalogue(entries: Sequence[Entry], docs: Path) -> list[str]:
     outcomes, details = rows.outcomes(docs), {entry.item: entry.detail for entry in entries}
     counts = []
-    for model in rows.MODELS:
+    for model in (*rows.MODELS, rows.LANGUAGE_MODEL):
         found = [outcome for (_, other), outcome in outcomes.items() if other == model]
         passed, absent = found.count("ok"), found.count(None)
         counts.append([model, *map(str, (passed, len(found) - passed - absent, absent))])

@@ -12,6 +12,7 @@ from .record import NOT_RUN, PASSED, Entry
 
 PART = "catalogue"
 MODELS = ("cnn", "encoder")
+LANGUAGE_MODEL = "llama"
 _TEST = "tests/backends/test_matrix.py::test_small"
 
 
@@ -25,7 +26,10 @@ def outcomes(docs: Path) -> dict[tuple[str, str], str | None]:
     runs = _script().read_runs(docs)
     # Autoquant rightly refuses models this small. Its GPU tests use wide layers.
     names = [name for name in _script().names_on("cuda") if "AUTOQUANT" not in name]
-    return {(name, model): runs.get((name, "gpu", model)) for model in MODELS for name in names}
+    scenarios = {name: _script().selectors.parse(name).scenarios for name in names}
+    rows = [(name, model) for model in MODELS for name in names if "inference" in scenarios[name]]
+    rows += [(name, LANGUAGE_MODEL) for name in names if scenarios[name] == {"generation"}]
+    return {(name, model): runs.get((name, "gpu", model)) for name, model in rows}
 
 
 def arguments(again: bool, docs: Path = DOCS) -> list[str]:
@@ -38,13 +42,13 @@ def arguments(again: bool, docs: Path = DOCS) -> list[str]:
 
 
 def item(name: str, model: str) -> str:
-    return f"{_TEST}[{model}-{name}]"
+    return f"{_TEST}{'_generation' if model == LANGUAGE_MODEL else ''}[{model}-{name}]"
 
 
 def publish(entries: Iterable[Entry], docs: Path) -> None:
     runs = _script().read_runs(docs)
     for entry in entries:
-        row = re.fullmatch(rf"{re.escape(_TEST)}\[(\w+)-(.+)\]", entry.item)
+        row = re.fullmatch(rf"{re.escape(_TEST)}(?:_generation)?\[(\w+)-(.+)\]", entry.item)
         if row and entry.status != NOT_RUN:
             runs[row[2], "gpu", row[1]] = "ok" if entry.status == PASSED else entry.detail
     _script().write(runs, docs)

@@ -115,6 +115,13 @@ CATALOGUE = {
     111: "STATIC_CACHE+COMPILE_INDUCTOR_DEFAULT",
     112: "STATIC_CACHE+COMPILE_INDUCTOR_REDUCE_OVERHEAD",
     113: "STATIC_CACHE+COMPILE_INDUCTOR_MAX_AUTOTUNE",
+    114: "LLAMA_CPP_F16",
+    115: "LLAMA_CPP_Q8_0",
+    116: "LLAMA_CPP_Q4_K_M",
+    117: "ONNX_GENAI",
+    118: "ONNX_GENAI_INT4",
+    119: "CTRANSLATE2",
+    120: "CTRANSLATE2_INT8",
 }
 
 # These names put the compiler first. It is lazy, so the weights are quantised before it sees them.

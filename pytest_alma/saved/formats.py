@@ -13,7 +13,7 @@ class Format:
     """`opener(file, opening)` returns the callable in a file. `runtimes` are the distributions that it needs.
 
     A format that holds machine code is `native`. It needs the very release of its runtime, as do those that are
-    `pinned`. `environment` is set before the runtime is imported.
+    `pinned`. `environment` is set before the runtime is imported. `converters` only write the files.
     """
 
     file: str
@@ -22,6 +22,7 @@ class Format:
     native: bool = False
     pinned: tuple[str, ...] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
+    converters: tuple[str, ...] = ()
 
 
 FORMATS = {
@@ -61,4 +62,15 @@ FORMATS = {
         environment={"TVM_BIND_THREADS": "0"},
     ),
     "tensorrt": Format("model.engine", Backend("tensorrt.saved", "open_file"), ("torch-tensorrt",), native=True),
+    "gguf": Format(
+        "model.gguf", Backend("llama_cpp.running", "open_file"), ("llama-cpp-python",), converters=("gguf",)
+    ),
+    "onnx-genai": Format(
+        "model.onnx",
+        Backend("onnx_genai.running", "open_file"),
+        ("onnxruntime-genai", "onnxruntime-genai-cuda"),
+        environment={"ORT_DISABLE_TELEMETRY": "1"},
+        converters=("onnxruntime", "onnxruntime-gpu", "onnx-ir"),
+    ),
+    "ctranslate2": Format("model.bin", Backend("ctranslate2.running", "open_file"), ("ctranslate2",)),
 }

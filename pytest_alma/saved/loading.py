@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import platform
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from packaging.version import InvalidVersion, Version
 
 from ..errors import AlmaError, UsageError, one_line
 from ..system import machine
+from . import generators
 from . import manifest as manifests
 from .calling import SavedModel, in_file_order
 from .formats import FORMATS, Format
@@ -23,9 +23,10 @@ from .manifest import Build, Manifest
 _ALSO_RUNS = {"AVX512": ("AVX2", "DEFAULT"), "AVX2": ("DEFAULT",)}
 
 
-def load(path: str | os.PathLike[str], model: Any = None, *, threads: int | None = None) -> Callable[..., Any]:
+def load(path: str | os.PathLike[str], model: Any = None, *, threads: int | None = None) -> Any:
     """The model that `--alma-save` wrote to this folder, as a callable with the original's signature.
 
+    One from `alma.generate` also has a greedy `generate`.
     A folder that holds only weights also needs `model`, the unconverted model, which is changed in place.
     `threads` replaces the number that the model was measured with. For torch's own formats it is torch's
     process-wide setting, which stays as it is unless `threads` is given.
@@ -53,10 +54,12 @@ def load(path: str | os.PathLike[str], model: Any = None, *, threads: int | None
         raise UsageError(f"{folder} cannot be loaded: {cause.removesuffix('.')}.") from error
 
 
-def opened(folder: Path, manifest: Manifest, model: Any = None, threads: int | None = None) -> SavedModel:
+def opened(folder: Path, manifest: Manifest, model: Any = None, threads: int | None = None) -> Any:
     """Without the checks of the folder and the machine."""
     # This gives a GPU its number, as the tensors on it have.
     device = torch.empty(0, device=machine.device_type(manifest.device)).device
+    if "generation" in (first := manifest.builds[0]).options:
+        return generators.opened(folder, manifest, Opening(None, first.options, device, threads, model))
     opener = FORMATS[manifest.format].opener.load()
     files = [
         opener(folder / build.file, Opening(_names(build), build.options, device, threads, model))
@@ -79,7 +82,7 @@ def _require_versions(folder: Path, manifest: Manifest, chosen: Format) -> None:
     for name in (name for name in chosen.runtimes if name in manifest.versions):
         saved, installed = manifest.versions[name], machine.installed_version(name)
         if name.startswith("onnxruntime") and manifest.device == "cpu":  # either build has the CPU's provider
-            installed = machine.installed_version("onnxruntime") or machine.installed_version("onnxruntime-gpu")
+            installed = next(filter(None, map(machine.installed_version, chosen.runtimes)), None)
         try:
             then, now = Version(saved), Version(installed or "0")
         except InvalidVersion as error:

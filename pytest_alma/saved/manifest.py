@@ -58,6 +58,7 @@ class Build(msgspec.Struct, frozen=True, omit_defaults=True):
 
     `ignored` names the inputs that the file lacks. With `in_float32` it takes and gives float32 for a half type.
     `example` shows the measured call of a file that has no `arguments`.
+    A model that generates text has no ports, and its transformers configuration under `generation` in `options`.
     """
 
     file: str

@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Sequence
 from pathlib import PurePath
 
+from . import generation_snippets
 from .manifest import Build, Manifest, Node, Port
 
 # With more inputs than this, the code takes them from a dictionary named `inputs`.
@@ -17,6 +18,8 @@ _OWN_NAMES = {"model", "options", "session", "config", "library", "engine", "tor
 def snippet(folder: PurePath, manifest: Manifest) -> str:
     """The code finds each input in a variable of its name, and sets `outputs`. It uses the first build."""
     build = manifest.builds[0]
+    if "generation" in build.options:
+        return "\n".join(generation_snippets.lines(folder, manifest, _quoted))
     return "\n".join(_WRITERS[manifest.format](folder, build, manifest))
 
 

@@ -36,25 +36,30 @@ _LAYOUTS: tuple[_Layout, ...] = ("contiguous_format", "channels_last", "channels
 
 
 def draft(job: Job, conversion: Conversion, converted: Converted, calls: Sequence[Call]) -> Draft:
-    """`calls` are the user's own. A model that cannot be saved is still measured, so that is no error."""
+    """`calls` are the user's own."""
     if job.scenario == "training":
         return Draft(None, "not saved: a training item times steps on a copy, and gives no model to deploy")
+
+    def write(folder: Path) -> None:
+        _require_same_outputs(folder, _write(folder, conversion, converted, calls), job, converted, calls)
+
+    return attempt(job, write, relatives.nearest(conversion, job.device))
+
+
+def attempt(job: Job, write: Callable[[Path], None], relative: str | None) -> Draft:
+    """A model that cannot be saved is still measured, so that is no error. `relative` is one that can be."""
     folder = Path(tempfile.mkdtemp(dir=job.folder, prefix="draft-"), "model")
     try:
-        written = _write(folder, conversion, converted, calls)
-        _require_same_outputs(folder, written, job, converted, calls)
-    except NoFile as reason:
-        return _refusal(str(reason), conversion, job)
+        write(folder)
+    except NoFile as refusal:
+        reason = str(refusal)
     except Exception as error:
         if lack_of_room(error):
             raise ConversionError(f"the model could not be saved: {one_line(error)}") from error
         traceback.print_exc()
-        return _refusal(f"its file could not be written and read back ({one_line(error, 200)})", conversion, job)
-    return Draft(folder)
-
-
-def _refusal(reason: str, conversion: Conversion, job: Job) -> Draft:
-    relative = relatives.nearest(conversion, job.device)
+        reason = f"its file could not be written and read back ({one_line(error, 200)})"
+    else:
+        return Draft(folder)
     return Draft(
         None, f"not saved: {reason}" + (f"; its nearest relative with a file is {relative}" if relative else "")
     )
@@ -69,6 +74,11 @@ def _write(folder: Path, conversion: Conversion, converted: Converted, calls: Se
         (folder / file).parent.mkdir(parents=True)
         builds.append(_build(folder, file, form, context, served, converted))
     form, context, _ = parts[0]
+    return seal(folder, conversion, form, context, builds)
+
+
+def seal(folder: Path, conversion: Conversion, form: SavedForm, context: Context, builds: Sequence[Build]) -> Manifest:
+    """Write the manifest of a folder whose files are complete."""
     written = Manifest(
         conversion=conversion.name,
         format=form.format,

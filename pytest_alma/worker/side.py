@@ -19,7 +19,7 @@ from ..jobs.calls import Call
 from ..jobs.job import BATCHES_FILE, CONVERSION_FILE, Job
 from ..results.cautions import NOTE, Caution
 from ..system import clock, source, torch_contexts, torch_state
-from . import binding, converting, loading, models, saving, workload
+from . import binding, converting, loading, models, workload
 from .commits import examples, weights
 from .context import Context
 from .diagnosis import Diagnosis
@@ -205,7 +205,7 @@ class ModelSide(Side):
             return profiling.operators(self._call_each, len(self._timed), self._device)
 
     def draft(self) -> Draft:
-        return saving.draft(self._job, self._conversion, self._runnable.converted, self._workload.calls)
+        return self._scenario.draft(self._job, self._conversion, self._runnable)
 
     def score(self) -> Score:
         converted = self._runnable.converted

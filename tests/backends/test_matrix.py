@@ -3,11 +3,15 @@
 `--alma-check-only`, `--alma-select` and `--alma-device` apply as in any other suite.
 """
 
+from functools import partial
+
+import language_models
 import pytest
 import torch
 import transformers
 import zoo
 
+from pytest_alma import lazyload
 from pytest_alma.conversions import selectors
 
 pytestmark = pytest.mark.conversions("*", max_time=0.5)
@@ -17,6 +21,16 @@ pytestmark = pytest.mark.conversions("*", max_time=0.5)
 @pytest.mark.parametrize("name", ["cnn", "encoder"])
 def test_small(alma, name):
     alma.run(*getattr(zoo, name)())
+
+
+@pytest.mark.matrix
+@pytest.mark.conversions([one.name for one in selectors.select("@generation") if one.scenarios == {"generation"}])
+@pytest.mark.parametrize("name", ["llama"])
+def test_small_generation(alma, name):
+    model = language_models.model(name, hidden_size=256, intermediate_size=256, initializer_range=0.05)
+    alma.generate(
+        model, language_models.tokenizer(), ["The sky is blue", "In the hills"], max_new_tokens=8, batch_size=2
+    )
 
 
 def one_row_per_step():
@@ -63,3 +77,14 @@ def pretrained(request):
 @pytest.mark.pretrained
 def test_pretrained(alma, pretrained):
     alma.run(*pretrained)
+
+
+@pytest.mark.pretrained
+@pytest.mark.conversions("EAGER", "LLAMA_CPP_*", "ONNX_GENAI*", "CTRANSLATE2*")
+@pytest.mark.parametrize("name", ["smollm2"])
+def test_pretrained_generation(alma, name):
+    source = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = lazyload(partial(transformers.AutoModelForCausalLM.from_pretrained, source, dtype="float32"))
+    questions = ["Why is the sky blue?", "Write a Python function that reverses a list.", "Plan a day in Lisbon."]
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    alma.generate(model, transformers.AutoTokenizer.from_pretrained(source), chats, max_new_tokens=64)

@@ -40,6 +40,16 @@ def form_of(model: Any, context: Context) -> SavedForm:
 
 
 def open_file(path: Path, opening: Opening) -> Callable[..., Any]:
+    model = models.unwrapped(filled(path, opening))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch.no_grad():
+            return model(*args, **kwargs)
+
+    return call
+
+
+def filled(path: Path, opening: Opening) -> nn.Module:
     if opening.model is None:
         raise UsageError(
             f"{path.parent} holds only weights, so it needs the model's code: pass the unconverted model,"
@@ -52,13 +62,7 @@ def open_file(path: Path, opening: Opening) -> Callable[..., Any]:
         for edit in opening.options["edits"]:
             module = _EDITS[edit["edit"]].load()(module, **{name: edit[name] for name in edit if name != "edit"})
         _fill(_parts(module), safetensors.torch.load_file(path), path)
-    model = models.unwrapped(module)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with torch.no_grad():
-            return model(*args, **kwargs)
-
-    return call
+    return module
 
 
 def _fill(own: dict[str, torch.Tensor], stored: dict[str, torch.Tensor], path: Path) -> None:

@@ -1,4 +1,4 @@
-"""A key of everything that shapes a build of an exported program."""
+"""A key of everything that shapes a build."""
 
 from __future__ import annotations
 
@@ -36,6 +36,17 @@ def key_of(program: torch.export.ExportedProgram, *ingredients: object) -> str |
         digest.update(repr((module.code, inputs, strides)).encode())
     for name, tensor in weights.items():
         digest.update(name.encode())
+        digest.update(_bytes_of(tensor).numpy().data)
+    return digest.hexdigest()
+
+
+def key_of_weights(weights: Mapping[str, torch.Tensor], *ingredients: object) -> str | None:
+    """For a build that reads nothing of a model but its weights and the ingredients."""
+    if not _is_plain(ingredients):
+        return None
+    digest = sha256(repr(ingredients).encode())
+    for name, tensor in weights.items():
+        digest.update(repr((name, tensor.shape, tensor.dtype)).encode())
         digest.update(_bytes_of(tensor).numpy().data)
     return digest.hexdigest()
 

@@ -1,4 +1,4 @@
-"""Files built from exported programs, kept between runs."""
+"""Files built from models, kept between runs."""
 
 from __future__ import annotations
 
@@ -14,21 +14,26 @@ from ...worker.context import Context
 
 # Most builds hold a model's weights, so each change of those adds one.
 _KEPT_BYTES = 2 * 2**30
+# Language models are larger, and should not push the other builds out, so they have a folder of their own.
+_KEPT_ENGINE_BYTES = 8 * 2**30
 _INDEX = "index"
 
 
-def reuse_or_build(context: Context, key: str | None, path: Path, build: Callable[[], object]) -> None:
+def reuse_or_build(
+    context: Context, key: str | None, path: Path, build: Callable[[], object], *, for_engine: bool = False
+) -> None:
     """Fill the folder of `path`, from an earlier run if one had this key. A build without a key is not kept."""
     if key is None or context.own_steps:
         build()
         return
-    entry = context.cache("graphs") / key
+    cache, room = ("engines", _KEPT_ENGINE_BYTES) if for_engine else ("graphs", _KEPT_BYTES)
+    entry = context.cache(cache) / key
     if _fetch(entry, path.parent):
         return
     build()
     with suppress(OSError):  # a full disk, or another process was first
-        _store(path.parent, entry)
-        _prune(entry.parent)
+        _store(path.parent, entry, room)
+        _prune(entry.parent, room)
 
 
 def size_of(folder: Path) -> int:
@@ -53,8 +58,8 @@ def _fetch(entry: Path, folder: Path) -> bool:
     return False
 
 
-def _store(folder: Path, entry: Path) -> None:
-    if size_of(folder) > _KEPT_BYTES:
+def _store(folder: Path, entry: Path, room: int) -> None:
+    if size_of(folder) > room:
         return
     with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".") as scratch:
         draft = Path(scratch, "entry")
@@ -83,11 +88,11 @@ def _discard(entry: Path) -> None:
         entry.rename(Path(doomed, "entry"))
 
 
-def _prune(cache: Path) -> None:
+def _prune(cache: Path, room: int) -> None:
     total = 0
     for entry in _newest_first(cache.glob("[!.]*")):
         total += size_of(entry)
-        if total > _KEPT_BYTES:
+        if total > room:
             _discard(entry)
 
 

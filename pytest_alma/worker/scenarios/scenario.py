@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...conversions.chain import Conversion
 from ...conversions.step import Step
 from ...jobs.data import Data
+from ...jobs.job import Job
 from ...settings import Settings
+from .. import saving
 from ..context import Context
 from ..converting import Converted
-from ..observations import Check
+from ..observations import Check, Draft
 from ..runnable import Runnable
 from ..timing.callers import Callers
 from ..workload import Workload
@@ -53,6 +56,10 @@ class Scenario(ABC):
 
     def brief(self, context: Context) -> None:  # noqa: B027
         """Tell the steps what they need to know besides the calls."""
+
+    def draft(self, job: Job, conversion: Conversion, runnable: Runnable) -> Draft:
+        """The files for --alma-save."""
+        return saving.draft(job, conversion, runnable.converted, runnable.workload.calls)
 
     def for_metric(self, runnable: Runnable) -> nn.Module | None:
         """What the user's metric gets, if that is not the converted model as it is called."""

@@ -8,19 +8,21 @@ from typing import Any
 import torch
 from torch import nn
 
+from ....conversions.chain import Conversion
 from ....errors import ConversionError, UsageError
 from ....jobs.data import Data
+from ....jobs.job import Job
 from ....saved.engine import AsModel, Engine
 from ... import models
 from ...context import Context
 from ...converting import Converted
 from ...generating import Generating
-from ...observations import Check
+from ...observations import Check, Draft
 from ...runnable import Runnable
 from ...timing.callers import Callers
 from ...workload import Workload
 from ..scenario import Scenario
-from . import batching, checking
+from . import batching, checking, saving
 from .running import RunnableEngine
 
 
@@ -72,6 +74,10 @@ class Generation(Scenario):
         return checking.check(
             runnable, expected or self.expected(runnable, tolerance), bounds, callers, own=expected is None
         )
+
+    def draft(self, job: Job, conversion: Conversion, runnable: Runnable) -> Draft:
+        assert isinstance(runnable, RunnableEngine)
+        return saving.draft(job, conversion, runnable, self._configs)
 
     def for_metric(self, runnable: Runnable) -> nn.Module:
         assert isinstance(runnable, RunnableEngine)

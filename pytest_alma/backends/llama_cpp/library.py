@@ -1,0 +1,32 @@
+"""llama.cpp's log, which is where it says what it loaded and why it failed."""
+
+from __future__ import annotations
+
+import io
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+
+import llama_cpp
+
+_LOGGER = logging.getLogger("llama-cpp-python")
+
+# Without a level, the package prints hundreds of lines for each model.
+_LOGGER.setLevel(_LOGGER.level or logging.CRITICAL)
+llama_cpp.llama_backend_init()
+
+
+@contextmanager
+def log() -> Iterator[io.StringIO]:
+    level = _LOGGER.level
+    _LOGGER.setLevel(logging.DEBUG)
+    try:
+        with redirect_stderr(io.StringIO()) as text:
+            yield text
+    finally:
+        _LOGGER.setLevel(level)
+
+
+def complaint(text: io.StringIO) -> str:
+    lines = text.getvalue().splitlines()
+    return next((line for line in lines if "error" in line or "failed" in line), "it gave no reason")

@@ -1,0 +1,87 @@
+"""From a model in memory to onnxruntime-genai."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from ...errors import ConversionError, Unavailable
+from ...worker import models
+from ...worker.context import Context
+from ..shared import graphs
+from ..shared.engines import architectures, batches, files, limits
+from . import building, running
+from .running import NAME
+
+_ACTIVATIONS = ("silu", "swish", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu")
+
+
+def convert(model: Any, context: Context, *, precision: str | None = None, **options: Any) -> running.OnnxGenai:
+    """`options` are the builder's extra options."""
+    stock = architectures.stock_model(model, context, NAME, architectures.LLAMA_FAMILY)
+    config, on_gpu = stock.config, context.device.type == "cuda"
+    _require_support(config)
+    batches.require_room(context, NAME, running.MOST_ROWS)
+    if precision is None:
+        own = models.native_precision(stock, ())
+        precision = own if on_gpu and own in ("fp16", "bf16") else "fp32"
+        graphs.record_precision(context, NAME, precision)
+    # In float32, CUDA lacks the attention operator that has the window.
+    window = limits.of_window(config, NAME) if on_gpu and precision == "fp32" else None
+    limit = limits.tightest(context, limits.of_positions(config), window)
+    if str(options.get("prune_lm_head")).lower() in ("true", "1") and batches.are_padded(context):
+        raise Unavailable(f"with prune_lm_head, {NAME} gives wrong tokens for a batch of prompts of unequal length")
+    _spell_out(config, model.generation_config)
+    # A cache of just the window takes no padded batch, and no sequence that is shorter than the window.
+    provider, options = context.device.type, {"windowed_kv_cache": False, **options}
+    path = files.built(
+        context, "onnx-genai", stock, building.write, precision=precision, provider=provider, options=options
+    )
+    operators, last_logits_only = _read_graph(path)
+    opening: dict[str, Any] = {
+        "threads": context.threads,
+        "tf32": context.tf32,
+        "limit": limit,
+        "pads": not last_logits_only,
+    }
+    engine = running.OnnxGenai(path.parent, context.device, **opening)
+    context.verify(lambda _: _evidence(engine, operators, precision, provider))
+    files.hand_over(context, "onnx-genai", path, path.parent.glob(f"{path.name}*"), opening)
+    return engine
+
+
+def _require_support(config: Any) -> None:
+    architectures.require_among(NAME, "hidden_act", config.hidden_act, _ACTIVATIONS)
+    # The builder's yarn blends other frequencies than transformers' does.
+    ropes = ("default", "llama3" if config.model_type == "llama" else "linear")
+    architectures.require_among(
+        NAME, f"a {config.model_type} with rope_type", config.rope_parameters["rope_type"], ropes
+    )
+
+
+def _spell_out(config: Any, generation_config: Any) -> None:
+    """What transformers takes for granted, and the builder would get wrong or refuse."""
+    if config.model_type == "mistral" and config.sliding_window:
+        config.layer_types = ["sliding_attention"] * config.num_hidden_layers
+    ends = (generation_config.eos_token_id, config.eos_token_id, config.vocab_size - 1)
+    config.eos_token_id = next(end for end in ends if end is not None)
+
+
+def _read_graph(path: Path) -> tuple[Counter[str], bool]:
+    graph = onnx.load(path, load_external_data=False).graph
+    logits = next(output for output in graph.output if output.name == "logits")
+    return Counter(node.op_type for node in graph.node), logits.type.tensor_type.shape.dim[1].dim_value == 1
+
+
+def _evidence(engine: running.OnnxGenai, operators: Counter[str], precision: str, provider: str) -> str:
+    if engine.device_type.lower() != provider:
+        raise ConversionError(f"{NAME} loaded the model for {engine.device_type}, not for {provider.upper()}")
+    quantised, plain = operators["MatMulNBits"], operators["MatMul"]
+    if not precision.startswith("int"):
+        return f"{NAME} loaded {plain} {precision} matmuls for {engine.device_type}"
+    if not quantised:
+        raise ConversionError(f"{NAME}'s builder quantised none of the {plain} matmuls")
+    return f"{NAME} loaded {quantised} of {quantised + plain} matmuls in {precision} for {engine.device_type}"

@@ -1,0 +1,1 @@
+"""What the engines for text generation have in common."""

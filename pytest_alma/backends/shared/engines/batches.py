@@ -1,0 +1,28 @@
+"""Batches with more prompts than an engine takes, and with prompts of unequal length."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from ....errors import Unavailable
+from ....saved.engine import Engine, Tokens
+from ....worker.context import Context
+
+
+def require_room(context: Context, engine: str, most: int) -> None:
+    """A timed batch has to be one, or its figures would be those of several smaller ones."""
+    assert context.generation is not None
+    if context.generation.rows > most:
+        raise Unavailable(f"{engine} takes at most {most} prompts in a batch, not {context.generation.rows}")
+
+
+def are_padded(context: Context) -> bool:
+    return not all(call.kwargs["attention_mask"].all() for call in context.calls)
+
+
+def in_pieces(
+    engine: Engine, size: int, prompts: Sequence[Tokens], new_tokens: int, on_first_token: Callable[[], object]
+) -> list[list[int]]:
+    *earlier, last = (prompts[start : start + size] for start in range(0, len(prompts), size))
+    rows = [row for piece in earlier for row in engine.generate(piece, new_tokens, lambda: None)]
+    return rows + engine.generate(last, new_tokens, on_first_token)

@@ -1,0 +1,59 @@
+"""An engine's folder: built once, kept between runs, and offered to --alma-save."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from ....saved.formats import FORMATS
+from ....saved.forms import Names, SavedForm
+from ....system import machine
+from ....worker.context import Context
+from .. import build_keys, builds
+from . import vocabulary
+
+
+def built(context: Context, name: str, stock: Any, write: Callable[..., object], **options: Any) -> Path:
+    """The main file of the format with this name, after `write(path, stock, tokenizer, **options)`."""
+    assert context.generation is not None
+    given, chosen = context.generation.tokenizer, FORMATS[name]
+
+    def build(path: Path) -> None:
+        tokenizer = given if hasattr(given, "save_pretrained") else vocabulary.of_numbers(stock.config.vocab_size)
+        converters = machine.versions(("transformers", *chosen.runtimes, *chosen.converters))
+        config = {key: value for key, value in stock.config.to_dict().items() if key != "_name_or_path"}
+        code = [*Path(inspect.getfile(write)).parent.glob("*.py"), *Path(__file__).parent.glob("*.py")]
+        described = (name, options, config, converters, _digest(code), _tokenizer_digest(tokenizer))
+        key = build_keys.key_of_weights(stock.state_dict(), *described)
+        builds.reuse_or_build(context, key, path, lambda: write(path, stock, tokenizer, **options), for_engine=True)
+
+    return context.artifact(chosen.file, build)
+
+
+def hand_over(context: Context, name: str, path: Path, weights: Iterable[Path], options: Mapping[str, Any]) -> None:
+    """Record an engine that opened `path` with these options."""
+
+    def copy(target: Path, _: Names) -> None:
+        for file in path.parent.iterdir():
+            shutil.copyfile(file, target.with_name(file.name))
+
+    context.facts.model_size = sum(file.stat().st_size for file in weights)
+    # As JSON gives them back, so that the manifest's checksum is the same once it is read.
+    context.saved_form = SavedForm(name, copy, json.loads(json.dumps(options)), flat=False)
+    context.facts.device_allocator = context.device.type == "cuda"
+
+
+def _tokenizer_digest(tokenizer: Any) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        return _digest(file for file in Path(folder).rglob("*") if file.is_file())
+
+
+def _digest(files: Iterable[Path]) -> str:
+    return sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()

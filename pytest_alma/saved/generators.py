@@ -1,0 +1,45 @@
+"""A saved model that generates text. Beside the runtime's options, its build records the transformers side."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..conversions.step import Backend
+from .engine import AsModel, Engine
+from .formats import FORMATS
+from .forms import Opening
+from .manifest import Manifest
+
+
+def described(config: Any, generation_config: Any, cache_length: int | None) -> dict[str, Any]:
+    """Options for a build. They leave out where the model came from, since the folder is made to be handed on."""
+    own = {name: value for name, value in json.loads(config.to_json_string(False)).items() if name != "_name_or_path"}
+    decoding = json.loads(generation_config.to_json_string())
+    return {"generation": {"config": own, "generation_config": decoding, "cache_length": cache_length}}
+
+
+def opened(folder: Path, manifest: Manifest, opening: Opening) -> AsModel:
+    import transformers
+
+    (build,) = manifest.builds
+    stored = build.options["generation"]
+    generation_config = transformers.GenerationConfig.from_dict(stored["generation_config"])
+    if manifest.format == "safetensors":
+        engine = _in_transformers(folder / build.file, opening, stored["cache_length"])
+        return AsModel(engine, opening.model.config, generation_config)
+    config = transformers.CONFIG_MAPPING[stored["config"]["model_type"]].from_dict(stored["config"])
+    return AsModel(FORMATS[manifest.format].opener.load()(folder / build.file, opening), config, generation_config)
+
+
+def _in_transformers(path: Path, opening: Opening, cache_length: int | None) -> Engine:
+    from .transformers_engine import TransformersEngine
+
+    model, edited = opening.model, Backend("pytorch.saved_weights", "filled").load()(path, opening)
+    if edited is not model and model.config.is_encoder_decoder:  # under autocast, and `generate` calls it directly
+        encoder = model.get_encoder()
+        encoder.forward = torch.autocast(edited.device_type, edited.dtype, cache_enabled=False)(encoder.forward)
+    return TransformersEngine(model, None if edited is model else edited, None, cache_length)
