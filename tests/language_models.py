@@ -12,7 +12,7 @@ import transformers
 
 from pytest_alma.conversions.selectors import parse
 from pytest_alma.jobs.calls import Call
-from pytest_alma.saved.engine import padded
+from pytest_alma.saved.token_rows import padded
 from pytest_alma.settings import Settings
 from pytest_alma.system import machine
 from pytest_alma.worker import models

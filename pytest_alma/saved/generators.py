@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from ..conversions.step import Backend
-from .engine import AsModel, Engine
+from .engine import Engine
+from .engine_as_model import AsModel
 from .formats import FORMATS
 from .forms import Opening
 from .manifest import Manifest

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from transformers import Cache, GenerationConfig
 
-from .engine import Engine, Tokens, decoder_start, padded
+from .engine import Engine, Tokens
+from .token_rows import decoder_start, padded
 
 Forward = Callable[..., Any]
 

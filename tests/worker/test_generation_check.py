@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from pytest_alma.errors import UsageError
 from pytest_alma.jobs.prompts import Prompts
-from pytest_alma.saved.engine import AsModel, padded, visible
+from pytest_alma.saved.engine_as_model import AsModel
+from pytest_alma.saved.token_rows import padded, visible
 from pytest_alma.saved.transformers_engine import TransformersEngine
 from pytest_alma.settings import Settings
 from pytest_alma.worker.scenarios.generation import checking

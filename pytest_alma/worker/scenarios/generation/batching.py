@@ -13,7 +13,8 @@ from ....jobs.calls import Call
 from ....jobs.data import Data, Drawn
 from ....results import units
 from ....results.cautions import NOTE, Caution
-from ....saved.engine import Tokens, decoder_start, padded, visible
+from ....saved.engine import Tokens
+from ....saved.token_rows import decoder_start, padded, visible
 from ....settings import Settings
 from ...workload import Workload
 

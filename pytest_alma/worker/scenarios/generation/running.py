@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from ....errors import ConversionError
-from ....saved.engine import Engine, visible
+from ....saved.engine import Engine
+from ....saved.token_rows import visible
 from ....system import clock
 from ...converting import Converted, Variant
 from ...runnable import Runnable

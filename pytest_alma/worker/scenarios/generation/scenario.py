@@ -12,7 +12,8 @@ from ....conversions.chain import Conversion
 from ....errors import ConversionError, UsageError
 from ....jobs.data import Data
 from ....jobs.job import Job
-from ....saved.engine import AsModel, Engine
+from ....saved.engine import Engine
+from ....saved.engine_as_model import AsModel
 from ... import models
 from ...context import Context
 from ...converting import Converted
