@@ -71,7 +71,8 @@ def converted(name, given, folder, *, words=None, prompts=([1],), longest=32, ro
     """The engine, and the context that its step filled. Builds are kept in `folder`."""
     chosen = Settings(**{"threads": 1, "cold_cache": True, **settings})
     places = {"built_folder": Path(mkdtemp(dir=folder)), "cold_cache_folder": folder}
-    context = Context(SimpleNamespace(device="cpu", settings=chosen, saves=True, **places), Facts(), ExitStack())
+    job = SimpleNamespace(device="cpu", settings=chosen, saves=True, scenario="generation", **places)
+    context = Context(job, Facts(), ExitStack())
     context.generation = Generating(given, words or tokenizer(), longest, rows, 8)
     context.calls = [Call((), padded(prompts, left=True))]
     (step,) = parse(name).steps
