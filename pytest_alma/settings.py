@@ -131,6 +131,7 @@ class Settings:
         "calls per second that arrive at random; auto finds the most within max_latency",
         sweeps=True,
     )
+    processes: int = _setting(1, COUNT, "ranks that run the model together, one device each", sweeps=True)
     timer: str = _execution("auto", TIMER, "auto, cuda-events or wall")
     tf32: bool = _setting(False, SWITCH, "let every runtime use TF32 on CUDA")
     dynamic_shapes: bool = _setting(False, SWITCH, "one conversion serves all input shapes")

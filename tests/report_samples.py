@@ -11,6 +11,7 @@ from pytest_alma.results import (
     Latency,
     Machine,
     OperatorChange,
+    Rank,
     RateRun,
     Result,
     Round,
@@ -62,6 +63,15 @@ def paired(conversion, speedup, machine_at=1.0, *, eager=100.0, margin=0.01, **f
         interval = Interval(speedup / (1 + margin), speedup * (1 + margin))
         timing = {"rounds": (Round(own, 1, reference, 1),) * 8, "speedup_interval": interval}
     return result(conversion, own, speedup=speedup, **{**timing, **fields})
+
+
+def on_ranks(conversion, speedup, **fields):
+    """Two ranks with a thread each."""
+    ranks = (Rank("cpu", 30_000_000, None, 0.1), Rank("cpu", 20_000_000, None, 0.14))
+    scaling = {"scaling_efficiency": 0.85, "scaling_efficiency_interval": Interval(0.83, 0.87), "ranks": ranks}
+    return paired(
+        conversion, speedup, **{"processes": 2, "eager_threads": 2, "communication_share": 0.12, **scaling, **fields}
+    )
 
 
 def drifted(**fields):

@@ -43,6 +43,7 @@ def test_each_extra_installs_what_its_steps_ask_for_in_the_tested_range():
         ("test_jax.py", [], 1),
         ("test_deployment.py", ["-k", "best and EAGER or bs8"], 5),
         ("test_arrivals.py", ["-k", "rate100-ONNX"], 1),
+        ("test_ranks.py", ["-k", "embed and FSDP"], 1),
         ("test_minilm.py", ["--alma-select=EAGER,JIT_TRACE,ONNX_CPU"], 3),
         ("test_sentiment.py", ["--alma-select=EAGER,OPENVINO_INT8", "--alma-save=models"], 2),
         ("test_resnet.py", ["--alma-select=EAGER,ONNX_CPU"], 2),

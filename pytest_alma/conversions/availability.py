@@ -21,6 +21,10 @@ _INABILITIES = {
     "generation": "cannot generate text; @generation selects the conversions that can",
     "training": "cannot train; @training selects the conversions that can",
 }
+_INABILITIES_OF_RANKS = {
+    "generation": "cannot generate text, as alma.generate runs in one process; alma.run times one pass on ranks",
+    "training": "cannot train, as each stage would need its own part of the loss and the optimizer; FSDP can",
+}
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ def place(conversion: Conversion, requested: str | None = None, allow_override: 
 
 def require_scenario(conversion: Conversion, scenario: ScenarioName) -> None:
     for step in conversion.steps:
+        if scenario not in step.scenarios and step.spreads:
+            raise Unavailable(f"{step.name} {_INABILITIES_OF_RANKS[scenario]}")
         if scenario not in step.scenarios:
             uses = " and ".join(call for name, call in _CALLS.items() if name in step.scenarios)
             advice = f"; it is for {uses}" if scenario == "inference" else ""

@@ -122,6 +122,10 @@ CATALOGUE = {
     118: "ONNX_GENAI_INT4",
     119: "CTRANSLATE2",
     120: "CTRANSLATE2_INT8",
+    121: "DDP",
+    122: "FSDP",
+    123: "TENSOR_PARALLEL",
+    124: "PIPELINE",
 }
 
 # These names put the compiler first. It is lazy, so the weights are quantised before it sees them.

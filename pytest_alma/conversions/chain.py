@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ..errors import UsageError
-from .step import TOLERANCES, Form, Package, Program, ScenarioName, Step
+from . import spreading
+from .step import TOLERANCES, Form, Package, Program, ScenarioName, Spreading, Step
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class Conversion:
     steps: tuple[Step, ...] = field(compare=False)
 
     def __post_init__(self) -> None:
-        problem = self.refusal(Form.MODULE) or self._repetition()
+        problem = spreading.obstacle(self.steps) or self.refusal(Form.MODULE) or self._repetition()
         if not problem and not self.devices:
             problem = "its steps have no device in common"
         if not problem and not self.scenarios:
@@ -33,6 +34,10 @@ class Conversion:
     @property
     def calibrates(self) -> bool:
         return any(step.calibrates for step in self.steps)
+
+    @property
+    def spreads(self) -> Spreading | None:
+        return next((step.spreads for step in self.steps if step.spreads), None)
 
     @property
     def is_eager(self) -> bool:

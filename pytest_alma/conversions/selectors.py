@@ -11,6 +11,7 @@ from ..errors import UsageError, suggestion
 from .catalogue import APPLIED_RIGHT_TO_LEFT, CATALOGUE, QUICK
 from .chain import Conversion
 from .registry import known_steps, registered_steps
+from .spreading import in_working_order
 from .step import TOLERANCES, Form, Step
 
 Value = TypeVar("Value")
@@ -69,7 +70,7 @@ def look_up(by_selector: Mapping[object, Value], name: str) -> Value | None:
 def parse(name: str) -> Conversion:
     steps = _steps_of(_normalised(name))
     spelling = "+".join(step.name for step in steps)
-    return Conversion(spelling, steps[::-1] if spelling in APPLIED_RIGHT_TO_LEFT else steps)
+    return Conversion(spelling, steps[::-1] if spelling in APPLIED_RIGHT_TO_LEFT else in_working_order(steps))
 
 
 def _steps_of(text: str) -> tuple[Step, ...]:

@@ -16,6 +16,8 @@ GENERATION: frozenset[ScenarioName] = frozenset({"generation"})
 TRAINING: frozenset[ScenarioName] = frozenset({"training"})
 EVERY_SCENARIO = INFERENCE | GENERATION | TRAINING
 
+Spreading = Literal["data", "model"]
+
 # The relative L2 error beyond which a conversion at this precision counts as broken.
 TOLERANCES = {
     "fp64": 1e-4,
@@ -114,6 +116,8 @@ class Step:
     it may rebind `model`, `args` and `kwargs`, and `{name}` in it stands for that option, `threads`, `device`, one of
     `Facts.choices` or a fragment from `recipes.py`. With `recipe_alone`, that code does not hold in a chain.
     An item of another scenario than the step's `scenarios` is skipped.
+    A step that `spreads` the model over ranks gives each its own `data`, or its own part of the `model`. Among the
+    steps that give anything but a module, only those that set `compiles_ranks` chain with it.
     """
 
     name: str
@@ -135,6 +139,8 @@ class Step:
     recipe: str | None = None
     recipe_alone: bool = False
     scenarios: frozenset[ScenarioName] = INFERENCE
+    spreads: Spreading | None = None
+    compiles_ranks: bool = False
 
     def function(self) -> Callable[..., Any] | None:
         return self.convert.load() if isinstance(self.convert, Backend) else self.convert

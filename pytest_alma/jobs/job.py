@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..conversions.step import ScenarioName
+from ..conversions.step import ScenarioName, Spreading
 from ..results.cautions import Caution
 from ..settings import Settings
+from ..system import machine
 
 MODEL_FILE, BATCHES_FILE, CONVERSION_FILE = "model.pt", "batches.pt", "conversion.pt"
 METRIC_FILE, EXAMPLES_FILE = "metric.pt", "examples.pt"
@@ -57,6 +58,13 @@ class Origin:
     prepare: Callable[[], object] | None = None
 
 
+class Seat(NamedTuple):
+    """Which rank a worker is, and the file through which it finds the others."""
+
+    number: int
+    meeting_file: Path
+
+
 @dataclass(frozen=True)
 class Job:
     """`folder` holds the packed objects, and what the conversion builds for later workers to reuse.
@@ -67,6 +75,7 @@ class Job:
     Once `reference_metric` is known, the folder also holds examples of the calls that the metric makes.
     `slow_calls` is how many calls an earlier worker needed to reach its speed. With `saves`, each trial also
     writes the converted model's files. Another `build` converts afresh. A job that `is_rough` only guides a search.
+    A job whose conversion has a `spread` runs on `settings.processes` workers, and each one's copy has its `rank`.
     """
 
     folder: Path
@@ -85,6 +94,8 @@ class Job:
     reference_metric: float | None = None
     saves: bool = False
     is_rough: bool = False
+    spread: Spreading | None = None
+    rank: Seat | None = None
 
     def with_settings(self, **changes: Any) -> Job:
         return replace(self, settings=replace(self.settings, **changes))
@@ -92,6 +103,40 @@ class Job:
     def as_eager(self) -> Job:
         """The same model without the conversion. XLA's counterpart is torch on the CPU."""
         return replace(self, unconverted=True, device="cpu" if self.device == "xla" else self.device, environment={})
+
+    def on_one_rank(self) -> Job:
+        """The same conversion with the resources of one of its ranks. It is only timed."""
+        return self.with_settings(processes=1, threads=self.threads_per_process, check=False)
+
+    def for_rank(self, number: int, meeting_file: Path) -> Job:
+        # Whether CUDA events will do is found by trials, whose number would differ between the ranks.
+        own = self.with_settings(threads=self.threads_per_process, timer="wall")
+        return replace(own, rank=Seat(number, meeting_file), device=self.devices[number])
+
+    @property
+    def has_ranks(self) -> bool:
+        return self.spread is not None and not self.unconverted
+
+    @property
+    def batches_of_ranks(self) -> list[int]:
+        """If several ranks have batches of their own: this worker's rank, or all for the unconverted model."""
+        if self.spread != "data" or self.settings.processes == 1:
+            return []
+        return [self.rank.number] if self.rank else list(range(self.settings.processes))
+
+    @property
+    def devices(self) -> list[str]:
+        """That of each of its workers."""
+        if not self.has_ranks:
+            return [self.device]
+        kind, _, first = self.device.partition(":")
+        return [kind if kind == "cpu" else f"{kind}:{int(first or 0) + n}" for n in range(self.settings.processes)]
+
+    @property
+    def threads_per_process(self) -> int:
+        """Several ranks divide the CPUs between them."""
+        threads, count = self.settings.threads or 1, len(self.devices)
+        return threads if count == 1 else max(1, min(threads, machine.allowed_cpus() // count))
 
     @property
     def metric_limit(self) -> float | None:

@@ -35,6 +35,8 @@ def pack(
             f"timer=cuda-events needs one caller on a CUDA device, and this item has {settings.callers} on {device}."
             " Use timer=auto."
         )
+    if settings.timer == "cuda-events" and conversion.spreads:
+        raise UsageError("timer=cuda-events would miss the streams on which ranks communicate. Use timer=auto.")
     remarks = torch_contexts.vet(machine.device_type(device), isolate=settings.isolate, tf32=settings.tf32)
     references = pickling.References()
     for value, file, fix in (
@@ -61,6 +63,7 @@ def pack(
         patches.record(references, folder) if settings.isolate else (),
         remarks,
         has_metric=settings.metric is not None,
+        spread=conversion.spreads,
     )
 
 

@@ -45,8 +45,9 @@ def search(probe: Callable[[int], Result], settings: Settings) -> tuple[int, str
             best_size, best_throughput = rival, challenged
             fruitless = {larger: rate for larger, rate in fruitless.items() if larger > rival}
         memory = result.peak_memory or 0
-        # The system's answer to a full host is to kill any process, so stop short. A pair needs it twice.
-        if 2 * (memory + 2 * max(0, memory - earlier_memory)) > psutil.virtual_memory().available:
+        # The system's answer to a full host is to kill any process, so stop short. Each side needs it.
+        copies = 2 if settings.processes == 1 else settings.processes + 2
+        if copies * (memory + 2 * max(0, memory - earlier_memory)) > psutil.virtual_memory().available:
             return best_size, f"{2 * size} would not fit into memory"
         size, earlier_memory = 2 * size, memory
     return best_size, f"the search ends at {LARGEST}"

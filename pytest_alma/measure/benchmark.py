@@ -171,6 +171,7 @@ class _Benchmark:
             self._blank,
             device=placement.device,
             callers=self._settings.callers,
+            processes=self._settings.processes,
             versions=self._experiment.versions(),
             error_budget=DEFAULT_ERROR_BUDGET if tolerance is None else min(tolerance, 1e300),
             **cautions.as_fields(cautions.notes(filter(None, [placement.note]))),

@@ -65,7 +65,8 @@ class Conditions:
 
 
 def cores_needed(job: Job) -> int:
-    return (job.settings.threads or 1) * job.settings.callers if job.device in ("cpu", "xla") else 1
+    each = job.threads_per_process * job.settings.callers if job.device in ("cpu", "xla") else 1
+    return each * len(job.devices)
 
 
 def idlest_cores(count: int) -> list[int]:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ..conversions import availability
+from ..conversions import availability, spreading
 from ..conversions.availability import Placement
 from ..conversions.chain import Conversion
 from ..conversions.step import ScenarioName
-from ..errors import UsageError
+from ..errors import Unavailable, UsageError
 from ..jobs import data, packing, pickling
 from ..jobs.job import Job
 from ..jobs.objective import Trainee
@@ -20,6 +20,18 @@ from ..jobs.prompts import Prompts
 from ..processes.pool import Pool
 from ..settings import Settings
 from ..system import machine
+
+
+def placement_of(conversion: Conversion, settings: Settings) -> Placement:
+    """Raises Unavailable where the conversion cannot run with these settings."""
+    placement = availability.place(conversion, settings.device, settings.allow_device_override)
+    spreading.require_ranks(conversion.steps, settings.processes, placement.device)
+    if conversion.spreads and not settings.isolate:
+        raise Unavailable("each rank is a process of its own, which isolate=False rules out")
+    if conversion.spreads and (settings.callers > 1 or settings.request_rate):
+        load = "request_rate" if settings.request_rate else "several callers"
+        raise Unavailable(f"ranks make their calls in step with each other, so they cannot serve {load}")
+    return placement
 
 
 @dataclass(frozen=True)
@@ -36,7 +48,7 @@ class Experiment:
     def placement(self) -> Placement:
         """Raises Unavailable where the conversion cannot run."""
         availability.require_scenario(self.conversion, self.scenario)
-        return availability.place(self.conversion, self.settings.device, self.settings.allow_device_override)
+        return placement_of(self.conversion, self.settings)
 
     def versions(self) -> dict[str, str]:
         packages = self.conversion.packages(machine.device_type(self.placement.device))

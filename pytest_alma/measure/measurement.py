@@ -51,6 +51,7 @@ class Measurement:
     traffic: Traffic | None = None
     memory: Memory | None = None
     profiles: tuple[Mapping[str, OperatorCost], ...] = ()
+    communication: tuple[float, ...] = ()
     trace: str | None = None
     draft: Draft | None = None
     score: Score | None = None

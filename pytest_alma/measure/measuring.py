@@ -47,6 +47,7 @@ class Probe(Enum):
     MEMORY = auto()
     OPERATORS = auto()
     TRACE = auto()
+    COMMUNICATION = auto()
     FILES = auto()
     METRIC = auto()
     # Calls of a generation that end at the first token, timed in turns.
@@ -140,7 +141,7 @@ def _convert(sides: Sequence[_Side], deadline: Deadline, probes: Collection[Prob
             side.add(facts=side.worker.ask(Side.convert, deadline.timeout - deadline.elapsed))
         if Probe.OUTPUTS in probes and side is reference and len(sides) > 1:
             side.worker.ask(Side.expect)
-        elif Probe.OUTPUTS in probes:
+        elif Probe.OUTPUTS in probes and side.worker.job.settings.check:
             deadline.phase = "checking outputs"
             check = side.worker.ask(Side.check_alone if reference in (None, side) else Side.check)
             side.add(check=check)
@@ -176,6 +177,10 @@ def _probe(sides: Sequence[_Side], bench: Bench, probes: Collection[Probe]) -> N
         deadline.phase = "measuring memory"
         for side in sides:
             side.add(memory=side.worker.ask(Side.memory))
+    if Probe.COMMUNICATION in probes:
+        with bench.pool.timing_lock.alone(sides[0].worker.job.device, deadline):
+            deadline.phase = "profiling communication"
+            sides[0].add(communication=tuple(sides[0].worker.ask(Side.communication)))
     if Probe.OPERATORS in probes:
         with bench.pool.timing_lock.alone(sides[0].worker.job.device, deadline):
             deadline.phase = "profiling operators"

@@ -11,6 +11,7 @@ from ..jobs.job import Job
 from ..results import Latency, Phase, Result, cautions, statistics
 from ..results.cautions import Caution
 from ..system import machine
+from . import scaling
 from .arrivals import figures as arrivals
 from .measurement import Measurement, Timing
 from .measuring import Bench, Probe, measure
@@ -21,11 +22,15 @@ _NOT_FIGURES = ("device_allocator", "choices", "notes", "cautions")
 
 @dataclass(frozen=True)
 class Trial:
-    """Without a `reference`, the conversion is eager, or the trial was for something else than a speed-up."""
+    """Without a `reference`, the conversion is eager, or the trial was for something else than a speed-up.
+
+    `one_rank` is the same conversion on a single rank, where the candidate has several.
+    """
 
     candidate: Measurement
     reference: Measurement | None = None
     paired: bool = True
+    one_rank: Measurement | None = None
 
     @classmethod
     def take(
@@ -46,12 +51,19 @@ class Trial:
         if job.saves:
             wanted.add(Probe.FILES)
         jobs = [job, job.as_eager()] if paired and (timed or checked) else [job]
-        candidate, *reference = measure(jobs, rule(job.settings) if timed else None, bench, wanted)
-        return cls(candidate, next(iter(reference), None), paired)
+        if paired and timed and len(job.devices) > 1:
+            jobs.append(job.on_one_rank())
+            wanted.add(Probe.COMMUNICATION)
+        sides = measure(jobs, rule(job.settings) if timed else None, bench, wanted)
+        reference, one_rank = [*sides[1:], None, None][:2]
+        return cls(sides[0], reference, paired, one_rank)
 
     def succeeded(self) -> Trial:
         """Itself, or else its error is raised."""
         if error := self.candidate.error or (self.reference and self.reference.error):
+            raise error
+        if self.one_rank and (error := self.one_rank.error):
+            error.args = (f"on one rank alone, which scaling is measured against, {error}",)
             raise error
         return self
 
@@ -65,7 +77,8 @@ class Trial:
             **self._memory(),
             **self._quality(),
             **cautions.as_fields([*earlier, *self._cautions()]),
-            threads=self.candidate.job.settings.threads,
+            **scaling.figures(self.candidate, self.one_rank),
+            threads=self.candidate.job.threads_per_process,
             cold_cache=self.candidate.job.settings.cold_cache,
             output_error=self.candidate.check.error if self.candidate.check else None,
             worst_output=self.candidate.check.worst_output if self.candidate.check else None,

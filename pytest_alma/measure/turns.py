@@ -21,13 +21,15 @@ TURN_SECONDS = 0.01
 DEVICE_TURN_SECONDS = 0.03
 # Long enough that the last calls of a turn, when some callers have run out of work, hardly count.
 LOADED_TURN_SECONDS = 0.2
+# Long enough that the ranks' uneven start hardly counts.
+RANKS_TURN_SECONDS = 0.05
 
 
 def time_in_turns(workers: Sequence[Worker], until: Until, lock: TimingLock, deadline: Deadline) -> list[Timing]:
     """Warm them all up and time them, by the first one's settings."""
     first = workers[0]
     job, settings = first.job, first.job.settings
-    needed = cores_needed(job)
+    needed = max(cores_needed(worker.job) for worker in workers)
     with lock.alone(job.device, deadline) as alone:
         deadline.phase = "warming up"
         pins = job.device == "cpu" and settings.isolate and settings.callers == 1
@@ -36,6 +38,7 @@ def time_in_turns(workers: Sequence[Worker], until: Until, lock: TimingLock, dea
         deadline.phase = "timing"
         conditions = Conditions(workers, needed)
         seconds = TURN_SECONDS if job.device == "cpu" else DEVICE_TURN_SECONDS
+        seconds = RANKS_TURN_SECONDS if len(job.devices) > 1 else seconds
         seconds = seconds if settings.callers == 1 else LOADED_TURN_SECONDS
         all_turns: list[list[Turn]] = [[] for _ in workers]
         sides = [partial(_turn, worker, seconds, own) for worker, own in zip(workers, all_turns, strict=True)]

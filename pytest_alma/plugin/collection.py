@@ -18,7 +18,7 @@ from . import MARKER, ini, markers
 from .options import as_usage_error
 
 LACKS_FIXTURE = f"it has the {MARKER} marker but not the fixture. Add the argument `alma`, and call it."
-_SWEEP_LABELS = {"batch_size": "bs", "callers": "callers", "request_rate": "rate"}
+_SWEEP_LABELS = {"batch_size": "bs", "callers": "callers", "request_rate": "rate", "processes": "ranks"}
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from ..results import Result, Source
 _BENCHMARK_ID = re.compile(
     r"(?P<nodeid>(?P<function>.*?::[^\[]*)\[(?:(?P<parameters>.*?)-)??"
     r"(?:bs(?:(?P<batch_size>\d+)|auto)-)?(?:callers(?P<callers>\d+)-)?(?:rate(?:[\d.e+-]+|auto)-)?"
-    r"(?P<conversion>[A-Z0-9_+]+)\])(?:@[^\]]*)?",
+    r"(?:ranks(?P<processes>\d+)-)?(?P<conversion>[A-Z0-9_+]+)\])(?:@[^\]]*)?",
     re.DOTALL,
 )
 
@@ -30,6 +30,7 @@ def lost_result(nodeid: str, worker: str, source: Source) -> Result | None:
         reason=f"the xdist worker {worker} died while it ran this item",
         batch_size=int(found["batch_size"]) if found["batch_size"] else None,
         callers=int(found["callers"]) if found["callers"] else None,
+        processes=int(found["processes"]) if found["processes"] else None,
         source=source,
     )
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import pytest
 
-from ..conversions import availability
+from ..conversions import availability, spreading
 from ..conversions.step import ScenarioName
 from ..errors import AlmaError, ConversionError, OutputMismatch, Unavailable, UsageError
 from ..processes.deadline import Deadline
@@ -39,6 +39,7 @@ class BenchmarkItem:
             test=collection.test_id(node, case),
             batch_size=size if isinstance(size := case.swept.get("batch_size"), int) else None,
             callers=case.swept.get("callers"),
+            processes=case.swept.get("processes"),
             request_rate=rate if isinstance(rate := case.swept.get("request_rate"), int | float) else None,
             machine=machine.describe(),
             source=workplace.source,
@@ -59,6 +60,8 @@ class BenchmarkItem:
         """Choose the device, or raise Unavailable."""
         resolved = self.settings()
         self.device = availability.place(self.case.conversion, resolved.device, resolved.allow_device_override).device
+        # The call could still change any other number of ranks.
+        spreading.require_ranks(self.case.conversion.steps, self.case.swept.get("processes", 1), self.device)
 
     def run(self, model: Any, batches: Any, from_call: dict[str, Any], scenario: ScenarioName = "inference") -> Result:
         __tracebackhide__ = True

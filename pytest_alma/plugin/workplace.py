@@ -52,7 +52,7 @@ class Workplace:
         return source.describe(self._config.rootpath)
 
     def with_own_gpu(self, settings: Settings, conversion: Conversion) -> Settings:
-        wants_any_gpu = settings.device in (None, "cuda") and "cuda" in conversion.devices
+        wants_any_gpu = settings.device in (None, "cuda") and "cuda" in conversion.devices and settings.processes == 1
         gpu = self.seat.gpu() if self.seat and wants_any_gpu else None
         return replace(settings, device=gpu) if gpu else settings
 

@@ -43,6 +43,7 @@ class Channel:
         self._incoming = incoming
         self._outgoing = outgoing
         self._inbox: queue.SimpleQueue[Any] | None = None
+        self._held: list[Any] = []
 
     @classmethod
     def from_standard_streams(cls) -> Channel:
@@ -72,26 +73,34 @@ class Channel:
 
     def wait(self, deadline: Deadline, alive: Callable[[], bool] = lambda: True) -> Any:
         """The next message, EOFError or TimeoutError. Do not mix with `receive`."""
-        if self._inbox is None:
-            # Windows cannot wait on a pipe with a time limit, so a thread reads.
-            self._inbox = queue.SimpleQueue()
-            threading.Thread(target=self._forward, args=(self._inbox,), daemon=True).start()
         ended = False
         while not deadline.expired:
-            try:
-                message = self._inbox.get(timeout=_POLL_SECONDS)
-            except queue.Empty:
+            if not self.has_message(_POLL_SECONDS):
                 # A child of the other process can hold the pipe open after that has died.
                 if ended:
                     raise EOFError from None
                 ended = not alive()
                 deadline.tick()
                 continue
-            if message is EOFError:
-                self._inbox.put(EOFError)
-                raise EOFError
-            return message
+            return self.take()
         raise TimeoutError
+
+    def has_message(self, seconds: float) -> bool:
+        """Whether there is one to `take`, or the end of them, within this time."""
+        if self._inbox is None:
+            # Windows cannot wait on a pipe with a time limit, so a thread reads.
+            self._inbox = queue.SimpleQueue()
+            threading.Thread(target=self._forward, args=(self._inbox,), daemon=True).start()
+        if not self._held:
+            with suppress(queue.Empty):
+                self._held.append(self._inbox.get(timeout=seconds))
+        return bool(self._held)
+
+    def take(self) -> Any:
+        """The message that `has_message` found, or else EOFError."""
+        if not self._held or self._held[0] is EOFError:
+            raise EOFError
+        return self._held.pop()
 
     def close(self) -> None:
         with suppress(OSError):

@@ -65,7 +65,7 @@ class ForkServer:
 
         # An import that ran a threaded op would make every later fork hang.
         torch.set_num_threads(1)
-        for module in (f"{__package__}.serving", "pytest_alma.worker.side", *modules):
+        for module in (f"{__package__}.serving", "pytest_alma.worker.ranks.side", *modules):
             # The worker imports it again, and reports the error where it matters.
             with suppress(Exception):
                 import_module(module)

@@ -7,7 +7,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from itertools import count
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from ..jobs.job import Job
 from . import environment
 from .deadline import Deadline
 from .launching import ForkServerHandle
+from .ranks import RankGroup
 from .timing_lock import TimingLock
 from .workers import IsolatedWorker, LocalWorker, Worker
 
@@ -65,12 +66,13 @@ class Pool:
 
     @contextmanager
     def worker(self, job: Job, deadline: Deadline) -> Iterator[Worker]:
-        with self.folder("worker") as folder:
-            worker = self._isolated(job, folder, deadline) if job.settings.isolate else LocalWorker(job)
-            try:
+        with self.folder("worker") as folder, ExitStack() as started:
+            if job.has_ranks:
+                worker: Worker = RankGroup(job, list(self._ranks(job, folder, deadline, started)), deadline)
+            else:
+                worker = self._isolated(job, folder, deadline) if job.settings.isolate else LocalWorker(job)
+            with closing(worker):
                 yield worker
-            finally:
-                worker.close()
 
     def close(self) -> None:
         self.reference_metrics.clear()
@@ -80,7 +82,14 @@ class Pool:
             shutil.rmtree(self._scratch, ignore_errors=True)
             self._scratch = None
 
-    def _isolated(self, job: Job, folder: Path, deadline: Deadline) -> Worker:
+    def _ranks(self, job: Job, folder: Path, deadline: Deadline, started: ExitStack) -> Iterator[IsolatedWorker]:
+        for number in range(job.settings.processes):
+            own = folder / f"rank-{number}"
+            own.mkdir()
+            # No other group has this folder, so no port is needed and none can be taken.
+            yield started.enter_context(closing(self._isolated(job.for_rank(number, folder / "store"), own, deadline)))
+
+    def _isolated(self, job: Job, folder: Path, deadline: Deadline) -> IsolatedWorker:
         variables = environment.for_worker(job, folder)
         fork_server = self.fork_server(job.origin.python, job.origin.environment)
         process = fork_server.start_worker(folder, variables, job.origin.preload, deadline)

@@ -30,9 +30,10 @@ def serve(channel: Channel) -> NoReturn:
     try:
         job, environment = channel.receive()
         _take_on(job, environment)
+        from ..worker.ranks.side import RankSide
         from ..worker.side import ModelSide
 
-        side = ModelSide(job)
+        side = RankSide(job) if job.rank else ModelSide(job)
         while True:
             channel.send(_answer(side, channel.receive()))
     except EOFError:

@@ -9,6 +9,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
@@ -77,10 +78,12 @@ class IsolatedWorker(Worker):
         self, job: Job, process: Process, folder: Path, environment: dict[str, str], deadline: Deadline
     ) -> None:
         super().__init__(job)
+        self.name = f"rank {job.rank.number} of {job.settings.processes}" if job.rank else "the worker"
+        self.has_ended = False
         self._process = process
         self._log = Log(folder / "log")
         self._deadline = deadline
-        self._paused = self._closed = False
+        self._paused = False
         process.channel.send((job, environment))
 
     def _send(self, request: Request) -> None:
@@ -91,8 +94,24 @@ class IsolatedWorker(Worker):
         self._process.channel.send(request)
 
     def _receive(self) -> Any:
+        return self._answer(partial(self._process.channel.wait, self._deadline, self._alive))
+
+    def has_news(self, seconds: float) -> bool:
+        """Whether it answers or dies within this time. If so, `news` returns that answer or raises."""
+        return self._process.channel.has_message(seconds) or not self._alive()
+
+    def news(self) -> Any:
+        return self._answer(self._process.channel.take)
+
+    def log_stacks(self) -> None:
+        """Have it log where each of its threads is, which takes a moment."""
+        if hasattr(signal, "SIGUSR1"):
+            with suppress(OSError):
+                os.kill(self._process.pid, signal.SIGUSR1)
+
+    def _answer(self, receive: Callable[[], Any]) -> Any:
         try:
-            answer, error = self._process.channel.wait(self._deadline, self._alive)
+            answer, error = receive()
         except TimeoutError:
             self._time_out()
         except EOFError:
@@ -102,6 +121,8 @@ class IsolatedWorker(Worker):
         return answer
 
     def pause(self) -> None:
+        if self.has_ended:
+            return  # its id may be another process's by now
         self._paused = True
         self._signal("SIGSTOP", psutil.Process.suspend)
 
@@ -117,9 +138,9 @@ class IsolatedWorker(Worker):
         self._end()
 
     def _end(self) -> int | None:
-        if self._closed:
+        if self.has_ended:
             return None
-        self._closed = True
+        self.has_ended = True
         try:
             return self._process.reap()
         finally:
@@ -151,13 +172,11 @@ class IsolatedWorker(Worker):
         else:
             name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
             cause = "was killed by SIGKILL (often for lack of memory)" if name == "SIGKILL" else f"was killed by {name}"
-        self.fail(ConversionError(f"the worker {cause} while {self._deadline.phase}"))
+        self.fail(ConversionError(f"{self.name} {cause} while {self._deadline.phase}"))
 
     def _time_out(self) -> NoReturn:
-        if hasattr(signal, "SIGUSR1"):
-            with suppress(OSError):
-                os.kill(self._process.pid, signal.SIGUSR1)  # it logs where each thread is
-            time.sleep(0.2)
+        self.log_stacks()
+        time.sleep(0.2)
         self._end()
         deadline = self._deadline
         self.fail(

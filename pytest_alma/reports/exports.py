@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..results import Result, counted_in, metrics, units
-from . import task_metric
+from . import scaling, task_metric
 from .columns import speedup_with_bounds
 from .places import hardware, placement
 from .rows import is_timed
@@ -29,6 +29,8 @@ _MEASURES = {
     "token-agreement": (metrics.TOKEN_AGREEMENT, 1),
     "kl-divergence": (metrics.KL_DIVERGENCE, 1),
     "request-rate": (metrics.REQUEST_RATE, 1),
+    "scaling-efficiency": (metrics.SCALING_EFFICIENCY, 1),
+    "communication-share": (metrics.COMMUNICATION_SHARE, 1),
 }
 
 
@@ -53,6 +55,7 @@ def bencher_v1(results: Sequence[Result]) -> str:
         parameters = {key: getattr(result, key) for key in ("conversion", "batch_size", "callers")}
         # A rate that was searched for differs from run to run, and would start a new series each time.
         parameters["request_rate"] = "auto" if result.arrivals and result.arrivals.searched else result.request_rate
+        parameters["processes"] = result.processes if result.ranks else None
         parameters["machine"] = name.removeprefix(ascii_only(result.nodeid)).strip(" ()") or None
         entry = {"parameters": {k: v for k, v in parameters.items() if v is not None}, "measures": measures}
         document.setdefault(_shortened(ascii_only(result.test or result.nodeid)), []).append(entry)
@@ -68,6 +71,8 @@ def github_action_benchmark(results: Sequence[Result]) -> str:
             entry["range"] = f"\N{PLUS-MINUS SIGN} {units.number(interval.high / 2 - interval.low / 2)}"
         extra = [f"speed-up {speedup_with_bounds(result)}", f"{result.device}, {hardware(result)}", *result.warnings]
         extra += [f"{name} {units.duration(phase.latency.p50)}" for name, phase in result.phases.items()]
+        if scaling.is_spread(result):
+            extra += map(" ".join, zip(scaling.HEADINGS, scaling.cells(result), strict=True))
         if metric := task_metric.text(result):
             extra.append(f"metric {metric}")
         entries.append({**entry, "extra": "\n".join(_without_markup(ascii_only(line)) for line in extra)})

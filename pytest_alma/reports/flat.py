@@ -45,6 +45,7 @@ _METRIC_FIGURES = ("metric", "reference_metric", "metric_change", "metric_limit"
 _LAST_COLUMNS = ("worst_output", "inputs")
 _GATE_COLUMNS = ("figures", "loosened", "accepted")
 _SCENARIO_COLUMNS = ("scenario", *phases.figures(Result("", "", "success")))
+_RANK_COLUMNS = ("processes", "scaling_efficiency", "communication_share", "memory_per_rank")
 
 
 def main_figures(result: Result) -> dict[str, object]:
@@ -52,6 +53,7 @@ def main_figures(result: Result) -> dict[str, object]:
     figures = {name: _value(result, name) for name in _MAIN_FIGURES} | _metric_figures(result) | _gate_findings(result)
     figures["request_rate"] = result.request_rate
     figures |= phases.figures(result)
+    figures |= _rank_figures(result) if result.ranks else {}
     return {name: value for name, value in figures.items() if value is not None}
 
 
@@ -69,6 +71,7 @@ def as_csv(contents: Contents) -> str:
             *_GATE_COLUMNS,
             "request_rate",
             *_SCENARIO_COLUMNS,
+            *_RANK_COLUMNS,
         ]
     )
     earlier = [list(results) for _, results in groupby(contents.earlier, revision)]
@@ -83,12 +86,24 @@ def _record(row: Row) -> list[object]:
     last += map(_cell, _gate_findings(row.result).values())
     last.append(row.result.request_rate)
     last += [_cell(row.result.scenario), *phases.figures(row.result).values()]
+    last += _rank_figures(row.result).values()
     return [*measured, row.rank, row.throughput if row.rank else None, *_metric_figures(row.result).values(), *last]
 
 
 def _metric_figures(result: Result) -> dict[str, object]:
     values = (result.metric, result.reference_metric, task_metric.change(result), result.metric_limit)
     return dict(zip(_METRIC_FIGURES, values, strict=True))
+
+
+def _rank_figures(result: Result) -> dict[str, object]:
+    sizes = (getattr(rank, metrics.memory_on(result.device).path) for rank in result.ranks)
+    values = (
+        result.processes,
+        result.scaling_efficiency,
+        result.communication_share,
+        " | ".join(map(str, sizes)) or None,
+    )
+    return dict(zip(_RANK_COLUMNS, values, strict=True))
 
 
 def _gate_findings(result: Result) -> dict[str, object]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ..results import Result, counted_in
 from ..results.units import counted
-from . import columns, findings, phases, recommendation, remarks, request_rates, shapes, task_metric, wording
+from . import columns, findings, phases, recommendation, remarks, request_rates, scaling, shapes, task_metric, wording
 from .contents import Contents
 from .ranking import Ranking, rankings
 from .rows import Row
@@ -65,6 +65,8 @@ def _pieces(contents: Contents) -> Iterator[str]:
         yield f"\n*{remarks.COMMON_LATENCY if all(map(_is_gated, timed)) else remarks.COMMON_SPEED}*"
     if request_rates.is_any_set(results):
         yield f"\n*{request_rates.LEGEND}*"
+    if scaling.is_any_spread(results):
+        yield f"\n*{scaling.LEGEND}*"
     yield from map(_test, ranked)
     if machines := wording.machines(results):
         yield _fold(
@@ -155,6 +157,9 @@ def _test(ranking: Ranking) -> str:
             *_table(header, [[_code(row.label), *cells] for row, cells in zip(rows, parts.cells, strict=True)]),
             "",
         ]
+    if spread := scaling.rows(ranking):
+        body = [[_code(scaling.label(row)), *scaling.cells(row.result)] for row in spread]
+        lines += [*_table(["On several ranks", *map(str.capitalize, scaling.HEADINGS)], body), ""]
     lines += [line for inputs in shapes.inputs(ranking) for line in _inputs(inputs)]
     lines += [f"- {_prose(caveat)}" for caveat in recommendation.caveats(ranking, with_throughput=with_throughput)]
     for remark in remarks.below_table(ranking, with_throughput=with_throughput):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..results import Interval, Result, counted_in, metrics
-from . import findings, phases, recommendation, remarks, request_rates, shapes, task_metric, wording
+from . import findings, phases, recommendation, remarks, request_rates, scaling, shapes, task_metric, wording
 from .contents import Contents
 from .places import placement
 from .ranking import Ranking, best_trade_offs, error_budget, rankings
@@ -85,6 +85,7 @@ def _test(ranking: Ranking) -> Data:
         "troubles": wording.tallies((row.result for row in ranking.rows), wording.TROUBLES),
         "inputs": list(map(_inputs, shapes.inputs(ranking))),
         "requestRates": request_rates.curves(ranking.timed),
+        "scaling": _scaling(ranking),
         "notes": [_lines([each.about, "; ".join(map(sentence, each.notes))]) for each in remarks.below_table(ranking)],
         "rows": [
             {**_row(row), "frontier": row.rank in frontier, "metricFrontier": row.rank in metric_frontier}
@@ -102,6 +103,15 @@ def _phases(ranking: Ranking) -> Data | None:
         "headings": _lines(table.headings),
         "rows": [[printable(row.label), *cells] for row, cells in zip(table.rows, table.cells, strict=True)],
     }
+
+
+def _scaling(ranking: Ranking) -> Data | None:
+    rows = [_lines([scaling.label(row), *scaling.cells(row.result)]) for row in scaling.rows(ranking)]
+    return (
+        {"headings": list(map(str.capitalize, scaling.HEADINGS)), "rows": rows, "hint": scaling.LEGEND}
+        if rows
+        else None
+    )
 
 
 def _inputs(inputs: shapes.Inputs) -> Data:
@@ -129,6 +139,7 @@ def _row(row: Row) -> Data:
         "device": result.device and printable(result.device),
         "batchSize": result.batch_size,
         "callers": result.callers,
+        "processes": result.processes,
         **{name: metric.of(row.shown) for name, metric in _FIGURES.items()},
         "measured": result.throughput if row.is_rescaled else None,
         "speedupInterval": _bounds(result.speedup_interval),

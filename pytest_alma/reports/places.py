@@ -16,6 +16,11 @@ def device_type(result: Result) -> str:
     return (result.device or "").partition(":")[0]
 
 
+def threads_allowed(result: Result) -> int | None:
+    """Those that its eager model had. Ranks may have fewer each."""
+    return result.eager_threads or result.threads
+
+
 def hardware(result: Result) -> str:
     machine = result.machine
     return ", ".join(filter(None, [machine.cpu, machine.gpu])) if machine else "unknown machine"

@@ -24,6 +24,8 @@ def choice(ranking: Ranking, *, with_throughput: bool = True) -> str | None:
         name += f" at batch size {shown.batch_size}"
     if (shown.callers or 1) > 1:
         name += f" with {shown.callers} callers"
+    if (shown.processes or 1) > 1:
+        name += f" with {shown.processes} ranks"
     if len({device_type(row.result) for row in ranking.rows} - {""}) > 1:
         name += f" on {shown.device}"
     figures = [units.rate(best.throughput, counted_in(shown))] if with_throughput else []
@@ -76,7 +78,8 @@ def code(ranking: Ranking) -> str | None:
 
 def may_have_a_file(ranking: Ranking) -> bool:
     """Whether the best row is a conversion that the run did not try to save."""
-    return ranking.best is not None and ranking.best.result.conversion != "EAGER" and _file(ranking) is None
+    best = ranking.best
+    return best is not None and best.result.conversion != "EAGER" and not best.result.ranks and _file(ranking) is None
 
 
 def _file(ranking: Ranking) -> str | None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 from ..results import Latency, Result, metrics
-from .places import device_type, hardware
+from .places import device_type, hardware, threads_allowed
 
 # Eager's throughput in two stretches of time differs by at least this much, however well the looks at it agree.
 LEAST_DRIFT = math.log(1.05)
@@ -90,7 +90,7 @@ def reference_device(result: Result) -> str:
 
 def _conditions(result: Result) -> Hashable:
     work = result.batch_size, result.inputs, result.callers or 1
-    return work, reference_device(result), result.threads, hardware(result)
+    return work, reference_device(result), threads_allowed(result), hardware(result)
 
 
 def _is_paired(result: Result) -> bool:

@@ -9,7 +9,7 @@ from ..results import Result, cautions, counted_in, metrics, units
 from ..results.cautions import Caution
 from ..results.units import counted
 from . import columns, request_rates, task_metric, wording
-from .places import device_type, hardware
+from .places import device_type, hardware, threads_allowed
 from .ranking import Ranking
 from .rows import Row, usual_device
 
@@ -44,7 +44,7 @@ def setting(ranking: Ranking) -> str:
     parts = [devices.pop() if len(devices) == 1 else kind]
     if size := _shared(r.batch_size for r in results):
         parts.append(f"batch size {size}")
-    if threads := _shared(r.threads for r in results):
+    if threads := _shared(threads_allowed(r) for r in results):
         parts.append(counted(threads, "thread"))
     if (callers := _shared(r.callers for r in results)) and callers > 1:
         parts.append(counted(callers, "caller"))
@@ -158,7 +158,8 @@ def _costs(result: Result) -> list[str]:
     ):
         if (value := column.metric.of(result)) is not None:
             relative = f" ({value / eager:.2f}x eager)" if eager and result.conversion != "EAGER" else ""
-            found.append(f"{column.heading} {column.text(result)}{relative}")
+            each = " on the fullest rank" if len(result.ranks) > 1 and column is not columns.SIZE else ""
+            found.append(f"{column.heading} {column.text(result)}{each}{relative}")
     counts = {
         "graph break": result.graph_breaks,
         "recompile": result.recompiles,

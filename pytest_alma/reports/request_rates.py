@@ -87,7 +87,7 @@ def _curve(rows: Sequence[Row]) -> dict[str, Any]:
 
 
 def _choice(result: Result) -> Hashable:
-    return result.conversion, result.batch_size, result.callers, result.inputs, placement(result)
+    return result.conversion, result.batch_size, result.callers, result.processes, result.inputs, placement(result)
 
 
 def _samples_served(result: Result) -> float:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..results import Result
 from ..results.units import counted
-from .places import device_type, placement, usual
+from .places import device_type, placement, threads_allowed, usual
 from .references import Reference, at_common_speed, references
 
 
@@ -74,7 +74,8 @@ def _labels(results: Sequence[Result]) -> list[str]:
     sized = len({r.batch_size for r in results} - {None}) > 1
     loaded = len({r.callers for r in results} - {None}) > 1
     rated = len({_rate(r) for r in results} - {None}) > 1
-    threaded = len({r.threads for r in _measured(results)} - {None}) > 1
+    threaded = len({threads_allowed(r) for r in _measured(results)} - {None}) > 1
+    spread = any((r.processes or 1) > 1 for r in results)
     merged = len({r.nodeid for r in results}) < len(results)
     device = usual_device(results)
 
@@ -86,13 +87,15 @@ def _labels(results: Sequence[Result]) -> list[str]:
             parts.append(f"callers{result.callers}")
         if rated and _rate(result):
             parts.append(f"rate{_rate(result)}")
+        if spread and result.processes is not None:
+            parts.append(f"ranks{result.processes}")
         if merged:
             place.append(placement(result))
         elif _measured([result]):
             if result.device and device_type(result) != device:
                 place.append(result.device)
-            if threaded and result.threads:
-                place.append(counted(result.threads, "thread"))
+            if threaded and (threads := threads_allowed(result)):
+                place.append(counted(threads, "thread"))
         name = "-".join([*parts, result.conversion])
         return f"{name} ({', '.join(place)})" if place else name
 

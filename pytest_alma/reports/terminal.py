@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Sequence
 
 from ..results import Result, counted_in, units
-from . import columns, findings, phases, recommendation, remarks, request_rates, shapes, task_metric, wording
+from . import columns, findings, phases, recommendation, remarks, request_rates, scaling, shapes, task_metric, wording
 from .columns import MISSING, Column, optional
 from .ranking import Ranking, rankings
 from .rows import Row
@@ -92,6 +92,12 @@ def _test(ranking: Ranking, width: int, *, brief: bool) -> list[str]:
             for row, cells in zip(rows, parts.cells, strict=True)
         ]
         lines += [*_table([[parts.title, *parts.headings], *body], width, "  "), ""]
+    if spread := scaling.rows(ranking):
+        table = [
+            ["on several ranks", *scaling.HEADINGS],
+            *([scaling.label(r), *scaling.cells(r.result)] for r in spread),
+        ]
+        lines += [*_table(table, width, "  "), ""]
     lines += [line for inputs in shapes.inputs(ranking) for line in _inputs(inputs, ranking, width, brief=brief)]
     lines += _remarks(remarks.below_table(ranking, brief=brief), width)
     for row in ranking.failures:
@@ -178,6 +184,7 @@ def _legend(ranked: Sequence[Ranking], width: int, *, brief: bool) -> list[str]:
         "p50, p99: time per call. Error: relative L2, against eager.",
         *([request_rates.LEGEND] if request_rates.is_any_set(results) else []),
         *phases.legend(results),
+        *([scaling.LEGEND] if scaling.is_any_spread(results) else []),
         *([_METRIC] if task_metric.is_any_measured(results) else []),
         *(f"{mark} {text}." for mark, text in _MARKS.items() if mark in used),
         *(["-v adds every row's sizes and causes of noise."] if brief else []),

@@ -73,11 +73,14 @@ TOKEN_AGREEMENT = Metric(
     "token_agreement", "token agreement", "token_agreement", "{:.1%}".format, True, "min_token_agreement"
 )
 KL_DIVERGENCE = Metric("kl_divergence", "KL divergence", "kl_divergence", units.error)
+SCALING_EFFICIENCY = Metric("scaling_efficiency", "scaling efficiency", "scaling_efficiency", units.share, True)
+COMMUNICATION_SHARE = Metric("communication_share", "time in communication", "communication_share", units.share)
 
 METRICS = (
     *(THROUGHPUT, SPEEDUP, MEAN_LATENCY, P50, P99, OUTPUT_ERROR, METRIC, CONVERSION_TIME),
     *(PEAK_MEMORY, PEAK_DEVICE_MEMORY, MODEL_SIZE, GRAPH_BREAKS, RECOMPILES),
     *(TIME_TO_FIRST_TOKEN, P99_TO_FIRST_TOKEN, TIME_PER_TOKEN, TOKEN_AGREEMENT, KL_DIVERGENCE),
+    *(SCALING_EFFICIENCY, COMMUNICATION_SHARE),
 )
 
 

@@ -69,6 +69,16 @@ class Arrivals:
 
 
 @dataclass(frozen=True)
+class Rank:
+    """One of the processes that ran a model together."""
+
+    device: str
+    peak_memory: int | None = None
+    peak_device_memory: int | None = None
+    communication_share: float | None = None
+
+
+@dataclass(frozen=True)
 class Round:
     """One timed turn, and the reference's turn next to it."""
 
@@ -243,6 +253,13 @@ class Result:
 
     request_rate: float | None = None
     arrivals: Arrivals | None = None
+
+    processes: int | None = None
+    eager_threads: int | None = None
+    scaling_efficiency: float | None = None
+    scaling_efficiency_interval: Interval | None = None
+    communication_share: float | None = None
+    ranks: tuple[Rank, ...] = ()
 
     def __repr__(self) -> str:
         figure = "" if self.throughput is None else f", {self.throughput:.4g} {counted_in(self)}/s"

@@ -49,6 +49,10 @@ def counted(amount: int, noun: str) -> str:
     return f"1 {noun}" if amount == 1 else f"{amount:,} {noun}s"
 
 
+def share(fraction: float) -> str:
+    return f"{fraction:.0%}" if abs(fraction) < 100 else f"{100 * fraction:.3g}%"
+
+
 def error(value: float) -> str:
     if value == 0:
         return "0"

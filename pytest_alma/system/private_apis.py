@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 
@@ -63,3 +64,14 @@ def torch_modes_and_global_hooks() -> list[str]:
     if parametrize._cache_enabled:
         found.append("parametrize.cached()")
     return found
+
+
+def profiler_without_operators() -> AbstractContextManager[Any]:
+    """A profiler that starts in this block records only named ranges, such as gloo's, and a GPU's kernels."""
+    from unittest.mock import patch
+
+    from torch._C._profiler import RecordScope
+    from torch.autograd import profiler
+
+    enable: Any = profiler._enable_profiler
+    return patch.object(profiler, "_enable_profiler", lambda *given: enable(*given, {RecordScope.USER_SCOPE}))

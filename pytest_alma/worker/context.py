@@ -83,6 +83,7 @@ class Context:
         self.calls: list[Call] = []
         self.saves = job.saves
         self.trains = job.scenario == "training"
+        self.batches_of_ranks = job.batches_of_ranks
         self.parameters: list[inspect.Parameter] = []
         self.names: Names | None = None
         self.saved_form: SavedForm | Callable[[Call], SavedForm] | None = None

@@ -76,6 +76,8 @@ class Diagnosis:
         return replace(check, mismatch=f"{check.mismatch.removesuffix('.')}. {cause[0].upper()}{cause[1:]}")
 
     def _first(self, *experiments: Callable[[], str | None]) -> str | None:
+        if self._job.rank and self._job.settings.processes > 1:
+            return None  # the other ranks would not join in
         for experiment in experiments if self._steps and self._job.scenario != "training" else ():
             with suppress(Exception):  # an experiment that fails shows nothing
                 if cause := experiment():

@@ -16,6 +16,7 @@ from ..jobs import trees
 from ..jobs.calls import Call
 from ..jobs.reachable import modules_used_by
 from ..system import torch_state
+from .spread import Spread
 
 _PRECISIONS = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
@@ -95,6 +96,8 @@ def weights_size(model: Any) -> int | None:
     """The bytes of a torch module's tensors, looking inside quantised ones. None if it has none."""
     if not isinstance(model, nn.Module):
         return None
+    if isinstance(model, Spread):
+        return model.whole_size
     held = [*model.parameters(), *model.buffers()]
     with suppress(Exception):  # packed quantised weights show only here, and not every module has one
         held = trees.tensors(model.state_dict()) or held

@@ -146,9 +146,12 @@ class Served:
 
 @dataclass(frozen=True)
 class Memory:
+    """With `ranks`, which has each one's, the figures are the largest among them."""
+
     host: int | None
     device: int | None
     cautions: tuple[Caution, ...] = ()
+    ranks: tuple[Memory, ...] = ()
 
 
 @dataclass(frozen=True)

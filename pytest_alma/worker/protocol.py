@@ -88,6 +88,10 @@ class Side(ABC):
     def memory(self) -> Memory: ...
 
     @abstractmethod
+    def communication(self) -> list[float]:
+        """For each rank, the share of a call's time in which it communicates."""
+
+    @abstractmethod
     def chrome_trace(self) -> str: ...
 
     @abstractmethod

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import gc
+import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -188,16 +190,14 @@ class ModelSide(Side):
 
     def memory(self) -> Memory:
         with self._runnable.guarded():
-            return self._meter.during(
-                self._pacer.call_as_a_program_would,
-                unit=self._pacer.unit,
-                max_time=self._settings.max_time,
-                device_allocator=self._facts.device_allocator,
-            )
+            return self._memory_during(self._pacer.call_as_a_program_would)
+
+    def communication(self) -> list[float]:
+        return []
 
     def chrome_trace(self) -> str:
         with self._runnable.guarded():
-            draft = self._job.folder / "trace.json"
+            draft = self._job.folder / f"trace-{os.getpid()}.json"
             return profiling.chrome_trace(self._call_each, self._device, self._job.conversion, draft)
 
     def operators(self) -> dict[str, OperatorCost]:
@@ -221,6 +221,14 @@ class ModelSide(Side):
     def close(self) -> None:
         self._resources.close()
 
+    def _memory_during(self, make_calls: Callable[[int], object]) -> Memory:
+        return self._meter.during(
+            make_calls, self._pacer.unit, self._settings.max_time, device_allocator=self._facts.device_allocator
+        )
+
+    def _trial_timer(self) -> WallTimer:
+        return WallTimer(self._runnable.synchronize)
+
     def _call_each(self) -> None:
         for request in self._timed:
             request.ready()()
@@ -234,9 +242,7 @@ class ModelSide(Side):
     def _get_past_any_cache(self) -> tuple[Caution, ...]:
         # Without arrays only text can be varied, and a compiler would take new text for a new constant.
         if self._timed[0].call.arrays() or not self._steps:
-            self._cache = remembering.found(
-                self._runnable.shortened(self._timed[0]), WallTimer(self._runnable.synchronize)
-            )
+            self._cache = remembering.found(self._runnable.shortened(self._timed[0]), self._trial_timer())
         if self._cache is None:
             return ()
         self._timed[:] = [replace(request, remembers_input=True) for request in self._timed]

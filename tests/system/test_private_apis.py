@@ -68,3 +68,12 @@ def test_an_importable_function_can_go_by_value(monkeypatch):
     ByValue(stored := io.BytesIO()).dump(scaled)
     monkeypatch.setitem(globals(), "FACTOR", 100)
     assert pickle.loads(stored.getvalue())(3) == 6
+
+
+def test_a_profiler_can_leave_out_the_operators():
+    import torch
+
+    with private_apis.profiler_without_operators(), torch.profiler.profile() as profiler:  # noqa: SIM117
+        with torch.profiler.record_function("named"):
+            torch.ones(2).sum()
+    assert [event.name for event in profiler.events() if "named" in event.name or "aten" in event.name] == ["named"]

@@ -13,6 +13,7 @@ def _inductor(name: str, mode: str, *, fallback: bool = False) -> Step:
         programs=(CXX,),
         produces=Form.FINISHED,
         options={"mode": mode, "fallback": fallback},
+        compiles_ranks=True,
         preload=INDUCTOR_MODULES,
         scenarios=EVERY_SCENARIO,
         recipe=("torch._dynamo.config.suppress_errors = True\n" if fallback else "")
@@ -42,6 +43,7 @@ STEPS = (
         Backend("inductor.compiling", "cuda_graphs"),
         "`torch.compile(backend='cudagraphs')`",
         devices=("cuda",),
+        compiles_ranks=True,
         produces=Form.FINISHED,
         preload=INDUCTOR_MODULES,
         scenarios=EVERY_SCENARIO,

@@ -17,6 +17,7 @@ from ...errors import ConversionError
 from ...worker import models
 from ...worker.context import Context
 from ...worker.generating import Generating
+from ...worker.spread import Spread
 from . import build_keys
 
 # Past dynamo's default of 8, a function silently runs eagerly.
@@ -63,6 +64,9 @@ def compile_with(
     options = {"backend": compiler, "dynamic": context.dynamic_shapes, **options}
     if context.generation:
         return _for_generation(model, context, context.generation, options)
+    if isinstance(model, Spread):
+        model.compile_part(partial(torch.compile, **options))
+        return model
     # `generate` is a Python loop around `forward`, and compiling `forward` is how its users speed it up.
     if isinstance(model, models.Method) and model.name == "generate":
         model.module.forward = torch.compile(model.module.forward, **options)

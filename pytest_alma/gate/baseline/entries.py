@@ -37,6 +37,9 @@ _OPTIONAL = (
     "time_to_first_token",
     "time_per_token",
     "token_agreement",
+    "processes",
+    "eager_threads",
+    "scaling_efficiency",
 )
 _HOST_FIELDS = ("cpu", "architecture", "system")
 
@@ -77,6 +80,7 @@ def conditions(result: Result) -> dict[str, object]:
         "scenario": result.scenario,
         "threads": result.threads,
         "callers": result.callers or 1,
+        "processes": result.processes or 1,
         "input shapes": "; ".join(result.inputs),
     }
 

@@ -24,7 +24,7 @@ from .commit_tests import CommitTests
 from .messages import Offer
 
 # These say how a model is run and counted, and must not pass for a change in the code.
-_SAME_ON_BOTH_SIDES = ("device", "threads", "callers", "samples_per_call", "timer", "warmup", "max_time")
+_SAME_ON_BOTH_SIDES = ("device", "threads", "callers", "processes", "samples_per_call", "timer", "warmup", "max_time")
 
 
 def common_settings(measured: Measured) -> dict[str, object]:

@@ -31,6 +31,7 @@ function testBody(test, commonSpeed) {
     speeds,
     test.phases && phasesTable(test.phases),
     scaleNote(timed, commonSpeed),
+    test.scaling && scalingTable(test.scaling),
     requestRateChart(test.requestRates),
     plain("div.pair",
       metricChart(test, timed),
@@ -62,6 +63,13 @@ function inputsPart({ title, shapes, latencies }) {
   const rows = latencies.map(([label, pairs]) => plain("tr", plain("td", label), pairs.map(cell)));
   const table = scrolling("Latency by shape", plain("table", plain("thead", plain("tr", header)), plain("tbody", rows)));
   return [figure("", title, null, listed), figure("", "Latency by shape", "Median per call, and p99 below it.", table)];
+}
+
+function scalingTable({ headings, rows, hint }) {
+  const header = ["Conversion", ...headings].map((text) => element("th", { scope: "col" }, text));
+  const body = rows.map((cells) => plain("tr", cells.map((text) => plain("td", text))));
+  const title = "On several ranks";
+  return plain("div.inputs", figure("", title, hint, scrolling(title, plain("table", plain("thead", plain("tr", header)), plain("tbody", body)))));
 }
 
 function recommendation(test) {

@@ -23,6 +23,7 @@ from ..observations import Check
 from ..runnable import Runnable
 from ..timing.callers import Callers
 from ..training import own_steps
+from ..training.averaged_steps import AveragedSteps
 from ..training.first_steps import Course, FirstSteps
 from ..training.rewinding import Rewinding
 from ..training.trainer import Trainer, objective_in
@@ -41,7 +42,8 @@ class TrainingRun(Runnable):
         steps = [replace(variant, model=trainer.step)]
         super().__init__(Converted(steps, workload.calls, lambda _: None, is_eager=converted.is_eager), workload)
         self.trainer = trainer
-        self.first_steps = FirstSteps(trainer, variant.context.calls, variant.context.device)
+        given, ranks = (trainer, variant.context.calls, variant.context.device), variant.context.batches_of_ranks
+        self.first_steps = AveragedSteps(*given, ranks) if ranks else FirstSteps(*given)
         self.upkeep = self._rewinding = Rewinding(trainer, self.timed[0], self.phases, is_eager=converted.is_eager)
 
     def kept_bytes(self) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import cycle
@@ -30,7 +30,8 @@ _LEAD_INS = (0.25, 0.15, 0.35, 0.2, 0.3, 0.15, 0.35)
 class Pacer:
     """A turn is made of whole units: one call each, or one pass when the calls differ in cost.
 
-    `slow_calls` counts the calls that were made until the model last became much faster.
+    `slow_calls` counts the calls that were made until the model last became much faster. `agreed` turns each
+    figure that decides a number of calls into one that all ranks share, and waits for them.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Pacer:
         upkeep: Upkeep | None = None,
     ) -> None:
         self.timer = timer
+        self.agreed: Callable[[float], float] = float
         self._requests = requests
         self._samples = samples
         self._callers = callers
@@ -65,10 +67,10 @@ class Pacer:
         start = clock.now()
         best, calm = math.inf, 0
         while True:
-            pace = median(self._run(self._units_in(_WINDOW / 3 if hurried else _WINDOW)).latencies)
+            pace = self.agreed(median(self._run(self._units_in(_WINDOW / 3 if hurried else _WINDOW)).latencies))
             calm = 0 if pace < best * _STILL_IMPROVING else calm + 1
             best = min(best, pace)
-            elapsed = clock.now() - start
+            elapsed = self.agreed(clock.now() - start)
             # One window of a slow model is long enough to show that it has settled.
             if elapsed >= least and calm >= (1 if pace > 4 * _WINDOW else 2) and self.calls >= LEAST_CALLS:
                 return True
@@ -99,13 +101,16 @@ class Pacer:
         spell = Spell(self.calls + self.timer.further_calls - calls, self._own_clock() - entered, in_all)
         return replace(turn, waited=waited / max(end - start, 1e-9), spell=spell)
 
+    def calls_in(self, seconds: float) -> int:
+        return self._units_in(seconds) * self.unit
+
     def _own_clock(self) -> float:
         """It stands still during the upkeep, which would look like a stall."""
         return clock.now() - (self._upkeep.seconds if self._upkeep else 0)
 
     def _time(self, requests: list[Request], passes: int = 1, *, brief: bool = False) -> Timing:
         if self._upkeep:
-            return self._upkeep.time(self.timer, requests * passes)
+            return self._upkeep.time(self.timer, requests * passes, lambda: self.agreed(0))
         return self.timer.time(requests, passes, brief=brief)
 
     def _units_in(self, seconds: float) -> int:
@@ -120,11 +125,12 @@ class Pacer:
         passes = max(passes, 1)
         requests = [self._requests[position] for position in positions]
         self._phases.taken()  # those of untimed calls
+        self.agreed(0)  # ranks start together
         start = clock.now()
         with undisturbed():
             seconds, latencies = self._time(requests, passes, brief=brief)
         # Untimed work, such as copying inputs, counts toward the length of a turn.
-        self._unit_seconds = max(clock.now() - start, 1e-9) * self.unit / (len(positions) * passes)
+        self._unit_seconds = max(self.agreed(clock.now() - start), 1e-9) * self.unit / (len(positions) * passes)
         samples = sum(self._samples[position] for position in positions) * passes
         turn = Turn(samples, max(seconds, 1e-9), latencies, phases=self._phases.taken())
         if turn.pace * _LEAP < self._best_pace < math.inf:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...system import clock
 from .timers import Request, Timing, WallTimer
@@ -21,12 +21,13 @@ class Upkeep(ABC):
     @abstractmethod
     def after_calls(self) -> None: ...
 
-    def time(self, timer: WallTimer, requests: Sequence[Request]) -> Timing:
-        """What the timer gives for the requests, in as many stretches as it takes."""
+    def time(self, timer: WallTimer, requests: Sequence[Request], meet: Callable[[], object] = int) -> Timing:
+        """What the timer gives for the requests, in as many stretches as it takes. `meet` waits for other ranks."""
         total, latencies, done = 0.0, list[float](), 0
         while done < len(requests):
             entered = clock.now()
             stretch = requests[done : done + self.before_calls()]
+            meet()  # or their upkeep would count toward the first call
             started = clock.now()
             seconds, own = timer.time(stretch)
             ended = clock.now()

@@ -10,19 +10,21 @@ from typing import Any
 import torch
 from torch import nn
 
+from . import shards
+
 Tensors = dict[str, torch.Tensor]
 
 
 def read(tensor: torch.Tensor) -> torch.Tensor:
     """A copy of the whole of a weight, gradient or buffer, on the CPU. The check sees no tensor in another way."""
-    copy = tensor.detach().to("cpu", copy=True)
+    copy = shards.whole(tensor.detach()).to("cpu", copy=True)
     return copy.coalesce() if copy.is_sparse else copy
 
 
 def write(tensor: torch.Tensor, value: torch.Tensor) -> None:
     """Fill a tensor with what `read` gave. It keeps its address, which optimizers and CUDA graphs hold on to."""
     with torch.no_grad():
-        tensor.copy_(value)
+        tensor.copy_(shards.cut_like(tensor, value))
 
 
 class Weights:

@@ -1,0 +1,79 @@
+"""Each rank gets batches of its own."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+import torch
+import torch._dynamo  # both wrappers import it when they are built, which would count as the model's memory
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+from ...errors import Unavailable
+from ...jobs.objective import Objective
+from ...system import torch_state
+from ...worker import models
+from ...worker.context import Context
+from ...worker.spread import Spread
+from ...worker.training.weights import left_unchanged
+from .evidence import count_collectives
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+def replicate(model: nn.Module, context: Context, *, find_unused_parameters: bool | None) -> nn.Module:
+    count_collectives(context, "DDP", ["all-reduce"] if context.trains else [])
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        return model  # torch refuses to wrap it, and each rank's copy is all that there is to it
+    if find_unused_parameters is None and context.trains and (unused := _first_unused(model, context)):
+        find_unused_parameters = True
+        context.note(f"DDP searches each step for unused parameters, which takes time, as {unused} gets no gradient")
+    devices = [context.device] if context.device.type == "cuda" else None
+    return nn.parallel.DistributedDataParallel(model, devices, find_unused_parameters=bool(find_unused_parameters))
+
+
+def _first_unused(model: nn.Module, context: Context) -> str | None:
+    """DDP would wait for its gradient. Every rank tries all the batches, so they agree."""
+    objective = next((part for part in model.modules() if isinstance(part, Objective)), model)
+    with left_unchanged(model), torch_state.random_state_kept():
+        for call in context.calls:
+            model.zero_grad()
+            call.on(model).backward()
+            for name, parameter in objective.named_parameters():
+                if parameter.requires_grad and parameter.grad is None:
+                    return name.removeprefix("model.")
+    return None
+
+
+def shard(model: nn.Module, context: Context) -> nn.Module:
+    if next(model.parameters(), None) is None:
+        raise Unavailable("FSDP shares out a model's weights, and this one has none; DDP runs it on each rank")
+    size = models.weights_size(model)
+    mesh = dist.init_device_mesh(context.device.type, (dist.get_world_size(),))
+    users = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    for block in _blocks(model, users):
+        fully_shard(block, mesh=mesh)
+    # The outermost weights stay gathered for a backward pass. Without one, they would stay so forever.
+    fully_shard(model, mesh=mesh, reshard_after_forward=not torch.is_grad_enabled())
+    count_collectives(context, "FSDP", ["reduce-scatter" if context.trains else "all-gather"])
+    return Spread(model, size)
+
+
+def _blocks(module: nn.Module, users: Counter[int]) -> Iterator[nn.Module]:
+    """The outermost repeated parts, which are gathered one at a time. A weight that two of them share is in none."""
+    named = getattr(module, "_no_split_modules", None) or ()
+    if found := [part for part in module.modules() if type(part).__name__ in named and part is not module]:
+        candidates = [part for part in found if not any(part is not one and part in one.modules() for one in found)]
+    elif isinstance(module, _CONTAINERS):
+        candidates = [part for part in module.children() if not isinstance(part, nn.ModuleList | nn.ModuleDict)]
+    else:
+        candidates = []
+    for part in candidates:
+        own = Counter(id(parameter) for _, parameter in part.named_parameters(remove_duplicate=False))
+        if own and all(users[key] == count for key, count in own.items()):
+            yield part
+    for child in () if found else module.children():
+        if child not in candidates:
+            yield from _blocks(child, users)

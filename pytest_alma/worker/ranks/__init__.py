@@ -1,0 +1,1 @@
+"""A worker that is one of several ranks."""

@@ -1,0 +1,74 @@
+"""Training on two real ranks, checked against one process."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from pytest_alma.errors import OutputMismatch
+from pytest_alma.jobs.objective import Trainee
+
+slow = pytest.mark.slow
+
+
+def classify(model, batch):
+    return cross_entropy(model(batch[0]), batch[1])
+
+
+class Awkward(nn.Module):
+    """Batch norm, dropout, sizes that two ranks cannot halve, and frozen and unused weights."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.Sequential(nn.Linear(5, 7), nn.BatchNorm1d(7), nn.Dropout(0.3), nn.Linear(7, 8), nn.Tanh())
+        self.head, self.unused = nn.Linear(8, 3), nn.Linear(1, 1)
+        self.head.bias.requires_grad_(False)
+
+    def forward(self, x):
+        return self.head(self.blocks(x))
+
+
+def batches():
+    generator = torch.Generator().manual_seed(0)
+    return [[torch.randn(6, 5, generator=generator), torch.arange(6) % 3] for _ in range(3)]
+
+
+@pytest.fixture
+def train(measure):
+    def run(name, model, data, loss=classify, optimizer=None, **given):
+        return measure(name, Trainee(model, loss, optimizer), data, scenario="training", processes=2, **given)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "collective", "samples"),
+    [
+        ("DDP", "all-reduce", 12),
+        pytest.param("FSDP", "reduce-scatter", 12, marks=slow),
+        pytest.param("TENSOR_PARALLEL", "all-reduce", 6, marks=slow),
+    ],
+)
+def test_ranks_train_as_one_process_does(train, name, collective, samples):
+    # All weights in one operator, as is the default on a GPU.
+    result = train(name, Awkward(), batches(), optimizer=lambda own: torch.optim.AdamW(own, foreach=True), timed=True)
+    assert result.output_error < 1e-5
+    assert any(collective in text for text in result.evidence)
+    assert result.throughput * result.latency.mean == pytest.approx(samples)
+    assert list(result.phases) == ["forward", "backward", "optimizer"]
+    assert 0 < result.communication_share < 1
+    assert any("as unused.weight gets no gradient" in note for note in result.notes) == (name == "DDP")
+
+
+@slow
+def test_a_gradient_that_is_wrong_on_one_rank_is_named(train):
+    def faulty(model, batch):
+        hidden = model[0](batch[0])
+        if dist.is_initialized() and dist.get_rank() == 1:
+            hidden.register_hook(lambda gradient: gradient * 1.02)
+        return cross_entropy(model[1](hidden), batch[1])
+
+    with pytest.raises(OutputMismatch, match=r"^in step 1, the gradient of 0\.bias has a relative error"):
+        train("DDP", nn.Sequential(nn.Linear(5, 4), nn.Linear(4, 3)), batches(), faulty)
