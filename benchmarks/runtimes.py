@@ -4,6 +4,7 @@ Ours run in real workers. The hand-written ones run here in a plain loop, and al
 """
 
 import argparse
+import copy
 import os
 import sys
 import tempfile
@@ -116,13 +117,46 @@ def aot_inductor_by_hand(model, inputs, threads, folder):
     yield "aoti_load_package", partial(torch._inductor.aoti_load_package(package), *inputs)
 
 
+def executorch_by_hand(model, inputs, threads, folder):
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+    from executorch.extension.pybindings import portable_lib
+    from executorch.runtime import Runtime
+
+    lowered = to_edge_transform_and_lower(torch.export.export(model, inputs), partitioner=[XnnpackPartitioner()])
+    lowered.to_executorch().save(str(folder / "model.pte"))
+    portable_lib._unsafe_reset_threadpool(threads)
+    method = Runtime.get().load_program(folder / "model.pte").load_method("forward")
+    yield "Method.execute", partial(method.execute, inputs)
+
+
+def jax_by_hand(model, inputs, threads, folder):
+    os.environ.update(JAX_PLATFORMS="cpu", PJRT_NPROC=str(threads), ENABLE_RUNTIME_UPTIME_TELEMETRY="0")
+    import jax
+    import torchax.export
+
+    def awaited(function, weights):
+        jitted, arrays = jax.jit(function), tuple(jax.numpy.asarray(x.numpy()) for x in inputs)
+        return lambda: jax.block_until_ready(jitted(weights, arrays))
+
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        weights, function = torchax.export.exported_program_to_jax(torch.export.export(model, inputs))
+    yield "exported_program_to_jax", awaited(function, weights)
+    weights, function = torchax.extract_jax(copy.deepcopy(model))
+    yield "extract_jax", awaited(function, weights)
+
+
 BY_HAND = {
     "onnx": ("ONNX_CPU", onnx_by_hand),
     "openvino": ("OPENVINO", openvino_by_hand),
     "inductor": ("COMPILE_INDUCTOR_DEFAULT", inductor_by_hand),
     "aot": ("EXPORT+AOT_INDUCTOR", aot_inductor_by_hand),
+    "executorch": ("EXECUTORCH", executorch_by_hand),
+    "jax": ("JAX", jax_by_hand),
 }
 ROWS = (*BY_HAND, "compile", "tvm", "best")
+# torchax needs an older torch, and changes it for the other rows.
+USUAL_ROWS = [row for row in ROWS if row != "jax"]
 
 
 class Contest:
@@ -202,7 +236,7 @@ MODELS = {model.__name__: model for model in (minilm, minilm_query, resnet50, ti
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["minilm", "resnet50"])
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=USUAL_ROWS)
     parser.add_argument("--candidates", nargs="+", default=CANDIDATES, help="the conversions in the row `best`")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=10)

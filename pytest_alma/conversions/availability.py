@@ -12,7 +12,7 @@ from packaging.specifiers import SpecifierSet
 from ..errors import Unavailable, fixable
 from ..system import machine
 from .chain import Conversion
-from .step import Package, Program, ScenarioName
+from .step import Package, Program, ScenarioName, Step
 
 _INSTALL_XLA = 'pip install "pytest-alma[xla]"'
 _CALLS = {"inference": "alma and alma.run", "generation": "alma.generate", "training": "alma.train"}
@@ -68,6 +68,11 @@ def installed_name(package: Package) -> str | None:
     return next((name for name in (package.name, *package.alternatives) if machine.installed_version(name)), None)
 
 
+def suits_torch(step: Step) -> bool:
+    installed = step.torch and machine.installed_version("torch")
+    return not installed or SpecifierSet(step.torch).contains(installed, prereleases=True)
+
+
 def untested_versions(conversion: Conversion, device: str) -> str:
     """Sentences that name installed versions outside the declared ranges, each with a leading space."""
     sentences = []
@@ -104,6 +109,7 @@ def _elsewhere(conversion: Conversion, wanted: str, allow_override: bool) -> Pla
 
 
 def _require_software(conversion: Conversion, device_type: str) -> None:
+    _require_torch(conversion, device_type)
     missing = [package for package in conversion.packages(device_type) if installed_name(package) is None]
     if missing:
         extras = ",".join(dict.fromkeys(package.extra for package in missing if package.extra))
@@ -113,3 +119,12 @@ def _require_software(conversion: Conversion, device_type: str) -> None:
     for program in conversion.programs(device_type):
         if find_program(program) is None:
             raise fixable(f"needs {program.description}: {program.install}")
+
+
+def _require_torch(conversion: Conversion, device_type: str) -> None:
+    """Before the packages, which would be of no use."""
+    for step in conversion.steps:
+        if not suits_torch(step):
+            extras = ",".join(dict.fromkeys(package.extra for package in conversion.packages(device_type)))
+            fix = f'pip install "torch{step.torch}" "pytest-alma[{extras}]"'
+            raise fixable(f"does not work with torch {machine.installed_version('torch')}: {fix}")

@@ -126,6 +126,8 @@ CATALOGUE = {
     122: "FSDP",
     123: "TENSOR_PARALLEL",
     124: "PIPELINE",
+    125: "JAX",
+    126: "EXECUTORCH",
 }
 
 # These names put the compiler first. It is lazy, so the weights are quantised before it sees them.

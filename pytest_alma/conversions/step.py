@@ -106,6 +106,7 @@ class Backend:
 class Step:
     """`convert(model, context, **options)` returns the converted model. None changes nothing.
 
+    `torch` is the range of torch's releases with which its packages can be imported, where they do not declare that.
     `produces` is None when the form stays the same, and `precision` when the arithmetic does.
     `precision_by_option` gives the precision that each value of an option leads to, for users' variants.
     After a step that `fixes_shapes`, the model takes only the shapes of its example, so this step and the
@@ -126,6 +127,7 @@ class Step:
     devices: tuple[str, ...] = TORCH_DEVICES
     packages: tuple[Package, ...] = ()
     programs: tuple[Program, ...] = ()
+    torch: str = ""
     precision: str | None = None
     precision_by_option: Mapping[str, Mapping[Any, str | None]] = field(default_factory=dict)
     accepts: frozenset[Form] = CAPTURABLE

@@ -17,7 +17,7 @@ from .measurement import Measurement, Timing
 from .measuring import Bench, Probe, measure
 from .stability import Rule, UntilStable
 
-_NOT_FIGURES = ("device_allocator", "choices", "notes", "cautions")
+_NOT_FIGURES = ("device_allocator", "exceeds_threads", "choices", "notes", "cautions")
 
 
 @dataclass(frozen=True)

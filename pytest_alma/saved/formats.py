@@ -61,6 +61,7 @@ FORMATS = {
         native=True,
         environment={"TVM_BIND_THREADS": "0"},
     ),
+    "executorch": Format("model.pte", Backend("executorch.running", "open_saved"), ("executorch",)),
     "tensorrt": Format("model.engine", Backend("tensorrt.saved", "open_file"), ("torch-tensorrt",), native=True),
     "gguf": Format(
         "model.gguf", Backend("llama_cpp.running", "open_file"), ("llama-cpp-python",), converters=("gguf",)

@@ -111,6 +111,17 @@ def _tensorrt(folder: PurePath, build: Build, _: Manifest) -> list[str]:
     ]
 
 
+def _executorch(folder: PurePath, build: Build, manifest: Manifest) -> list[str]:
+    given = (f"{_tensor(port, build)}.contiguous()" for port in _fed(build))
+    return [
+        "import torch, executorch.runtime as runtime",
+        "from executorch.extension.pybindings import portable_lib",
+        f"portable_lib._unsafe_reset_threadpool({manifest.threads})  # only before the first model is loaded",
+        f'model = runtime.Runtime.get().load_program({_quoted(folder / build.file)}).load_method("forward")',
+        f"outputs = model.execute([{', '.join(given)}])",
+    ]
+
+
 def _fed(build: Build) -> list[Port]:
     used = (port for port in build.inputs if port.position is not None and port.name not in build.ignored)
     return sorted(used, key=lambda port: port.position or 0)
@@ -194,4 +205,5 @@ _WRITERS = {
     "safetensors": _weights,
     "tvm": _tvm,
     "tensorrt": _tensorrt,
+    "executorch": _executorch,
 }

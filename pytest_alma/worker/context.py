@@ -79,6 +79,7 @@ class Context:
         self.tf32 = job.settings.tf32
         self.dynamic_shapes = job.settings.dynamic_shapes
         self.cold_cache = job.settings.cold_cache
+        self.isolate = job.settings.isolate
         self.own_steps: list[str] = []
         self.calls: list[Call] = []
         self.saves = job.saves

@@ -41,10 +41,11 @@ class Loaded:
 
 @dataclass
 class Facts:
-    """What the steps found out. Each field but `device_allocator` and `choices` goes into the Result.
+    """What the steps found out. Each field that the Result has too goes into it.
 
     `device_allocator` is set by a runtime that takes GPU memory behind torch's back, and `device` by one
-    that cannot use the job's. `choices` fills the blanks in a step's recipe.
+    that cannot use the job's. `choices` fills the blanks in a step's recipe. A runtime that `exceeds_threads`
+    would keep more cores busy than it is told to, so it is timed on only that many.
     """
 
     device: str | None = None
@@ -59,6 +60,7 @@ class Facts:
     layers_unconverted: int | None = None
     fell_back: bool = False
     device_allocator: bool = False
+    exceeds_threads: bool = False
     choices: dict[str, bool] = field(default_factory=dict)
     evidence: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -20,7 +20,7 @@ from ..jobs import pickling
 from ..jobs.calls import Call
 from ..jobs.job import BATCHES_FILE, CONVERSION_FILE, Job
 from ..results.cautions import NOTE, Caution
-from ..system import clock, source, torch_contexts, torch_state
+from ..system import clock, machine, source, torch_contexts, torch_state
 from . import binding, converting, loading, models, workload
 from .commits import examples, weights
 from .context import Context
@@ -141,6 +141,8 @@ class ModelSide(Side):
             # The collector runs while timing. It should cost what the model's garbage costs, not what imports left.
             gc.collect()
             gc.freeze()
+        if self._facts.exceeds_threads:
+            pinning.confine(cores or machine.allowed_cores()[: self._context.threads * self._settings.callers])
         settled, cautions = True, self._get_past_any_cache()
         with self._runnable.guarded(), pinning.pin_busiest_afterwards(cores):
             if self._settings.warmup == "auto":

@@ -12,7 +12,7 @@ import transformers
 import zoo
 
 from pytest_alma import lazyload
-from pytest_alma.conversions import selectors
+from pytest_alma.conversions import availability, selectors
 
 pytestmark = pytest.mark.conversions("*", max_time=0.5)
 
@@ -34,9 +34,10 @@ def test_small_generation(alma, name):
 
 
 def one_row_per_step():
-    """For each step that runs on a CPU, the shortest listed chain that has it."""
+    """For each step that runs on a CPU, the shortest listed chain that has it. JAX runs under an older torch."""
     rows = {}
-    for conversion in sorted(selectors.select("*"), key=lambda conversion: len(conversion.steps)):
+    suitable = (one for one in selectors.select("*") if all(map(availability.suits_torch, one.steps)))
+    for conversion in sorted(suitable, key=lambda conversion: len(conversion.steps)):
         for step in conversion.steps if "cpu" in conversion.devices and "inference" in conversion.scenarios else ():
             rows.setdefault(step.name, conversion.name)
     return list(rows.values())

@@ -1,4 +1,4 @@
-"""ONNX Runtime, TVM and TensorRT on CUDA. Each test skips where its runtime is not installed."""
+"""ONNX Runtime, TVM, TensorRT and JAX on CUDA. Each test skips where its runtime is not installed."""
 
 import pytest
 import torch
@@ -60,3 +60,10 @@ def test_tensorrt_builds_engines(on_gpu, conversion, build):
     result = on_gpu(conversion.name, *build(), timed=True)
     assert any("TensorRT engine" in line for line in result.evidence)
     assert result.model_size
+
+
+@pytest.mark.parametrize("build", [zoo.cnn, zoo.encoder])
+def test_jax_runs_on_the_gpu_without_tf32(on_gpu, build):
+    result = on_gpu("JAX", *build(), tf32=False, timed=True)
+    assert any("one XLA executable per call on the GPU" in line for line in result.evidence)
+    assert result.output_error < 1e-5

@@ -62,6 +62,23 @@ def test_a_missing_package_or_compiler_comes_with_its_install_command(monkeypatc
         availability.place(parse("COMPILE_INDUCTOR_DEFAULT"))
 
 
+@pytest.mark.parametrize(
+    ("name", "unsuited", "suited", "fix"),
+    [
+        ("JAX", "2.13.0+cpu", "2.12.1", '"torch<2.13" "pytest-alma[jax]"'),
+        ("EXECUTORCH", "2.9.1", "2.13.0+cpu", '"torch>=2.12" "pytest-alma[executorch]"'),
+    ],
+)
+def test_a_torch_that_a_runtime_cannot_use_is_a_skip_with_the_fix(monkeypatch, name, unsuited, suited, fix):
+    with_devices(monkeypatch)
+    with_versions(monkeypatch, torch=unsuited, torchax=None, executorch=None)
+    with pytest.raises(Unavailable) as skip:
+        availability.place(parse(name))
+    assert str(skip.value) == f"does not work with torch {unsuited}: pip install {fix}"
+    with_versions(monkeypatch, torch=suited, torchax="0.0.13", jax="0.10.2", executorch="1.5.1")
+    assert availability.place(parse(name)).device == "cpu"
+
+
 def test_a_version_outside_the_tested_range_is_named(monkeypatch):
     assert availability.untested_versions(parse("ONNX_CPU"), "cpu") == ""
     with_versions(monkeypatch, onnxruntime="9.0")

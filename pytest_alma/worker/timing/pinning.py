@@ -17,7 +17,7 @@ _BUSY_SHARE = 0.1
 
 @contextmanager
 def pin_busiest_afterwards(cores: Sequence[int]) -> Iterator[None]:
-    """Deadline the block run, then pin the threads that did its work."""
+    """Let the block run, then pin the threads that did its work."""
     before, process_before = scheduling.thread_times(), _process_seconds()
     yield
     spent = {thread: times.ran for thread, times in scheduling.since(before).items()}
@@ -31,6 +31,13 @@ def pin_busiest_afterwards(cores: Sequence[int]) -> Iterator[None]:
         for thread, core in zip(busy, cores, strict=False):
             with suppress(OSError):
                 os.sched_setaffinity(thread, {core})
+
+
+def confine(cores: Sequence[int]) -> None:
+    """Keep every thread to these cores, also those that start later."""
+    for thread in scheduling.thread_times():
+        with suppress(OSError):
+            os.sched_setaffinity(thread, cores)
 
 
 def _process_seconds() -> float:
