@@ -161,7 +161,10 @@ def test_an_engine_gets_the_items_threads(name, tmp_path, torch_as_it_was):
     torch.set_num_threads(1)
     kept = [threads_added(1), threads_added(1), threads_added(4)]
     (_, first), (_, second), (_, third) = kept
-    assert len(third - second) - len(second - first) == 3
+    with_one, with_four = len(second - first), len(third - second)
+    assert with_one == (2 if name == CT2 else 1)  # the caller, and CTranslate2's worker
+    # On an Intel CPU, CTranslate2 multiplies with MKL, which trims each of its teams to the number of cores.
+    assert with_four - with_one in (range(1, 7) if name == CT2 else [3])
 
 
 @pytest.mark.parametrize("name", EACH_SLOWLY)
