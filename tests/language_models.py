@@ -3,7 +3,6 @@
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import mkdtemp
-from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -12,6 +11,7 @@ import transformers
 
 from pytest_alma.conversions.selectors import parse
 from pytest_alma.jobs.calls import Call
+from pytest_alma.jobs.job import Job
 from pytest_alma.saved.token_rows import padded
 from pytest_alma.settings import Settings
 from pytest_alma.system import machine
@@ -67,11 +67,16 @@ def model(kind, **changes):
     return made.eval()
 
 
+class _JobWithSharedCache(Job):
+    @property
+    def cold_cache_folder(self):
+        return self.folder.parent
+
+
 def converted(name, given, folder, *, words=None, prompts=([1],), longest=32, rows=1, options=None, **settings):
     """The engine, and the context that its step filled. Builds are kept in `folder`."""
     chosen = Settings(**{"threads": 1, "cold_cache": True, **settings})
-    places = {"built_folder": Path(mkdtemp(dir=folder)), "cold_cache_folder": folder}
-    job = SimpleNamespace(device="cpu", settings=chosen, saves=True, scenario="generation", **places)
+    job = _JobWithSharedCache(Path(mkdtemp(dir=folder)), name, "cpu", chosen, None, {}, "generation", saves=True)
     context = Context(job, Facts(), ExitStack())
     context.generation = Generating(given, words or tokenizer(), longest, rows, 8)
     context.calls = [Call((), padded(prompts, left=True))]
