@@ -48,6 +48,8 @@ class Experiment:
     def placement(self) -> Placement:
         """Raises Unavailable where the conversion cannot run."""
         availability.require_scenario(self.conversion, self.scenario)
+        if self.scenario == "generation" and self.settings.processes > 1:
+            raise Unavailable(f"alma.generate runs in one process, not on {self.settings.processes} ranks")
         return placement_of(self.conversion, self.settings)
 
     def versions(self) -> dict[str, str]:

@@ -71,3 +71,16 @@ def test_ranks_divide_the_cpus_and_eager_keeps_them_all(hardware, pool, tmp_path
 def test_an_item_that_died_with_its_xdist_worker_keeps_its_ranks():
     lost = crashes.lost_result("t.py::test[big-bs4-ranks2-DDP]", "gw0", None)
     assert (lost.test, lost.processes, lost.batch_size) == ("t.py::test[big]", 2, 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "scenario", "reason"),
+    [
+        ("PIPELINE", "training", "PIPELINE cannot train, as each stage"),
+        ("DDP", "generation", "alma.generate runs in one process"),
+        ("EAGER", "generation", "alma.generate runs in one process"),
+    ],
+)
+def test_a_scenario_that_ranks_lack_is_a_skip(name, scenario, reason):
+    with pytest.raises(Unavailable, match=reason):
+        _ = Experiment(parse(name), Settings(processes=2), abs, [1], scenario).placement

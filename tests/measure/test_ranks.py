@@ -143,3 +143,10 @@ def test_a_plan_that_leaves_the_output_in_slices_fails(measure, own_steps):
     register_step("MY_PLAN", base="TENSOR_PARALLEL", options={"plan": plan})
     with pytest.raises(OutputMismatch, match=r"has the shape \[4, 2\], not \[4, 4\]"):
         measure("MY_PLAN", *zoo.mlp(), processes=2)
+
+
+@slow
+def test_the_blocks_of_a_plain_sequential_are_compiled(measure):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    result = measure("BF16+FSDP+COMPILE_INDUCTOR_DEFAULT", model, [torch.randn(2, 4)], processes=2)
+    assert "inductor ran 2 compiled graphs per call" in result.evidence

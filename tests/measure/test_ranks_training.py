@@ -1,12 +1,15 @@
 """Training on two real ranks, checked against one process."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from pytest_alma.errors import OutputMismatch
+from pytest_alma.backends.distributed import sliced_training
+from pytest_alma.errors import OutputMismatch, Unavailable
 from pytest_alma.jobs.objective import Trainee
 
 slow = pytest.mark.slow
@@ -72,3 +75,12 @@ def test_a_gradient_that_is_wrong_on_one_rank_is_named(train):
 
     with pytest.raises(OutputMismatch, match=r"^in step 1, the gradient of 0\.bias has a relative error"):
         train("DDP", nn.Sequential(nn.Linear(5, 4), nn.Linear(4, 3)), batches(), faulty)
+
+
+def test_dropout_on_features_that_are_split_is_a_skip():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5), nn.Linear(4, 4), nn.Dropout(0.5), nn.Linear(4, 4))
+    layers, call = {name: model.get_submodule(name) for name in "024"}, partial(model, torch.ones(1, 4))
+    with pytest.raises(Unavailable, match="drawn for the output of 0, of which each rank has a slice"):
+        sliced_training.require_no_draws(layers, ["0"], call, torch.device("cpu"))
+    model[1].p = 0
+    sliced_training.require_no_draws(layers, ["0"], call, torch.device("cpu"))

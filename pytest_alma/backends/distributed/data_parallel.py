@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from types import FunctionType
+from typing import Any
 
 import torch
 import torch._dynamo  # both wrappers import it when they are built, which would count as the model's memory
@@ -23,6 +26,26 @@ from .evidence import count_collectives
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
+class DataParallel(Spread):
+    """`entries` are the modules that torch's wrapper calls, after hooks of its own which break a compiler's graph."""
+
+    def __init__(self, part: nn.Module, whole_size: int | None, entries: Sequence[nn.Module]) -> None:
+        super().__init__(part, whole_size)
+        self._entries = entries
+
+    def compile_part(self, compiler: Callable[[nn.Module], Any]) -> None:
+        # After a break, dynamo starts no graph in torch's own code, so a Sequential would silently run eagerly.
+        for module in self._entries:
+            if type(module).forward.__module__.startswith("torch."):
+                # Each gets code of its own, since dynamo gives up on a piece of code for all its callers.
+                module.forward = partial(FunctionType(_called.__code__.replace(), globals()), module.forward)
+        super().compile_part(compiler)
+
+
+def _called(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
 def replicate(model: nn.Module, context: Context, *, find_unused_parameters: bool | None) -> nn.Module:
     count_collectives(context, "DDP", ["all-reduce"] if context.trains else [])
     if not any(parameter.requires_grad for parameter in model.parameters()):
@@ -31,7 +54,8 @@ def replicate(model: nn.Module, context: Context, *, find_unused_parameters: boo
         find_unused_parameters = True
         context.note(f"DDP searches each step for unused parameters, which takes time, as {unused} gets no gradient")
     devices = [context.device] if context.device.type == "cuda" else None
-    return nn.parallel.DistributedDataParallel(model, devices, find_unused_parameters=bool(find_unused_parameters))
+    wrapped = nn.parallel.DistributedDataParallel(model, devices, find_unused_parameters=bool(find_unused_parameters))
+    return DataParallel(wrapped, models.weights_size(model), [model])
 
 
 def _first_unused(model: nn.Module, context: Context) -> str | None:
@@ -53,12 +77,13 @@ def shard(model: nn.Module, context: Context) -> nn.Module:
     size = models.weights_size(model)
     mesh = dist.init_device_mesh(context.device.type, (dist.get_world_size(),))
     users = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    for block in _blocks(model, users):
+    blocks = list(_blocks(model, users))
+    for block in blocks:
         fully_shard(block, mesh=mesh)
     # The outermost weights stay gathered for a backward pass. Without one, they would stay so forever.
     fully_shard(model, mesh=mesh, reshard_after_forward=not torch.is_grad_enabled())
     count_collectives(context, "FSDP", ["reduce-scatter" if context.trains else "all-gather"])
-    return Spread(model, size)
+    return DataParallel(model, size, [model, *blocks])
 
 
 def _blocks(module: nn.Module, users: Counter[int]) -> Iterator[nn.Module]:
