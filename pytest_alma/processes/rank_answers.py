@@ -63,7 +63,9 @@ def _turn(answers: Sequence[Turn], *, has_own_batches: bool) -> Turn:
     slowest = max(answers, key=lambda turn: turn.seconds)
     samples = sum(turn.samples for turn in answers) if has_own_batches else slowest.samples
     spell = replace(slowest.spell, waited=max(turn.spell.waited for turn in answers))
-    return replace(slowest, samples=samples, waited=max(turn.waited for turn in answers), spell=spell)
+    # Training ranks wait for each other in the backward pass, where a slow phase of another would show.
+    phases = min(answers, key=lambda turn: (sum(turn.phases.get("backward", ())), turn is not slowest)).phases
+    return replace(slowest, samples=samples, waited=max(turn.waited for turn in answers), spell=spell, phases=phases)
 
 
 def _memory(answers: Sequence[Memory]) -> Memory:

@@ -30,4 +30,5 @@ def test_a_commit_that_slows_only_the_second_rank_fails(pytester, run_pytest):
     project.write({"model.py": MODEL.format(second=0.08)})
     outcome = run_pytest("--alma-against=main")
     outcome.assert_outcomes(failed=1)
-    assert outcome.results["test_step[ranks2-DDP]"]["verdict"] == "regressed"
+    assert outcome.results["test_step[ranks2-DDP]"]["verdict"] == "slower"
+    outcome.stdout.fnmatch_lines(["*by phase, forward went from*"])

@@ -23,6 +23,12 @@ def test_a_turn_has_the_slowest_ranks_times(spread, samples):
     assert turn.waited == 0.3
 
 
+def test_the_phases_of_a_step_are_those_of_the_rank_that_the_others_waited_for():
+    waiting = Turn(8, 3.1, [3.1], phases={"forward": [1.0], "backward": [2.1]})
+    late = Turn(8, 3.0, [3.0], phases={"forward": [2.0], "backward": [1.0]})
+    assert merged("turn", waiting, late).phases == late.phases
+
+
 def test_one_wrong_rank_fails_the_check_by_name():
     assert merged("check", Check(0.5), Check(None, "it is NaN")).mismatch == "on rank 1 of 2, it is NaN"
     assert merged("check", Check(0.5, "off"), Check(0.7, "far off")).mismatch == "far off"
