@@ -14,8 +14,8 @@ from pytest_alma.results import Result
 from pytest_alma.settings import Settings
 
 
-def measure(pool, name, model, batches, **settings):
-    experiment = Experiment(parse(name), Settings(device="cpu", **settings), model, batches)
+def measure(pool, name, model, batches, *, scenario="inference", **settings):
+    experiment = Experiment(parse(name), Settings(device="cpu", **settings), model, batches, scenario)
     bench = Bench(pool, Deadline(experiment.settings.timeout))
     return benchmark.run(experiment, bench, Result(name, name, "success")).result_or_raise()
 

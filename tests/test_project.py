@@ -47,6 +47,7 @@ def test_each_extra_installs_what_its_steps_ask_for_in_the_tested_range():
         ("test_minilm.py", ["--alma-select=EAGER,JIT_TRACE,ONNX_CPU"], 3),
         ("test_sentiment.py", ["--alma-select=EAGER,OPENVINO_INT8", "--alma-save=models"], 2),
         ("test_resnet.py", ["--alma-select=EAGER,ONNX_CPU"], 2),
+        ("test_train.py", ["--alma-select=EAGER,ACTIVATION_CHECKPOINTING"], 2),
         ("test_generate.py", ["--alma-select=EAGER,TORCHAO*"], 2),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

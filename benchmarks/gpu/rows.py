@@ -29,6 +29,7 @@ def outcomes(docs: Path) -> dict[tuple[str, str], str | None]:
     scenarios = {name: _script().selectors.parse(name).scenarios for name in names}
     rows = [(name, model) for model in MODELS for name in names if "inference" in scenarios[name]]
     rows += [(name, LANGUAGE_MODEL) for name in names if scenarios[name] == {"generation"}]
+    rows += [(name, MODELS[0]) for name in names if scenarios[name] == {"training"}]
     return {(name, model): runs.get((name, "gpu", model)) for name, model in rows}
 
 
@@ -42,13 +43,15 @@ def arguments(again: bool, docs: Path = DOCS) -> list[str]:
 
 
 def item(name: str, model: str) -> str:
-    return f"{_TEST}{'_generation' if model == LANGUAGE_MODEL else ''}[{model}-{name}]"
+    only_trains = _script().selectors.parse(name).scenarios == {"training"}
+    suffix = "_generation" if model == LANGUAGE_MODEL else "_training" if only_trains else ""
+    return f"{_TEST}{suffix}[{model}-{name}]"
 
 
 def publish(entries: Iterable[Entry], docs: Path) -> None:
     runs = _script().read_runs(docs)
     for entry in entries:
-        row = re.fullmatch(rf"{re.escape(_TEST)}(?:_generation)?\[(\w+)-(.+)\]", entry.item)
+        row = re.fullmatch(rf"{re.escape(_TEST)}(?:_generation|_training)?\[(\w+)-(.+)\]", entry.item)
         if row and entry.status != NOT_RUN:
             runs[row[2], "gpu", row[1]] = "ok" if entry.status == PASSED else entry.detail
     _script().write(runs, docs)

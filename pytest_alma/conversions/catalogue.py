@@ -128,6 +128,8 @@ CATALOGUE = {
     124: "PIPELINE",
     125: "JAX",
     126: "EXECUTORCH",
+    127: "ACTIVATION_CHECKPOINTING",
+    128: "ACTIVATION_CHECKPOINTING+COMPILE_INDUCTOR_DEFAULT",
 }
 
 # These names put the compiler first. It is lazy, so the weights are quantised before it sees them.

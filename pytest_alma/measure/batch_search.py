@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import psutil
 
-from ..errors import ConversionError, ran_out_of_memory
+from ..errors import ConversionError, UsageError, ran_out_of_memory
 from ..results import Result
 from ..settings import Settings
 from . import limits
@@ -17,16 +17,23 @@ _GAIN = 1.04
 _PATIENCE = 2
 
 
-def search(probe: Callable[[int], Result], settings: Settings) -> tuple[int, str]:
+def search(probe: Callable[[int], Result], settings: Settings, *, trains: bool = False) -> tuple[int, str]:
     """Double the size until it stops paying. Returns the best size and what ended the search."""
-    best_size, best_throughput = 1, 0.0
+    return _search_from(1, probe, settings, trains)
+
+
+def _search_from(least: int, probe: Callable[[int], Result], settings: Settings, trains: bool) -> tuple[int, str]:
+    best_size, best_throughput = least, 0.0
     fruitless: dict[int, float] = {}
-    size, earlier_memory = 1, 0
+    size, earlier_memory = least, 0
     while size <= LARGEST:
         try:
             result = probe(size)
-        except ConversionError as error:
-            if size == 1 or not ran_out_of_memory(error):
+        except (ConversionError, UsageError) as error:
+            if trains and size == 1 and not ran_out_of_memory(error):
+                # In train mode, batch norm refuses a single sample. Any other fault shows again.
+                return _search_from(2, probe, settings, trains)
+            if size == least or not ran_out_of_memory(error):
                 raise
             return best_size, f"{size} ran out of memory"
         if misses := limits.budget_misses(result, settings):

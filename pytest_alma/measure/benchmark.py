@@ -92,7 +92,7 @@ class _Benchmark:
     def measured(self, job: Job) -> _Standing:
         if job.settings.batch_size != "auto":
             return self._against_limits(job)
-        size, reason = batch_search.search(partial(self._probe, job), job.settings)
+        size, reason = batch_search.search(partial(self._probe, job), job.settings, trains=job.scenario == "training")
         while True:
             standing = self._against_limits(job.with_settings(batch_size=size))
             # A probe is too brief to see the rare slow calls that a full measurement does.

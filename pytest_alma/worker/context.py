@@ -6,6 +6,7 @@ import copy
 import inspect
 import math
 import shutil
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
@@ -70,6 +71,7 @@ class Context:
 
     `parameters` are the original model's, and `names` those of its tensors once it is flat. A step that builds a file
     offers it as `saved_form`, or offers a function that finds it for a call. `edits` lists what was done to weights.
+    `compiled_operators` counts those in the graphs that torch.compile has captured so far.
     """
 
     def __init__(self, job: Job, facts: Facts, resources: ExitStack) -> None:
@@ -89,6 +91,7 @@ class Context:
         self.names: Names | None = None
         self.saved_form: SavedForm | Callable[[Call], SavedForm] | None = None
         self.edits: list[dict[str, Any]] = []
+        self.compiled_operators = Counter[str]()
         self.facts = facts
         self.synchronize: Callable[[], None] | None = None
         self.verifications: list[Callable[[Callable[[], Any]], str | None]] = []

@@ -91,11 +91,11 @@ class ModelSide(Side):
 
     def leave_example(self, theirs: dict[str, WeightSample]) -> Path:
         file = self._job.folder / "example.pt"
-        examples.leave(self._model, self._workload.timed, theirs, file)
+        examples.leave(self._model, self._workload.timed, theirs, file, self._scenario.shown)
         return file
 
     def follow_example(self, file: Path) -> Drift:
-        return examples.follow(self._model, self._workload.timed, file, self._settings.outputs)
+        return examples.follow(self._model, self._workload.timed, file, self._settings.outputs, self._scenario.shown)
 
     def convert(self, seconds_left: float) -> Facts:
         self._context.end_in(seconds_left)

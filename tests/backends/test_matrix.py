@@ -33,6 +33,13 @@ def test_small_generation(alma, name):
     )
 
 
+@pytest.mark.matrix
+@pytest.mark.conversions([one.name for one in selectors.select("@training") if one.scenarios == {"training"}])
+@pytest.mark.parametrize("name", ["cnn"])
+def test_small_training(alma, name):
+    alma.train(*getattr(zoo, name)(), loss=lambda model, images: model(images).square().mean())
+
+
 def one_row_per_step():
     """For each step that runs on a CPU, the shortest listed chain that has it. JAX runs under an older torch."""
     rows = {}

@@ -11,6 +11,7 @@ from pytest_alma import ConversionError, register_step
 from pytest_alma.conversions import registry
 from pytest_alma.errors import Unavailable, UsageError
 from pytest_alma.jobs.calls import Call
+from pytest_alma.jobs.objective import Trainee
 from pytest_alma.jobs.prompts import Prompts
 from pytest_alma.results import cautions
 from pytest_alma.system import torch_state
@@ -174,3 +175,40 @@ def test_generation_times_the_first_token_and_the_rest_apart(on_gpu, name):
     assert (result.timer, result.token_agreement) == ("wall", 1)
     parts = result.time_to_first_token.mean + 15 * result.time_per_token.mean
     assert parts == pytest.approx(result.latency.mean, rel=0.1)
+
+
+def squares(model, batch):
+    output = model(**batch)["pooled"] if isinstance(batch, dict) else model(batch)
+    return (output - 1).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [
+        ("CHANNELS_LAST", "cnn"),
+        ("AUTOCAST_FP16", "cnn"),
+        ("AUTOCAST_BF16", "encoder"),
+        ("ACTIVATION_CHECKPOINTING", "encoder"),
+        ("COMPILE_INDUCTOR_DEFAULT", "encoder"),
+        ("COMPILE_INDUCTOR_REDUCE_OVERHEAD", "cnn"),
+        ("COMPILE_CUDAGRAPHS", "cnn"),
+    ],
+)
+def test_training_steps_pass_their_check(on_gpu, name, model):
+    model, batches = getattr(zoo, model)()
+    result = on_gpu(name, Trainee(model, squares, None), batches, scenario="training")
+    assert (result.device, list(result.phases)) == ("cuda", ["forward", "backward", "optimizer"])
+    assert result.output_error is not None
+    assert result.evidence
+
+
+def test_training_phases_include_the_queued_work_and_checkpointing_saves_memory(on_gpu):
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 2048), nn.GELU(), nn.Linear(2048, 256)) for _ in range(8)))
+    eager, checkpointed = (
+        on_gpu(name, Trainee(model, squares, None), [torch.randn(16384, 256)], scenario="training")
+        for name in ("EAGER", "ACTIVATION_CHECKPOINTING")
+    )
+    forward, backward, optimizer = (phase.latency.mean for phase in eager.phases.values())
+    assert optimizer < forward < backward
+    assert forward + backward + optimizer == pytest.approx(eager.latency.mean, rel=0.1)
+    assert checkpointed.peak_device_memory < eager.peak_device_memory / 2

@@ -9,7 +9,7 @@ import pytest
 import torch
 from timed_rounds import rounds_and_latencies
 
-from pytest_alma.errors import ConversionError
+from pytest_alma.errors import ConversionError, UsageError
 from pytest_alma.jobs.calls import Call
 from pytest_alma.measure import batch_search, stalls
 from pytest_alma.measure.stability import UntilStable, unsteadiness
@@ -192,6 +192,19 @@ def test_the_batch_search_outlasts_a_slow_spell_of_the_machine():
         return replace(result, throughput=result.throughput / 3) if len(tried) in (3, 4) else result
 
     assert batch_search.search(probe, Settings()) == (16, "sizes up to 64 were no faster")
+
+
+def test_the_batch_search_starts_at_two_for_a_model_that_refuses_one_sample():
+    from_two = probe_of({2: 2, 4: 1}, [])
+
+    def probe(size):
+        if size == 1:
+            raise UsageError("Expected more than 1 value per channel when training")
+        return from_two(size)
+
+    assert batch_search.search(probe, Settings(), trains=True) == (2, "8 ran out of memory")
+    with pytest.raises(UsageError, match="per channel"):
+        batch_search.search(probe, Settings())
 
 
 def test_the_batch_search_survives_running_out_of_memory():

@@ -93,6 +93,13 @@ STEPS = (
         recipe="model.generation_config.update(\n    cache_implementation='static', disable_compile=True)",
     ),
     Step(
+        "ACTIVATION_CHECKPOINTING",
+        Backend("pytorch.checkpointing", "checkpointed"),
+        "blocks keep only their inputs, and run again in the backward pass",
+        accepts=frozenset({Form.MODULE}),
+        scenarios=TRAINING,
+    ),
+    Step(
         "EXPORT",
         Backend("shared.export", "export"),
         "`torch.export`",

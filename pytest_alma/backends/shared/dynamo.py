@@ -30,14 +30,17 @@ class Compiler:
     def __init__(self, name: str, compile_graph: Callable[..., Any] | None = None) -> None:
         self.__name__ = name
         self.graphs = 0
+        self.operators = Counter[str]()
         self._compile_graph = compile_graph or torch._dynamo.lookup_backend(name)
 
     def __call__(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        operators = [str(node.target) for node in module.graph.nodes if node.op == "call_function"]
         # This cache goes by operators' names, so it would keep the old code of one that the user has changed.
         options = {"enable_autograd_cache": False} if build_keys.calls_foreign_code(module) else {}
         with torch._functorch.config.patch(options):
             compiled = self._compile_graph(module, inputs)
         self.graphs += 1
+        self.operators.update(operators)
         return compiled
 
     def reset(self) -> None:
@@ -57,6 +60,7 @@ def compile_with(
             accumulated_recompile_limit=16 * _RECOMPILE_LIMIT,
         )
     )
+    compiler.operators = context.compiled_operators
     context.guard(_no_recompile)
     _record_breaks_and_recompiles(context)
     if not fallback:

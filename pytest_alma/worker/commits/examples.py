@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,23 +21,30 @@ from ..checking.selection import Selection
 from ..observations import Drift, WeightSample
 from . import weights
 
+# What a model gives for a call, to be compared.
+Show = Callable[[Call, nn.Module], Any]
+
 _SEED_THEM = "quantised weights are not borrowed, so seed torch if they are random"
 
 
-def leave(model: nn.Module, calls: Sequence[Call], theirs: Mapping[str, WeightSample], file: Path) -> None:
+def leave(
+    model: nn.Module, calls: Sequence[Call], theirs: Mapping[str, WeightSample], file: Path, show: Show = Call.on
+) -> None:
     try:
         # Before the calls, which may change a state that is among them.
         torch.save(weights.drawn_otherwise(model, theirs), _weights_beside(file))
         example = {
             "inputs": [[_as_tensor(array) for array in call.arrays()] for call in calls],
-            "outputs": [_answer(model, call) for call in calls],
+            "outputs": [_answer(show, model, call) for call in calls],
         }
         torch.save(example, file)
     except Exception as error:  # the timing can do without this
         torch.save({"failure": one_line(error)}, file)
 
 
-def follow(model: nn.Module, calls: Sequence[Call], file: Path, names: Sequence[str] | None) -> Drift:
+def follow(
+    model: nn.Module, calls: Sequence[Call], file: Path, names: Sequence[str] | None, show: Show = Call.on
+) -> Drift:
     example = torch.load(file)
     file.unlink()
     if "failure" in example:
@@ -47,7 +54,9 @@ def follow(model: nn.Module, calls: Sequence[Call], file: Path, names: Sequence[
     borrowed = bool(lent)
     try:
         with weights.replaced(model, lent):
-            own = [_answer(model, _with(call, given)) for call, given in zip(calls, example["inputs"], strict=False)]
+            own = [
+                _answer(show, model, _with(call, given)) for call, given in zip(calls, example["inputs"], strict=False)
+            ]
     except Exception as error:
         return Drift(None, f"the ref's model fails on this commit's inputs: {one_line(error)}", False, borrowed)
     selection = Selection(names, tolerance=0)
@@ -65,9 +74,9 @@ def _weights_beside(file: Path) -> Path:
     return file.with_stem(f"{file.stem}-weights")
 
 
-def _answer(model: nn.Module, call: Call) -> outputs.Snapshot:
+def _answer(show: Show, model: nn.Module, call: Call) -> outputs.Snapshot:
     torch_state.seed()
-    return outputs.snapshot(finishing.finished(call.on(model)))
+    return outputs.snapshot(finishing.finished(show(call, model)))
 
 
 def _as_tensor(array: Any) -> torch.Tensor | None:

@@ -12,6 +12,7 @@ from torch import nn
 
 from ...conversions.chain import Conversion
 from ...conversions.step import Step
+from ...jobs.calls import Call
 from ...jobs.data import Data
 from ...jobs.job import Job
 from ...settings import Settings
@@ -60,6 +61,10 @@ class Scenario(ABC):
     def draft(self, job: Job, conversion: Conversion, runnable: Runnable) -> Draft:
         """The files for --alma-save."""
         return saving.draft(job, conversion, runnable.converted, runnable.workload.calls)
+
+    def shown(self, call: Call, model: nn.Module) -> Any:
+        """What the unconverted model gives, as it is compared between two commits."""
+        return call.on(model)
 
     def for_metric(self, runnable: Runnable) -> nn.Module | None:
         """What the user's metric gets, if that is not the converted model as it is called."""

@@ -31,7 +31,11 @@ from ..training.weights import Weights
 from ..workload import Workload
 from .scenario import Scenario
 
+# Of a larger model's gradients, the gate compares a sample. An odd stride reaches every column.
+_MOST_SHOWN = 2**22
 _SECOND_BUILD = "the check ran on a second build that draws eager's random numbers; the timed one draws its own"
+_LESS_COMPILED = "that build has more graph breaks, so part of it was checked uncompiled; set dropout to 0 to check all"
+_OTHER_DRAWS = "The model draws random numbers; turn its dropout off to see whether only those differ"
 
 
 class TrainingRun(Runnable):
@@ -96,6 +100,15 @@ class Training(Scenario):
         self._objective, self._weights = model, Weights(model)
         return replace(workload, binding=[])
 
+    def shown(self, call: Call, model: nn.Module) -> Any:
+        """The gradients count as one vector, in which those that are only rounding noise have no weight."""
+        loss, trained = call.on(model), [parameter for parameter in model.parameters() if parameter.requires_grad]
+        loss.backward()
+        stride = 1 + 2 * (sum(parameter.numel() for parameter in trained) // _MOST_SHOWN)
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in trained]
+        model.zero_grad()
+        return {"loss": loss, "gradients": torch.cat([gradient.flatten()[::stride] for gradient in gradients])}
+
     def adapted(self, steps: Sequence[Step]) -> Sequence[Step]:
         return [own_steps.on_the_model(step) if callable(step.convert) else step for step in steps]
 
@@ -114,9 +127,21 @@ class Training(Scenario):
 
     def check(self, runnable: Runnable, expected: Course | None, tolerance: float, callers: Callers | None) -> Check:
         assert isinstance(runnable, TrainingRun)
+        breaks_before = _graph_breaks()
         with runnable.explained():
             if expected is None:
                 return runnable.first_steps.checked_alone()
             found = runnable.first_steps.checked(expected, tolerance)
-        is_compiled = runnable.converted.variants[0].context.facts.graph_breaks is not None
-        return replace(found, notes=(*found.notes, _SECOND_BUILD)) if expected["is_random"] and is_compiled else found
+        if not expected["is_random"]:
+            return found
+        if found.mismatch and found.worst_output == "loss":
+            return replace(found, mismatch=f"{found.mismatch}. {_OTHER_DRAWS}")
+        timed_breaks = runnable.converted.variants[0].context.facts.graph_breaks
+        if timed_breaks is None:
+            return found
+        is_whole = _graph_breaks() - breaks_before <= timed_breaks
+        return replace(found, notes=(*found.notes, _SECOND_BUILD, *([] if is_whole else [_LESS_COMPILED])))
+
+
+def _graph_breaks() -> int:
+    return sum(torch._dynamo.utils.counters["graph_break"].values())

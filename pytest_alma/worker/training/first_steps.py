@@ -16,7 +16,7 @@ from ...jobs.calls import Call
 from ...system import torch_state
 from ..observations import Check
 from ..workload import group
-from . import judging, randomness
+from . import judging, nudging, randomness
 from .judging import Reference, Seen
 from .trainer import MOST_OVERFLOWS, Trainer, endless_overflow
 from .weights import Tensors, read
@@ -43,7 +43,7 @@ class FirstSteps:
         self._device = device
 
     def recorded(self, tolerance: float) -> Course:
-        positions, steps = self._positions(), []
+        positions, steps = self._positions(), list[Reference]()
         self._trainer.restart()
         is_random = any(self._draws(self._calls[position]) for position in set(positions))
         self._trainer.restart()
@@ -51,7 +51,7 @@ class FirstSteps:
             call = self._calls[position]
             nudged = self._nudged(call, min(tolerance * _NUDGE, _LARGEST_NUDGE), alike=is_random)
             seen = self._vetted(self._observed(call, alike=is_random))
-            steps.append(judging.reference(seen, nudged))
+            steps.append(judging.reference(seen, nudged, steps[0] if steps else None))
             self._update(seen["gradients"])
         return Course(is_random=is_random, positions=positions, steps=steps, weights=self._weights.values())
 
@@ -100,7 +100,9 @@ class FirstSteps:
                 buffers = {name: read(buffer) for name, buffer in self._weights.buffers().items()}
                 _backward(scaler.scale(loss) if scaler else loss)
             value, scale = read(loss), scaler.get_scale() if scaler else 1
-            gradients = {name: gradient.div_(scale) for name, gradient in self._weights.gradients().items()}
+            gradients = self._weights.gradients()
+            for gradient in gradients.values() if scaler else ():
+                gradient.div_(scale)
             if not scaler or not value.isfinite() or all(map(judging.is_finite, gradients.values())):
                 return {"loss": {"loss": value}, "gradients": gradients, "buffers": buffers}
             scaler.update(scale / 2)
@@ -117,11 +119,8 @@ class FirstSteps:
         """With each weight moved a little, one way and then the other. A ReLU that is about to flip does so in one."""
         values, found = self._weights.values(), []
         for sign in (1, -1):
-            generator = torch.Generator().manual_seed(0)
-            for name, value in values.items():
-                factors = 1 + sign * share * torch.randn(value.shape, generator=generator)
-                self._weights.set_values({name: value * factors} if value.is_floating_point() else {})
-            found.append(self._observed(call, alike=alike))
+            with nudging.nudged(self._weights, values, sign * share):
+                found.append(self._observed(call, alike=alike))
         self._weights.set_values(values)
         return found
 

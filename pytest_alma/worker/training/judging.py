@@ -23,23 +23,40 @@ Seen = dict[str, Tensors]
 _NUDGES_ALLOWED = 2
 # A tensor that a nudge changes by this share is itself only noise, as is the gradient of a bias before batch norm.
 _ONLY_NOISE = 0.5
+# So few values can all cancel by chance, and one nudge says little about them. They count as a share of the whole.
+_FEW_VALUES, _SHARE_OF_FEW = 16, 0.1
 _WORDS = {"loss": "the loss", "gradients": "the gradient of {}", "buffers": "the buffer {}"}
 
 
 class Reference(TypedDict):
-    """The unconverted model's step. `noise` is how far a nudge of the weights moved each tensor."""
+    """The unconverted model's step. `noise` is how far a nudge moved each tensor. Errors are relative to `sizes`."""
 
     values: Seen
     noise: dict[str, dict[str, float]]
+    sizes: dict[str, dict[str, float]]
 
 
-def reference(seen: Seen, nudged: Sequence[Seen]) -> Reference:
+def reference(seen: Seen, nudged: Sequence[Seen], first: Reference | None) -> Reference:
+    """A batch is soon learnt by heart, and its loss and gradients then shrink faster than their rounding errors.
+
+    So no tensor counts as smaller than it was in the `first` step.
+    """
+
+    def sizes(kind: str) -> dict[str, float]:
+        least = first["sizes"][kind] if first else {}
+        inexact = {name: value for name, value in seen[kind].items() if value.is_floating_point() or value.is_complex()}
+        return {name: max(_norm(value), least.get(name, 0)) for name, value in inexact.items()}
+
     def noise(kind: str, name: str) -> float:
         others = (other[kind].get(name) for other in nudged)
         moves = (_distance(x, seen[kind][name]) for x in others if x is not None and x.shape == seen[kind][name].shape)
         return max(filter(math.isfinite, moves), default=0.0)
 
-    return Reference(values=seen, noise={kind: {name: noise(kind, name) for name in seen[kind]} for kind in seen})
+    return Reference(
+        values=seen,
+        noise={kind: {name: noise(kind, name) for name in seen[kind]} for kind in seen},
+        sizes={kind: sizes(kind) for kind in seen},
+    )
 
 
 def described(kind: str, name: str) -> str:
@@ -47,7 +64,8 @@ def described(kind: str, name: str) -> str:
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    return bool(tensor.to_dense().isfinite().all())
+    dense = tensor.to_dense()
+    return bool(dense.sum().isfinite() or dense.isfinite().all())
 
 
 def of_shapes(weights: Weights, right: Tensors) -> Check | None:
@@ -59,7 +77,7 @@ def of_shapes(weights: Weights, right: Tensors) -> Check | None:
 
 
 def of_step(number: int, seen: Seen, right: Reference, tolerance: float) -> Check:
-    found = worst([_of_kind(kind, seen[kind], right["values"][kind], right["noise"][kind], tolerance) for kind in seen])
+    found = worst([_of_kind(kind, seen[kind], right, tolerance) for kind in seen])
     return replace(found, mismatch=f"in step {number}, {found.mismatch}") if found.mismatch else found
 
 
@@ -83,9 +101,9 @@ def worst(checks: Sequence[Check]) -> Check:
     return replace(max(checks, key=lambda check: check.error or 0), notes=notes[:1])
 
 
-def _of_kind(kind: str, actual: Tensors, right: Tensors, noise: dict[str, float], tolerance: float) -> Check:
+def _of_kind(kind: str, actual: Tensors, step: Reference, tolerance: float) -> Check:
     """The error that is reported is that of all the kind's tensors together, unless one of them is wrong."""
-    sizes = {name: _norm(value) for name, value in right.items() if value.is_floating_point() or value.is_complex()}
+    right, noise, sizes = step["values"][kind], step["noise"][kind], step["sizes"][kind]
     whole = math.hypot(*filter(math.isfinite, sizes.values()))
     distances, failures, blind = [], [], []
     for name in right | actual:
@@ -96,7 +114,9 @@ def _of_kind(kind: str, actual: Tensors, right: Tensors, noise: dict[str, float]
             continue
         size, distance = sizes[name], _distance(got, wanted)
         is_noise = kind != "loss" and noise[name] >= _ONLY_NOISE * size
-        allowed = max(tolerance * (whole if is_noise else size), _NUDGES_ALLOWED * noise[name])
+        is_few = kind == "gradients" and wanted.numel() <= _FEW_VALUES
+        scale = whole if is_noise else max(size, _SHARE_OF_FEW * whole) if is_few else size
+        allowed = max(tolerance * scale, _NUDGES_ALLOWED * noise[name])
         distances.append(distance)
         if kind == "gradients" and allowed >= size > whole / 1000:
             blind.append(name)
@@ -131,12 +151,24 @@ def _plain_problem(kind: str, got: torch.Tensor | None, wanted: torch.Tensor | N
 
 def _distance(one: torch.Tensor, other: torch.Tensor) -> float:
     """Equal infinities, as in a mask, are no distance apart."""
+    if one.dtype is other.dtype is torch.float32 and one.layout is other.layout is torch.strided:
+        if torch.equal(one, other):
+            return 0.0
+        if quick := _quick_norm(one - other):
+            return quick
     one, other = _wide(one), _wide(other)
     return float(torch.linalg.vector_norm((one - other).masked_fill_((one == other) | other.isnan(), 0)))
 
 
 def _norm(tensor: torch.Tensor) -> float:
-    return float(torch.linalg.vector_norm(_wide(tensor).nan_to_num(0, 0, 0)))
+    quick = tensor.dtype is torch.float32 and tensor.layout is torch.strided and _quick_norm(tensor)
+    return quick or float(torch.linalg.vector_norm(_wide(tensor).nan_to_num(0, 0, 0)))
+
+
+def _quick_norm(tensor: torch.Tensor) -> float | None:
+    """Without a copy in float64. None where the squares leave float32's range."""
+    norm = float(torch.linalg.vector_norm(tensor))
+    return norm if 1e-12 < norm < math.inf else None
 
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:

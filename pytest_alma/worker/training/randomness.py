@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,6 +36,9 @@ def drawn_alike() -> Iterator[None]:
 class _PlainDraws(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is torch.ops.higher_order.tag_activation_checkpoint:
+            # torch.compile traces a checkpointed block within this call, where the mode is off.
+            return func(_drawing_plainly(args[0]), *args[1:], **kwargs)
         if func is functional.dropout:
             return _dropout(*args, **kwargs)
         if func is functional.scaled_dot_product_attention:
@@ -48,6 +52,15 @@ class _PlainDraws(TorchFunctionMode):
             if args[0].is_floating_point():
                 return draw(args[0].shape, device=args[0].device).to(args[0].dtype)
         return func(*args, **kwargs)
+
+
+def _drawing_plainly(block: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with _PlainDraws():
+            return block(*args, **kwargs)
+
+    # Entering a mode counts as a side effect, for which dynamo would give up on the block.
+    return partial(torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer, run)
 
 
 def _dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:

@@ -58,6 +58,10 @@ class Weights:
         """What the copies of the first values take."""
         return dense_bytes([*self._first_values.values(), *self._first_buffers.values()])
 
+    def layers(self) -> list[nn.Module]:
+        """The modules that hold parameters themselves."""
+        return [module for module in self._root.modules() if list(module.parameters(recurse=False))]
+
     def buffers(self) -> Tensors:
         """Looked up anew, since a model may assign to them."""
         now = dict(self._root.named_buffers(remove_duplicate=False))
