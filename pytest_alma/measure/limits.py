@@ -6,6 +6,7 @@ from ..errors import LimitExceeded, ThroughputRegression
 from ..results import Result, counted_in, metrics, units
 from ..results.metrics import Metric
 from ..settings import Settings
+from .arrivals import long_run
 from .arrivals.figures import overload
 
 
@@ -41,10 +42,14 @@ def _metric_misses(result: Result, settings: Settings) -> list[str]:
 
 def budget_misses(result: Result, settings: Settings) -> list[str]:
     """The misses that a smaller batch may mend."""
+    return _latency_misses(result, settings) + _misses([metrics.memory_on(result.device)], result, settings)
+
+
+def _latency_misses(result: Result, settings: Settings) -> list[str]:
     if beyond_capacity := overload(result):
-        return [beyond_capacity, *_misses([metrics.memory_on(result.device)], result, settings)]
-    judged = [metrics.P99, metrics.memory_on(result.device), *_in_generation(metrics.P99_TO_FIRST_TOKEN, result)]
-    return _misses(judged, result, settings)
+        return [beyond_capacity]
+    measured = _misses([metrics.P99, *_in_generation(metrics.P99_TO_FIRST_TOKEN, result)], result, settings)
+    return measured or long_run.misses(result.arrivals.expected if result.arrivals else {}, settings)
 
 
 def _in_generation(metric: Metric, result: Result) -> list[Metric]:

@@ -35,6 +35,7 @@ class Traffic:
     time_per_call: Latency
     reported: Served
     runs: tuple[Served, ...]
+    expected: dict[str, float]
     cautions: tuple[Caution, ...] = ()
 
 

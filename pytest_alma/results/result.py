@@ -59,6 +59,7 @@ class Arrivals:
     """`capacity`, in calls per second, and `time_per_call` are those of calls that follow each other without a gap.
 
     `runs` has each rate that was tried, from the lowest. The rate was `searched` for if the setting was `auto`.
+    After a run with too few calls, `expected` has the 99th percentiles of a long, simulated one.
     """
 
     capacity: float
@@ -66,6 +67,7 @@ class Arrivals:
     runs: tuple[RateRun, ...] = ()
     searched: bool = False
     max_latency: float | None = None
+    expected: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

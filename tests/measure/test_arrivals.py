@@ -65,6 +65,18 @@ def test_the_search_does_not_trust_a_run_that_is_too_short_for_a_queue(measure):
     assert any(note.startswith("chose") for note in result.notes)
 
 
+@pytest.mark.slow
+def test_a_short_run_does_not_pass_a_limit_that_a_long_one_would_miss(measure):
+    def tenth_of_a_second(x):
+        time.sleep(0.1)
+        return x
+
+    # At 80% load, theory gives a p99 of 11 calls, and a run of ten cannot show that.
+    with pytest.raises(LimitExceeded, match=r"would reach about .* above max_memory") as raised:
+        measure("EAGER", tenth_of_a_second, X, timed=True, request_rate=8, max_latency=0.9, warmup=0, max_memory=1)
+    assert raised.value.result.latency.p99 < 0.9 < raised.value.result.arrivals.expected["p99"]
+
+
 def test_a_limit_below_the_time_of_one_call_fails_after_one_rate(measure):
     with pytest.raises(LimitExceeded, match="above max_latency") as raised:
         measure("EAGER", ten_ms, X, timed=True, request_rate="auto", max_latency=0.005)

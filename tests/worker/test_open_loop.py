@@ -61,7 +61,7 @@ def test_latency_counts_from_the_schedule_whatever_our_own_delays(services, rate
 
 def test_our_own_delays_are_said_when_they_are_large():
     def remarks(**delays):
-        return [caution.text for caution in doubts.about(served(repeat(0.002), 100, 500, **delays), 1)]
+        return [caution.text for caution in doubts.about(served(repeat(0.002), 100, 500, **delays), None)]
 
     assert remarks() == remarks(oversleeps=[100e-6]) == []
     (said,) = remarks(oversleeps=[0.005])

@@ -7,17 +7,19 @@ import math
 from ...results import queueing, statistics, units
 from ...results.cautions import NOTE, QUESTIONABLE, Caution
 from ...worker.observations import Served
+from .rate_search import HIGHEST
 
 # As a share of the latency.
 _NOTABLE = 0.1
 
 
-def about(served: Served, callers: int) -> list[Caution]:
+def about(served: Served, expected_p99: float | None) -> list[Caution]:
+    """A run has an `expected_p99` if it was too short."""
     if not served.latencies:
         return []
     found, in_all = [], sum(served.latencies)
-    if served.calls < (needed := queueing.calls_needed(served.load)):
-        found.append(Caution(QUESTIONABLE, _too_few(served, callers, needed)))
+    if expected_p99:
+        found.append(Caution(QUESTIONABLE, _too_few(served, expected_p99)))
     if served.stood_still > _NOTABLE * in_all:
         delay = units.duration(served.stood_still / served.calls)
         found.append(Caution(NOTE, f"latency leaves out {delay} per call for waking a caller and preparing its input"))
@@ -30,12 +32,13 @@ def about(served: Served, callers: int) -> list[Caution]:
     return found
 
 
-def _too_few(served: Served, callers: int, needed: int) -> str:
-    text = (
-        f"{units.counted(served.calls, 'call')} are too few for a 99th percentile, which needs {needed:,} at"
-        f" {served.load:.0%} load: raise max_time to {math.ceil(1.05 * needed / served.rate):,} s"
-    )
-    expected = queueing.long_run_p99(served.services, served.rate, callers)
+def _too_few(served: Served, expected: float) -> str:
+    text = f"{served.calls:,} calls are too few for a 99th percentile"
+    if served.load > HIGHEST:
+        return f"{text} at {served.load:.0%} load, and too few to rule out an overload: lower request_rate"
+    needed = queueing.calls_needed(served.load)
+    seconds = math.ceil(1.05 * needed / served.rate)
+    text += f", which needs {needed:,} at {served.load:.0%} load: raise max_time to {seconds:,} s"
     if expected > (1 + _NOTABLE) * statistics.latency(served.latencies).p99:
         return f"{text}, and expect about {units.duration(expected)}"
     return text

@@ -29,7 +29,12 @@ def of(measurement: Measurement) -> dict[str, Any]:
         **_by_token(traffic.reported),
         "request_rate": traffic.reported.rate,
         "arrivals": Arrivals(
-            traffic.capacity, _brief(traffic.time_per_call), runs, settings.request_rate == "auto", settings.max_latency
+            traffic.capacity,
+            _brief(traffic.time_per_call),
+            runs,
+            settings.request_rate == "auto",
+            settings.max_latency,
+            traffic.expected,
         ),
     }
 

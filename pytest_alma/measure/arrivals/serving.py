@@ -10,13 +10,13 @@ from ...errors import UsageError
 from ...processes.deadline import Deadline
 from ...processes.timing_lock import TimingLock
 from ...processes.workers import Worker
-from ...results import metrics, queueing, statistics, units
+from ...results import cautions, metrics, statistics, units
 from ...results.cautions import DISTURBED, NOTE, Caution
 from ...worker.observations import Served
 from ...worker.protocol import Side
 from ..conditions import Conditions, cores_needed
 from ..measurement import Measurement, Traffic
-from . import doubts, rate_search
+from . import doubts, long_run, rate_search
 
 _LEAST_CALLS, _MOST_CALLS = 10, 200_000
 _PROBE_CALLS = 5000
@@ -38,8 +38,9 @@ def serve(worker: Worker, timed: Measurement, lock: TimingLock, deadline: Deadli
         disturbances += [f"the GPU was throttled ({reason})" for reason in worker.ask(Side.throttle_reasons)]
     if not alone:
         disturbances.append("other tests were running")
-    found = [*doubts.about(traffic.reported, job.settings.callers), *(Caution(DISTURBED, one) for one in disturbances)]
-    return replace(traffic, cautions=(*traffic.cautions, *found))
+    if timed.timing and cautions.of_kind(timed.timing.cautions, DISTURBED):
+        return traffic  # the result says so already
+    return replace(traffic, cautions=(*traffic.cautions, *(Caution(DISTURBED, text) for text in disturbances)))
 
 
 class _Runs:
@@ -84,19 +85,11 @@ class _Runs:
         served, settings = self._run(rate, self._count(rate, in_full=in_full)), self._settings
         if not served.latencies:
             return "the queue kept growing"
-        for metric, limit, until in (
-            (metrics.P99, settings.max_latency, served.services),
-            (metrics.P99_TO_FIRST_TOKEN, settings.max_time_to_first_token, served.phases.get("prompt")),
-        ):
-            if limit is None or until is None:
-                continue
-            if (p99 := statistics.latency(served.since_arrival(until)).p99) > limit:
+        for metric, until in long_run.ends(served).items():
+            limit = getattr(settings, str(metric.limit))
+            if limit and (p99 := statistics.latency(served.since_arrival(until)).p99) > limit:
                 return f"{metric.label} is {metric.show(p99)}"
-            # A short run ends before a long queue has formed, so alone it would pass almost any rate.
-            is_short = served.calls < queueing.calls_needed(served.load)
-            if is_short and (p99 := queueing.long_run_p99(served.services, rate, settings.callers, until)) > limit:
-                return f"{metric.label} would reach about {metric.show(p99)} in a longer run"
-        return None
+        return next(iter(long_run.misses(long_run.expected(served, settings.callers), settings)), None)
 
     def _run(self, rate: float, count: int) -> Served:
         if rate < self._capacity:
@@ -120,7 +113,9 @@ class _Runs:
 
     def _traffic(self, reported: Served, *said: Caution) -> Traffic:
         runs = tuple(self._by_rate[rate] for rate in sorted(self._by_rate))
-        return Traffic(self._capacity, self._time_per_call, reported, runs, said)
+        expected = long_run.expected(reported, self._settings.callers)
+        found = (*said, *doubts.about(reported, expected.get(metrics.P99.name)))
+        return Traffic(self._capacity, self._time_per_call, reported, runs, expected, found)
 
 
 def _taken_by_others(served: Served, foreign_seconds: float) -> list[str]:
