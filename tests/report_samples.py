@@ -11,6 +11,7 @@ from pytest_alma.results import (
     Latency,
     Machine,
     OperatorChange,
+    Phase,
     Rank,
     RateRun,
     Result,
@@ -169,6 +170,28 @@ def everywhere(text):
         result(text + "2", None, status="error", **fields),
         result(text + "3", None, status="skipped", **fields),
     ]
+
+
+def generated(conversion, throughput, agreement, **fields):
+    first, later = Latency(*[0.25] * 4), Latency(*[1 / throughput] * 4)
+    return result(
+        conversion,
+        throughput,
+        scenario="generation",
+        phases={"prompt": Phase(first, 0.5), "decoding": Phase(later, throughput / 100)},
+        time_to_first_token=first,
+        time_per_token=later,
+        token_agreement=agreement,
+        kl_divergence=0.0123,
+        output_error=0.2,
+        **fields,
+    )
+
+
+def trained(conversion, speedup):
+    parts = {"forward": (0.01, 1.5 * speedup), "backward": (0.02, speedup), "optimizer": (0.005, 1.0)}
+    phases = {name: Phase(Latency(*[seconds] * 4), own) for name, (seconds, own) in parts.items()}
+    return paired(conversion, speedup, test="test_m.py::test_step", scenario="training", phases=phases)
 
 
 def serving(row, rate, p99, *, searched=False, others=()):

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from ..results import Result, metrics
 from ..results.gated import described
-from . import findings, phases, task_metric
+from . import findings, phases, request_rates, task_metric
 from .contents import Contents
 from .merging import revision
 from .ranking import rankings
@@ -44,6 +44,7 @@ _METRIC_FIGURES = ("metric", "reference_metric", "metric_change", "metric_limit"
 # Readers may go by position, so new columns go at the end.
 _LAST_COLUMNS = ("worst_output", "inputs")
 _GATE_COLUMNS = ("figures", "loosened", "accepted")
+_ARRIVAL_COLUMNS = tuple(request_rates.figures(Result("", "", "success")))
 _SCENARIO_COLUMNS = ("scenario", *phases.figures(Result("", "", "success")))
 _RANK_COLUMNS = ("processes", "scaling_efficiency", "communication_share", "memory_per_rank")
 
@@ -51,7 +52,8 @@ _RANK_COLUMNS = ("processes", "scaling_efficiency", "communication_share", "memo
 def main_figures(result: Result) -> dict[str, object]:
     """Those that were measured."""
     figures = {name: _value(result, name) for name in _MAIN_FIGURES} | _metric_figures(result) | _gate_findings(result)
-    figures["request_rate"] = result.request_rate
+    figures |= request_rates.figures(result)
+    figures["scenario"] = None if result.scenario == "inference" else result.scenario
     figures |= phases.figures(result)
     figures |= _rank_figures(result) if result.ranks else {}
     return {name: value for name, value in figures.items() if value is not None}
@@ -69,7 +71,7 @@ def as_csv(contents: Contents) -> str:
             *_METRIC_FIGURES,
             *_LAST_COLUMNS,
             *_GATE_COLUMNS,
-            "request_rate",
+            *_ARRIVAL_COLUMNS,
             *_SCENARIO_COLUMNS,
             *_RANK_COLUMNS,
         ]
@@ -84,7 +86,7 @@ def _record(row: Row) -> list[object]:
     measured = [_cell(_value(row.result, name)) for name in COLUMNS]
     last = [_cell(getattr(row.result, name)) for name in _LAST_COLUMNS]
     last += map(_cell, _gate_findings(row.result).values())
-    last.append(row.result.request_rate)
+    last += request_rates.figures(row.result).values()
     last += [_cell(row.result.scenario), *phases.figures(row.result).values()]
     last += _rank_figures(row.result).values()
     return [*measured, row.rank, row.throughput if row.rank else None, *_metric_figures(row.result).values(), *last]

@@ -67,6 +67,8 @@ def _pieces(contents: Contents) -> Iterator[str]:
         yield f"\n*{request_rates.LEGEND}*"
     if scaling.is_any_spread(results):
         yield f"\n*{scaling.LEGEND}*"
+    if legend := phases.legend(results):
+        yield f"\n*{' '.join(legend)}*"
     yield from map(_test, ranked)
     if machines := wording.machines(results):
         yield _fold(

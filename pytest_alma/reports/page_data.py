@@ -39,13 +39,10 @@ def build(contents: Contents) -> Data:
         "sources": _lines(wording.sources(results)),
         "notices": list(map(block, contents.notices)),
         "reference": printable(wording.references(results)),
-        "counted": counted_in(*results),
         "verdictCounts": wording.verdict_counts(results),
         "verdicts": list(map(_verdict, wording.by_verdict(results))),
         "tests": list(map(_test, rankings(results))),
-        "commonSpeed": " ".join(
-            [remarks.COMMON_SPEED, *([request_rates.LEGEND] if request_rates.is_any_set(results) else [])]
-        ),
+        "legends": {"commonSpeed": remarks.COMMON_SPEED, "requestRate": request_rates.LEGEND},
         "trends": list(map(_trend, contents.trends)),
         "machines": [[_lines(fact) for fact in facts.items() if fact[1]] for facts in wording.machines(results)],
     }

@@ -12,6 +12,7 @@ from .rows import Row
 _HEADINGS = {"prompt": "first token", "decoding": "per token"}
 _QUALITY = {"agreement": metrics.TOKEN_AGREEMENT, "KL": metrics.KL_DIVERGENCE}
 _TIMES = "By phase: the median time of each part of a call, and that part's own speed-up."
+_WITHOUT_QUEUE = "No phase includes the wait in the queue."
 _AGREEMENT = "Agreement: the share of next tokens that are eager's. KL: the divergence from eager's probabilities."
 
 
@@ -40,6 +41,7 @@ def table(rows: Sequence[Row]) -> Table | None:
 
 def legend(results: Sequence[Result]) -> list[str]:
     said = [_TIMES] if any(result.phases for result in results) else []
+    said += [_WITHOUT_QUEUE] if any(result.phases and result.arrivals for result in results) else []
     return [*said, _AGREEMENT] if any(result.token_agreement is not None for result in results) else said
 
 

@@ -34,10 +34,10 @@ def choice(ranking: Ranking, *, with_throughput: bool = True) -> str | None:
     doubts = [columns.vague_bounds(shown), _against_own_eager(best), _against_eager_elsewhere(ranking, best)]
     if any(doubts):
         figures[-1:] = [" ".join([*figures[-1:], f"({'; '.join(filter(None, doubts))})"])]
+    under_load = f" at {units.requests(shown.request_rate)}" if shown.request_rate else ""
     if shown.time_to_first_token:
-        figures.append(f"first token after {units.duration(shown.time_to_first_token.p50)}")
+        figures.append(f"first token after {units.duration(shown.time_to_first_token.p50)}{under_load}")
     elif shown.latency:
-        under_load = f" at {units.requests(shown.request_rate)}" if shown.request_rate else ""
         figures.append(f"p99 {units.duration(shown.latency.p99)}{under_load}")
     if metric := task_metric.text(shown):
         figures.append(f"metric {metric}")

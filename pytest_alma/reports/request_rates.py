@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-from ..results import Result, units
+from ..results import Result, metrics, units
 from .places import placement
 from .rows import Row
 from .text import printable
@@ -28,6 +28,16 @@ def shared(results: Sequence[Result]) -> str | None:
     rates = {result.request_rate for result in results}
     rate = rates.pop() if len(rates) == 1 and not is_any_searched(results) else None
     return units.requests(rate) if rate else None
+
+
+def figures(result: Result) -> dict[str, float | None]:
+    """For the flat formats."""
+    arrivals = result.arrivals
+    return {
+        "request_rate": result.request_rate,
+        "capacity": arrivals.capacity if arrivals else None,
+        "load": metrics.load(result) if arrivals else None,
+    }
 
 
 def first_token(result: Result) -> list[str]:

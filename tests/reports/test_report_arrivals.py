@@ -52,8 +52,13 @@ def test_every_format_gives_the_rate():
     assert "1 thread, 5.00 requests/s)" in terminal.render(SWEEP[::2], 120)[0]
     assert terminal.render(SEARCHES, 120)[1].split()[4] == "requests/s"
     assert "| Requests/s |" in markdown.render(Contents(SEARCHES))
-    assert [row["request_rate"] for row in csv.DictReader(flat.as_csv(Contents(SEARCHES)).splitlines())] == ["4", "9"]
-    assert flat.main_figures(SEARCHES[0])["request_rate"] == 9
+    records = csv.DictReader(flat.as_csv(Contents(SEARCHES)).splitlines())
+    assert [(row["request_rate"], row["capacity"], row["load"]) for row in records] == [
+        ("4", "25.0", "0.16"),
+        ("9", "12.5", "0.72"),
+    ]
+    assert flat.main_figures(SEARCHES[0]).items() >= {"request_rate": 9, "capacity": 12.5, "load": 0.72}.items()
+    assert not flat.main_figures(paired("EAGER", 1)).keys() & {"request_rate", "capacity", "load", "scenario"}
     for results, rates in ((SWEEP, {5, 20}), (SEARCHES, {"auto"})):
         (entries,) = json.loads(exports.bencher_v1(results)).values()
         assert {entry["parameters"]["request_rate"] for entry in entries} == rates

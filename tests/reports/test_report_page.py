@@ -17,12 +17,14 @@ from report_samples import (
     drifted,
     everywhere,
     gated,
+    generated,
     more_memory,
     paired,
     result,
     scored,
     serving,
     slower,
+    trained,
 )
 
 from pytest_alma.reports import html, merging
@@ -368,3 +370,41 @@ def test_latency_is_plotted_against_the_request_rate(show):
     assert heights[0] > heights[1] > float(chart.locator("line.limit").get_attribute("y1")) > heights[2] > heights[3]
     assert float(chart.locator("circle.curve").get_attribute("cy")) == heights[1]
     assert "beyond capacity at 11.5 requests/s" in chart.text_content()
+
+
+def test_overloads_at_one_rate_do_not_hide_each_other_and_only_their_card_speaks_of_queues(show):
+    overloaded = [serving(paired(name, 1), 50, None) for name in ("A", "B")]
+    page = show(Contents([*overloaded, *drifted(test="test_plain")]))
+    chart = page.locator("figure", has_text="Latency against request rate")
+    chart.locator(".point").first.wait_for()
+    assert not overlap(*boxes(chart, ".point"))
+    assert ["queueing" in card for card in page.locator(".test").all_inner_texts()] == [True, False]
+
+
+def test_a_generation_counts_tokens_all_over_the_page(show):
+    rows = [generated("EAGER", 100.0, 1.0), generated("CLOSE", 200.0, 0.97)]
+    judged = replace(rows[1], verdict="slower", comparison=slower().comparison)
+    page = show(merging.merge(at_commit(0, *rows) + at_commit(1, rows[0], judged)))
+    unfold(page)
+    assert "samples" not in page.text_content("main").lower()
+    assert all("tokens/s" in page.text_content(part).lower() for part in ("#change", "#trends", "#tests", "#results"))
+    assert [row.split("\t") for row in page.locator(".phases tr").all_inner_texts()[:2]] == [
+        ["Conversion", "First token", "Speed-up", "Per token", "Speed-up", "Agreement", "KL"],
+        ["CLOSE", "250 ms", "0.500\u00d7", "5.00 ms", "2.00\u00d7", "97.0%", "0.012"],
+    ]
+
+
+def test_where_tests_count_different_things_each_row_has_its_unit(show):
+    page = show(Contents([generated("CLOSE", 200.0, 0.97), trained("COMPILE", 3.0)]))
+    assert [text.split() for text in column(page, 5)] == [["200", "tokens/s"], ["300", "samples/s"]]
+
+
+def test_on_a_phone_every_phase_is_in_view_beside_its_speed_up(show):
+    page = show(Contents([trained("COMPILE", 2.0)]), viewport={"width": 360, "height": 740})
+    cells = page.locator(".phases td:not(:first-child)").evaluate_all(
+        "all => all.map(c => [getComputedStyle(c, '::before').content, c.innerText, c.getBoundingClientRect()])"
+    )
+    lines = [[(title, text) for title, text, _ in line] for _, line in itertools.groupby(cells, lambda c: c[2]["top"])]
+    assert len(lines) == 3
+    assert lines[1] == [('"Backward"', "20.0 ms"), ('"Speed-up"', "2.00\u00d7")]
+    assert max(box["right"] for *_, box in cells) <= 360

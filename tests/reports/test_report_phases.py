@@ -4,30 +4,12 @@ import csv
 import io
 import json
 
-from report_samples import result
+from report_samples import generated, serving, trained
 
 from pytest_alma.gate import causes
 from pytest_alma.reports import exports, flat, markdown, page_data, terminal
 from pytest_alma.reports.contents import Contents
 from pytest_alma.reports.ranking import rankings
-from pytest_alma.results import Latency, Phase
-
-
-def generated(conversion, throughput, agreement, **fields):
-    first, later = Latency(*[0.25] * 4), Latency(*[1 / throughput] * 4)
-    return result(
-        conversion,
-        throughput,
-        scenario="generation",
-        phases={"prompt": Phase(first, 0.5), "decoding": Phase(later, throughput / 100)},
-        time_to_first_token=first,
-        time_per_token=later,
-        token_agreement=agreement,
-        kl_divergence=0.0123,
-        output_error=0.2,
-        **fields,
-    )
-
 
 ROWS = [generated("ROUGH", 400.0, 0.7), generated("CLOSE", 200.0, 0.97)]
 
@@ -54,6 +36,24 @@ def test_every_format_counts_tokens_and_shows_the_phases_apart():
     assert [record[name] for name in ("time_to_first_token_p99", "decoding_speedup")] == ["0.25", "2.0"]
     assert flat.main_figures(ROWS[1])["token_agreement"] == 0.97
     assert json.loads(exports.bencher(ROWS))[ROWS[1].nodeid]["latency-prompt"] == {"value": 0.25e9}
+
+
+def test_the_parts_of_a_training_step_are_in_the_comment_the_csv_and_junit():
+    step = trained("COMPILE", 2.0)
+    comment = markdown.render(Contents([step]))
+    assert "| `COMPILE` | 10.0 ms | 3.00x | 20.0 ms | 2.00x | 5.00 ms | 1.00x |" in comment
+    assert "that part's own speed-up" in comment
+    expected = {"scenario": "training", "backward_p50": 0.02, "forward_speedup": 3.0}
+    (record,) = csv.DictReader(io.StringIO(flat.as_csv(Contents([step]))))
+    assert {name: record[name] for name in expected} == {name: str(value) for name, value in expected.items()}
+    assert flat.main_figures(step).items() >= expected.items()
+
+
+def test_a_generation_under_requests_says_which_first_token_has_waited():
+    comment = markdown.render(Contents([serving(ROWS[1], 5, 0.4)]))
+    assert "first token after 250 ms at 5.00 requests/s" in comment
+    assert "No phase includes the wait in the queue." in comment
+    assert "queue" not in markdown.render(Contents(ROWS))
 
 
 def test_the_phase_that_slowed_is_named():

@@ -95,7 +95,12 @@ function copyableBlock(label, text) {
   return plain("div.copyable", element("button", { type: "button", "aria-live": "polite", onclick: copy, onblur: reset }, "Copy"), block);
 }
 
-const scaleNote = (rows, text) => rows.some((row) => known(row.measured)) && plain("p.muted.scale", text);
+function scaleNote(rows, { commonSpeed, requestRate }) {
+  const has = (key) => rows.some((row) => known(row[key]));
+  const said = [has("measured") && commonSpeed, has("requestRate") && requestRate].filter(Boolean);
+  return said.length > 0 && plain("p.muted.scale", said.join(" "));
+}
+
 const definitions = (pairs) => plain("dl", pairs.map(([term, text]) => [plain("dt", term), plain("dd", text)]));
 
 const WHOLE = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });

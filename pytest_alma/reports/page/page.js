@@ -68,16 +68,16 @@ function trendCard({ id, setting, points, steps, doubtful, counted }, index) {
 }
 
 function page(data) {
-  const rows = data.tests.flatMap((test) => test.rows.map((row) => ({ ...row, test: test.id })));
+  const rows = data.tests.flatMap((test) => test.rows.map((row) => ({ ...row, test: test.id, counted: test.counted })));
   const failures = rows.filter((row) => (row.status === "failed" || row.status === "error") && (row.outcome !== "slower" || row.log));
   const testText = (test) => `${test.id} ${test.rows.map((row) => `${row.label} ${searchText(row)}`).join(" ")}`;
-  const card = (test, index) => testCard(test, index, data.commonSpeed);
+  const card = (test, index) => testCard(test, index, data.legends);
   const sections = [
     ["change", "Change", data.verdicts, () => gateSection(data)],
     ["trends", "Trends", data.trends, () => searchableList("Filter trends", data.trends, 20, (trend) => trend.id, trendCard)],
     ["tests", "Tests", data.tests, () => searchableList("Filter tests", data.tests, 20, testText, card)],
     ["failures", "Failures", failures, () => searchableList("Filter failures", failures, 20, (row) => `${searchText(row)} ${row.reason ?? ""}`, failureCard)],
-    ["results", "All results", rows, () => resultsTable(rows, data.commonSpeed, data.counted)],
+    ["results", "All results", rows, () => resultsTable(rows, data.legends)],
     ["machines", "Machines and versions", data.machines, () => pagedList(data.machines, 10, (facts) => plain("div.card", definitions(facts)))],
   ].filter(([, , items]) => items.length > 0);
   return [

@@ -1,10 +1,11 @@
 // Every result in one table that can be sorted and filtered.
 
+// Where the tests count different things, the unit moves from the heading to each cell.
 const allColumns = (counted) => [
   ["Benchmark", "id"], ["Status", "outcome", tag], ["Device", "device", String], ["Batch", "batchSize", count],
-  [`${capital(counted)}/s`, "throughput", number], ["Speed-up", "speedup", ratio], ["Requests/s", "requestRate", number],
+  [counted ? `${capital(counted)}/s` : "Throughput", "throughput", number], ["Speed-up", "speedup", ratio], ["Requests/s", "requestRate", number],
   ["p50", "p50", duration], ["p99", "p99", duration],
-  [`Measured ${counted}/s`, "measured", number], ["Error", "error", errorText],
+  [counted ? `Measured ${counted}/s` : "Measured", "measured", number], ["Error", "error", errorText],
   ["Metric", "metric"], ["Convert", "conversionTime", duration],
   ["Memory", "memory", bytes], ["Device memory", "deviceMemory", bytes], ["Change", "change", percent], ["Verdict", "verdict", tag],
 ];
@@ -15,7 +16,9 @@ function sorted(rows, key, direction) {
   return rows.filter((row) => known(row[key])).sort(compare).concat(rows.filter((row) => !known(row[key])));
 }
 
-function resultsTable(rows, commonSpeed, counted) {
+function resultsTable(rows, legends) {
+  const counted = sharedValue(rows.filter((row) => known(row.throughput)), "counted");
+  const unit = (row, key) => !counted && ["throughput", "measured"].includes(key) && plain("div.muted", `${row.counted}/s`);
   const columns = allColumns(counted).filter(([, key]) => rows.some((row) => known(row[key])));
   const outcomes = [...new Set(rows.flatMap((row) => [row.outcome, row.verdict]).filter(known))].sort();
   const query = element("input", { type: "search", placeholder: "Filter results", "aria-label": "Filter results", oninput: update });
@@ -42,8 +45,9 @@ function resultsTable(rows, commonSpeed, counted) {
       && matches(searchText(row)));
     const cells = (row) => [
       plain("td", plain("div.muted", row.test), row.label),
-      columns.slice(1).map(([title, key, show]) => (
-        known(row[key]) ? element("td", { "data-title": title }, key === "metric" ? row.metricText : show(row[key])) : plain("td.missing", "\u2013"))),
+      columns.slice(1).map(([title, key, show]) => (known(row[key])
+        ? element("td", { "data-title": title }, key === "metric" ? row.metricText : show(row[key]), unit(row, key))
+        : plain("td.missing", "\u2013"))),
     ];
     body.replaceChildren();
     footer.replaceChildren(paged(body, found, 100, (row) => plain("tr", cells(row))));
@@ -53,5 +57,5 @@ function resultsTable(rows, commonSpeed, counted) {
   update();
   const table = plain("table.results", plain("thead", plain("tr", headers)), body);
   return plain("div.card", plain("div.controls", query, outcome, tally), scrolling("All results", table), footer,
-    scaleNote(rows, commonSpeed));
+    scaleNote(rows, legends));
 }

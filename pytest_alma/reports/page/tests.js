@@ -6,16 +6,16 @@ const SWEPT_VALUES = /^(bs\d+-)?(callers\d+-)?/;
 
 const isEager = (row) => row.conversion === "EAGER";
 
-function testCard(test, index, commonSpeed) {
+function testCard(test, index, legends) {
   const summary = [
     plain("code", test.id), " ", plain("span.muted", test.setting), " ",
     test.choice && plain("span.muted.gist", `Best: ${test.choice}`),
     test.troubles.map((text) => plain("span.tag.bad", text)),
   ];
-  return fold("card.test", summary, () => testBody(test, commonSpeed), index < 3);
+  return fold("card.test", summary, () => testBody(test, legends), index < 3);
 }
 
-function testBody(test, commonSpeed) {
+function testBody(test, legends) {
   const timed = test.rows.filter((row) => row.rank);
   const measured = test.rows.filter((row) => row.rank || row.status === "success");
   const untimed = test.rows.filter((row) => !row.rank);
@@ -30,7 +30,7 @@ function testBody(test, commonSpeed) {
     test.saved && copyableBlock("Code", test.code),
     speeds,
     test.phases && phasesTable(test.phases),
-    scaleNote(timed, commonSpeed),
+    scaleNote(timed, legends),
     test.scaling && scalingTable(test.scaling),
     requestRateChart(test.requestRates),
     plain("div.pair",
@@ -51,8 +51,9 @@ function testBody(test, commonSpeed) {
 
 function phasesTable({ title, hint, headings, rows }) {
   const header = ["Conversion", ...headings].map((text) => element("th", { scope: "col" }, capital(text)));
-  const body = rows.map((cells) => plain("tr", cells.map((cell) => plain("td", cell))));
-  return figure("", title, hint, scrolling(title, plain("table", plain("thead", plain("tr", header)), plain("tbody", body))));
+  const cell = (text, index) => element("td", { "data-title": capital(headings[index]) }, text.replace(/x$/, "\u00d7"));
+  const body = rows.map(([label, ...cells]) => plain("tr", plain("td", label), cells.map(cell)));
+  return figure("", title, capital(hint.replace(`${title}: `, "")), scrolling(title, plain("table.phases", plain("thead", plain("tr", header)), plain("tbody", body))));
 }
 
 function inputsPart({ title, shapes, latencies }) {
@@ -144,7 +145,7 @@ function latencyChart(test, timed) {
   ], [duration(row.p50), plain("span.muted", `, ${duration(row.p99)}`)]);
   const waiting = test.requestRates.length ? "With the wait in the queue. " : "";
   const hint = `${waiting}Median and p99 (dot). Box: p25 to p75. Whiskers: p5 to p95. Log scale.`;
-  const sparse = { ...scale, ticks: scale.ticks.filter((_, index) => scale.ticks.length < 4 || index % 2 === 0) };
+  const sparse = { ...scale, ticks: scale.ticks.filter((_, index) => scale.ticks.length < 3 || index % 2 === 0) };
   return figure("", "Latency per call", hint, pagedList(rows, LANES, build), axisLane(sparse, briefDuration));
 }
 
