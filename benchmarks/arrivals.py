@@ -1,6 +1,6 @@
-"""Latency under arriving requests: python benchmarks/arrivals.py [theory] [loadgen]
+"""Latency under arriving requests: python benchmarks/arrivals.py [theory] [loadgen] [loadgen_constant]
 
-The second part needs `pip install mlcommons-loadgen`.
+The last two need `pip install mlcommons-loadgen`.
 """
 
 import queue
@@ -77,16 +77,12 @@ def loadgens_p99(call, rate, seed):
     return int(re.search(r"99\.00 percentile latency \(ns\)\s*: (\d+)", summary)[1]) / 1e9
 
 
-def loadgen(pool, rounds=12):
-    torch.set_num_threads(1)
-    model = nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 512)).eval().requires_grad_(False)
-    x, seeds = torch.randn(200, 512), count(1)
-    run = partial(measure, pool, "EAGER", model, [x], threads=1)
-    rate = round(0.4 * run(max_time=1).throughput / len(x))
+def beside_loadgen(pool, model, x, rate, rounds):
+    seeds = count(1)
     for _ in range(50):
         model(x)
     sides = {
-        "ours": lambda: run(request_rate=rate, max_time=SECONDS).latency.p99,
+        "ours": lambda: measure(pool, "EAGER", model, [x], threads=1, request_rate=rate, max_time=SECONDS).latency.p99,
         "theirs": lambda: loadgens_p99(partial(model, x), rate, next(seeds)),
     }
     figures = in_turns(sides, rounds)
@@ -98,8 +94,21 @@ def loadgen(pool, rounds=12):
     )
 
 
+def loadgen(pool, rounds=12):
+    torch.set_num_threads(1)
+    model = nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 512)).eval().requires_grad_(False)
+    x = torch.randn(200, 512)
+    capacity = measure(pool, "EAGER", model, [x], threads=1, max_time=1).throughput / len(x)
+    beside_loadgen(pool, model, x, round(0.4 * capacity), rounds)
+
+
+def loadgen_constant(pool, rounds=10):
+    """The machine's speed does not change this call's length, so what is left is the two harnesses."""
+    beside_loadgen(pool, constant, torch.ones(1), round(0.5 / CALL), rounds)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (theory, loadgen)}
+    parts = {part.__name__: part for part in (theory, loadgen, loadgen_constant)}
     with closing(Pool()) as shared:
         for chosen in sys.argv[1:] or parts:
             parts[chosen](shared)
