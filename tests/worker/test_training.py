@@ -14,6 +14,7 @@ from pytest_alma import ConversionError, OutputMismatch, register_step
 from pytest_alma.conversions import registry
 from pytest_alma.errors import Unavailable, UsageError
 from pytest_alma.jobs.objective import Trainee
+from pytest_alma.worker.training import judging
 from pytest_alma.worker.training.stopwatch import DeviceStopwatch
 
 
@@ -135,6 +136,17 @@ def test_a_wrong_step_fails_and_names_the_tensor(train, faulty, name, spoil, wor
     faulty(spoil)
     with pytest.raises(OutputMismatch, match=words):
         train(name, Awkward(), images())
+
+
+def test_an_error_that_passes_only_as_rounding_could_explain_it_is_said():
+    def step(*gradient):
+        return {"gradients": {"weight": torch.tensor(gradient)}}
+
+    right = judging.reference(step(1.0, 0), [step(1.0, 0.1)], None)
+    assert judging.of_step(1, step(1.0, 1e-5), right, 1e-4).notes == ()
+    (note,) = judging.of_step(1, step(1.0, 0.15), right, 1e-4).notes
+    assert "differ by 0.15, beyond the tolerance of 0.0001; in this model rounding could explain 0.2," in note
+    assert judging.of_step(1, step(1.0, 0.25), right, 1e-4).mismatch
 
 
 def test_a_wrong_update_fails(train, faulty):

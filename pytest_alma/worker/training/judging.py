@@ -23,6 +23,8 @@ Seen = dict[str, Tensors]
 _NUDGES_ALLOWED = 2
 # A tensor that a nudge changes by this share is itself only noise, as is the gradient of a bias before batch norm.
 _ONLY_NOISE = 0.5
+# Two draws of mere noise differ in size by chance, so there only a far larger one shows a fault.
+_NUDGES_ALLOWED_IN_NOISE = 4
 # So few values can all cancel by chance, and one nudge says little about them. They count as a share of the whole.
 _FEW_VALUES, _SHARE_OF_FEW = 16, 0.1
 _WORDS = {"loss": "the loss", "gradients": "the gradient of {}", "buffers": "the buffer {}"}
@@ -97,15 +99,15 @@ def worst(checks: Sequence[Check]) -> Check:
     """The first mismatch, or else the largest error."""
     if failed := next((check for check in checks if check.mismatch), None):
         return failed
-    notes = tuple(note for check in checks for note in check.notes)
-    return replace(max(checks, key=lambda check: check.error or 0), notes=notes[:1])
+    by_error = sorted(checks, key=lambda check: -(check.error or 0))
+    return replace(by_error[0], notes=next((check.notes for check in by_error if check.notes), ()))
 
 
 def _of_kind(kind: str, actual: Tensors, step: Reference, tolerance: float) -> Check:
     """The error that is reported is that of all the kind's tensors together, unless one of them is wrong."""
     right, noise, sizes = step["values"][kind], step["noise"][kind], step["sizes"][kind]
     whole = math.hypot(*filter(math.isfinite, sizes.values()))
-    distances, failures, blind = [], [], []
+    distances, allowances, failures, blind = [], [], [], []
     for name in right | actual:
         got, wanted = actual.get(name), right.get(name)
         if problem := _plain_problem(kind, got, wanted):
@@ -116,8 +118,9 @@ def _of_kind(kind: str, actual: Tensors, step: Reference, tolerance: float) -> C
         is_noise = kind != "loss" and noise[name] >= _ONLY_NOISE * size
         is_few = kind == "gradients" and wanted.numel() <= _FEW_VALUES
         scale = whole if is_noise else max(size, _SHARE_OF_FEW * whole) if is_few else size
-        allowed = max(tolerance * scale, _NUDGES_ALLOWED * noise[name])
+        allowed = max(tolerance * scale, (_NUDGES_ALLOWED_IN_NOISE if is_noise else _NUDGES_ALLOWED) * noise[name])
         distances.append(distance)
+        allowances.append(_NUDGES_ALLOWED * noise[name])
         if kind == "gradients" and allowed >= size > whole / 1000:
             blind.append(name)
         if distance > allowed:
@@ -132,8 +135,16 @@ def _of_kind(kind: str, actual: Tensors, step: Reference, tolerance: float) -> C
         nearest, more = failures[-1 if kind == "gradients" else 0], len(failures) - 1
         return replace(nearest, mismatch=f"{nearest.mismatch} ({more} more {kind} differ)") if more else nearest
     error = math.hypot(*distances) / (whole or 1)
-    note = f"rounding changes the gradients of {listed(blind)} by about their size, so their check is coarse"
-    return Check(error, notes=(note,) if blind else (), worst_output=kind if error else None)
+    notes = []
+    if blind:
+        notes.append(f"rounding changes the gradients of {listed(blind)} by about their size, so their check is coarse")
+    if error > tolerance and kind == "gradients":
+        reach = max(error, math.hypot(*allowances) / (whole or 1))
+        notes.append(
+            f"the gradients differ by {error:.2g}, beyond the tolerance of {tolerance:g}; in this model rounding could"
+            f" explain {reach:.2g}, so a fault of that size would pass too"
+        )
+    return Check(error, notes=tuple(notes), worst_output=kind if error else None)
 
 
 def _plain_problem(kind: str, got: torch.Tensor | None, wanted: torch.Tensor | None) -> str | None:

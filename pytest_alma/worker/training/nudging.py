@@ -17,8 +17,8 @@ from .weights import Tensors, Weights
 def nudged(weights: Weights, values: Tensors, share: float) -> Iterator[None]:
     """The weights become `values`, each moved by about this share. The opposite share moves them the other way.
 
-    What flows back through each layer is moved too. A gradient whose terms cancel, as that of a classifier's bias
-    does in a balanced batch, keeps the rounding of those terms, and no change of the weights would show that.
+    What flows through each layer is moved too. Terms that cancel leave their rounding behind, as in batch norm or in
+    the gradient of a classifier's bias for a balanced batch, and no change of the weights would show that.
     """
     generator = torch.Generator().manual_seed(0)
 
@@ -31,10 +31,13 @@ def nudged(weights: Weights, values: Tensors, share: float) -> Iterator[None]:
     def on_the_way_back(flow: torch.Tensor | None) -> torch.Tensor | None:
         return None if flow is None else moved(flow, share / 2)
 
-    def watch(_: nn.Module, __: Any, output: Any) -> None:
+    def watch(_: nn.Module, __: Any, output: Any) -> Any:
+        if isinstance(output, torch.Tensor):
+            output = moved(output, share / 4)
         for tensor in trees.tensors(output):
             if tensor.grad_fn is not None:
                 tensor.register_hook(on_the_way_back)  # type: ignore[no-untyped-call]
+        return output
 
     for name, value in values.items():
         weights.set_values({name: moved(value, share)})
