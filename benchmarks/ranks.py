@@ -99,7 +99,7 @@ MODELS = {model.__name__: model for model in (cnn, minilm)}
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--max-time", type=float, default=15)
+    parser.add_argument("--max-time", type=float, default=30)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--default-allocator", action="store_true", help="without the workers' malloc settings")
     arguments = parser.parse_args()

@@ -134,7 +134,7 @@ class Training(Scenario):
             found = runnable.first_steps.checked(expected, tolerance)
         if not expected["is_random"]:
             return found
-        if found.mismatch and found.worst_output == "loss":
+        if found.mismatch and (found.worst_output or "").partition(" of rank ")[0] == "loss":
             return replace(found, mismatch=f"{found.mismatch}. {_OTHER_DRAWS}")
         timed_breaks = runnable.converted.variants[0].context.facts.graph_breaks
         if timed_breaks is None:
