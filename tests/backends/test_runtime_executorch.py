@@ -87,6 +87,19 @@ def test_a_matmul_that_xnnpack_leaves_out_is_noted(convert):
     assert "XNNPACK left some of mm to ExecuTorch's own kernels, which can be much slower" in result.notes
 
 
+class MergedHeads(nn.Conv2d):
+    def forward(self, x):
+        heads = super().forward(x).contiguous().transpose(1, 2)
+        merged = nn.functional.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2)
+        return merged.reshape(2, 5, 12).view(-1, 12)
+
+
+def test_channels_last_weights_and_a_view_of_attention_survive_lowering(convert):
+    model = MergedHeads(2, 5, 2).to(memory_format=torch.channels_last)
+    images = torch.randn(2, 2, 4, 5).contiguous(memory_format=torch.channels_last)
+    assert convert(model, [images]).output_error < 1e-5
+
+
 def test_several_callers_are_refused(convert):
     with pytest.raises(Unavailable, match="cannot serve 2 callers"):
         convert(*zoo.mlp(), callers=2)

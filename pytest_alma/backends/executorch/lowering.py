@@ -14,6 +14,7 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 from executorch.exir import ExecutorchBackendConfig, schema, to_edge_transform_and_lower
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...errors import ConversionError
 from ...results import units
@@ -62,9 +63,12 @@ def _verify(plan: Plan, call_model: Callable[[], Any]) -> str:
 
 
 def _save(graph: Graph, context: Context, path: Path) -> None:
-    program = graph.program()
-    key = build_keys.key_of(program, path.name, machine.installed_version("executorch"), Path(__file__).read_text())
-    builds.reuse_or_build(context, key, path, lambda: _lower(program, path))
+    graph.module.to(memory_format=torch.contiguous_format)  # XNNPACK's passes choose the layout, and expect this one
+    # Otherwise attention gets other strides when it is decomposed, which a later `view` may not be able to take.
+    with sdpa_kernel(SDPBackend.MATH):
+        program = graph.program()
+        key = build_keys.key_of(program, path.name, machine.installed_version("executorch"), Path(__file__).read_text())
+        builds.reuse_or_build(context, key, path, lambda: _lower(program, path))
 
 
 def _lower(program: torch.export.ExportedProgram, path: Path) -> None:

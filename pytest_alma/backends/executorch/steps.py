@@ -9,9 +9,11 @@ from executorch.extension.pybindings import portable_lib
 from executorch.runtime import Runtime
 {flat_outputs}
 torch.backends.mha.set_fastpath_enabled(False)
-program = torch.export.export(flat, tuple(x.contiguous() for x in example))
-lowered = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
-lowered.to_executorch().save("model.pte")
+flat.to(memory_format=torch.contiguous_format)
+with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+    program = torch.export.export(flat, tuple(x.contiguous() for x in example))
+    lowered = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+    lowered.to_executorch().save("model.pte")
 portable_lib._unsafe_reset_threadpool({threads})
 method = Runtime.get().load_program("model.pte").load_method("forward")
 def model(*args, **kwargs):
