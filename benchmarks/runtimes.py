@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 import warnings
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import cache, partial
 from pathlib import Path
 from statistics import median
@@ -143,7 +143,10 @@ def jax_by_hand(model, inputs, threads, folder):
         weights, function = torchax.export.exported_program_to_jax(torch.export.export(model, inputs))
     yield "exported_program_to_jax", awaited(function, weights)
     weights, function = torchax.extract_jax(copy.deepcopy(model))
-    yield "extract_jax", awaited(function, weights)
+    call = awaited(function, weights)
+    with suppress(jax.errors.ConcretizationTypeError):  # transformers looks at the values of an attention mask
+        call()
+        yield "extract_jax", call
 
 
 BY_HAND = {

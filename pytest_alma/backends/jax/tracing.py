@@ -31,8 +31,10 @@ class Pure:
 def pure(program: torch.export.ExportedProgram) -> Pure:
     graph_edits.reshape_instead_of_view(program.graph_module)
     # torchax knows the core operators best, and none of them changes a tensor in place.
+    decompositions = torch.export.default_decompositions()
+    decompositions.pop(torch.ops.aten.linear.default)  # its parts would transpose the weight in every call
     with sdpa_kernel(SDPBackend.MATH):
-        program = program.run_decompositions()
+        program = program.run_decompositions(decompositions)
     signature, held = program.graph_signature, {**program.state_dict, **program.constants}
     names = [spec.target for spec in signature.input_specs if spec.target]
     module = graph_edits.moved(program.graph_module, torch.device("jax"))
@@ -57,6 +59,11 @@ class _Typed(fx.Interpreter):
         super().__init__(module)
         self.extra_traceback = False
         self._environment = environment
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """torchax has a `linear` without a transpose only under the function's name."""
+        is_linear = target is torch.ops.aten.linear.default
+        return super().call_function(nn.functional.linear if is_linear else target, args, kwargs)
 
     def run_node(self, n: fx.Node) -> Any:
         try:
