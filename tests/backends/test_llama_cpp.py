@@ -75,3 +75,10 @@ def test_a_weight_beyond_float16_and_an_unknown_option_are_errors(tmp_path):
     given.lm_head.weight.data[0, 0] = 1e6
     with pytest.raises(ConversionError, match=r"output\.weight has weights of up to 1e\+06"):
         converted("LLAMA_CPP_F16", given, tmp_path)
+
+
+@pytest.mark.parametrize(("features", "explained"), [(b"AVX512 = 1 | AMX_INT8 = 1 |", True), (b"AVX512 = 1 |", False)])
+def test_the_log_has_the_fix_for_a_crash_in_amx_kernels(features, explained, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("llama_cpp.llama_print_system_info", lambda: features)
+    converted("LLAMA_CPP_Q8_0", model("llama"), tmp_path)
+    assert ("-fno-tree-dse" in capsys.readouterr().err) == explained

@@ -35,6 +35,8 @@ def convert(model: Any, context: Context, *, file_type: str, **options: Any) -> 
     if file_type != "F16" and all(width % _SMALLEST_BLOCK for width in widths):
         raise Unavailable(f"{NAME} quantises only matrices whose width is a multiple of {_SMALLEST_BLOCK}")
     path = files.built(context, "gguf", stock, _write, file_type=file_type)
+    if file_type != "F16":
+        library.explain_amx_crash()
     opening: dict[str, Any] = {"threads": context.threads, "limit": limit, "parameters": options}
     engine = running.LlamaCpp(path, context.device, **opening)
     engine.reserve(context.callers, context.generation.rows, context.generation.longest)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 
@@ -25,6 +26,18 @@ def log() -> Iterator[io.StringIO]:
             yield text
     finally:
         _LOGGER.setLevel(level)
+
+
+def explain_amx_crash() -> None:
+    """For the worker's log, which a crash shows. A faulty build cannot be told from a sound one without running it."""
+    if b"AMX_INT8 = 1" in llama_cpp.llama_print_system_info():
+        print(
+            "If llama.cpp crashes here: GCC 12 miscompiles its AMX kernels. To rebuild it, run"
+            ' CXXFLAGS="-fno-tree-dse -fno-dse"'
+            " pip install --force-reinstall --no-cache-dir --no-deps llama-cpp-python",
+            file=sys.stderr,
+            flush=True,
+        )
 
 
 def complaint(text: io.StringIO) -> str:
