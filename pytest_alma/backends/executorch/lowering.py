@@ -63,7 +63,8 @@ def _verify(plan: Plan, call_model: Callable[[], Any]) -> str:
 
 
 def _save(graph: Graph, context: Context, path: Path) -> None:
-    graph.module.to(memory_format=torch.contiguous_format)  # XNNPACK's passes choose the layout, and expect this one
+    # XNNPACK's passes choose the layout, and expect this one.
+    graph.module.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
     # Otherwise attention gets other strides when it is decomposed, which a later `view` may not be able to take.
     with sdpa_kernel(SDPBackend.MATH):
         program = graph.program()
