@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import psutil
 
-from ..errors import ConversionError, UsageError, ran_out_of_memory
+from ..errors import ConversionError, Unavailable, UsageError, ran_out_of_memory
 from ..results import Result
 from ..settings import Settings
 from . import limits
@@ -36,6 +36,10 @@ def _search_from(least: int, probe: Callable[[int], Result], settings: Settings,
             if size == least or not ran_out_of_memory(error):
                 raise
             return best_size, f"{size} ran out of memory"
+        except Unavailable as refusal:
+            if size == least:
+                raise
+            return best_size, str(refusal)
         if misses := limits.budget_misses(result, settings):
             return best_size, f"at {size}, {misses[0]}"
         throughput = result.throughput or 0.0

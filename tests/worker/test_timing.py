@@ -9,7 +9,7 @@ import pytest
 import torch
 from timed_rounds import rounds_and_latencies
 
-from pytest_alma.errors import ConversionError, UsageError
+from pytest_alma.errors import ConversionError, Unavailable, UsageError
 from pytest_alma.jobs.calls import Call
 from pytest_alma.measure import batch_search, stalls
 from pytest_alma.measure.stability import UntilStable, unsteadiness
@@ -205,6 +205,17 @@ def test_the_batch_search_starts_at_two_for_a_model_that_refuses_one_sample():
     assert batch_search.search(probe, Settings(), trains=True) == (2, "8 ran out of memory")
     with pytest.raises(UsageError, match="per channel"):
         batch_search.search(probe, Settings())
+
+
+def test_the_batch_search_ends_at_the_largest_size_that_a_runtime_takes():
+    def probe(size, most=2):
+        if size > most:
+            raise Unavailable(f"it takes at most {most}")
+        return probe_of({1: 1, 2: 2}, [])(size)
+
+    assert batch_search.search(probe, Settings()) == (2, "it takes at most 2")
+    with pytest.raises(Unavailable):
+        batch_search.search(lambda size: probe(size, most=0), Settings())
 
 
 def test_the_batch_search_survives_running_out_of_memory():
