@@ -41,6 +41,7 @@ VARIANTS = {
     "short-window": ("mistral", {"sliding_window": 8}, [GENAI]),
     "one-layer-slides": ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, [GENAI]),
     "dynamic-rope": ("llama", rope("dynamic", factor=2.0), []),
+    "narrow-heads": ("llama", {"head_dim": 24}, [LLAMA_CPP, CT2]),
     "gelu": ("llama", {"hidden_act": "gelu"}, [GENAI]),
     "gpt2": ("gpt2", {"layer_norm_epsilon": 0.01}, [LLAMA_CPP, CT2]),
     "unscaled-gpt2": ("gpt2", {"scale_attn_weights": False}, []),

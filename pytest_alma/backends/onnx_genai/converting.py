@@ -17,6 +17,7 @@ from . import building, running
 from .running import NAME
 
 _ACTIVATIONS = ("silu", "swish", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu")
+_HEAD_STEP = 16
 
 
 def convert(model: Any, context: Context, *, precision: str | None = None, **options: Any) -> running.OnnxGenai:
@@ -55,6 +56,8 @@ def convert(model: Any, context: Context, *, precision: str | None = None, **opt
 
 def _require_support(config: Any) -> None:
     architectures.require_among(NAME, "hidden_act", config.hidden_act, _ACTIVATIONS)
+    if (size := architectures.head_size(config)) % _HEAD_STEP:
+        raise Unavailable(f"{NAME} lacks attention heads of size {size}; it has multiples of {_HEAD_STEP}")
     # The builder's yarn blends other frequencies than transformers' does.
     ropes = ("default", "llama3" if config.model_type == "llama" else "linear")
     architectures.require_among(
