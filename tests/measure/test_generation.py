@@ -129,6 +129,34 @@ def test_what_cannot_generate_says_so(generate, measure):
         generate("EAGER", zoo.llama().model)
 
 
+class Adapted(torch.nn.Module):
+    """As PEFT's model, whose `generate` never calls its `forward`."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = zoo.llama()
+
+    def __getattr__(self, name):
+        return self._modules.get(name) or getattr(self._modules["inner"], name)
+
+    def forward(self, **inputs):
+        return self.inner(**inputs)
+
+    def get_base_model(self):
+        return self.inner
+
+
+def test_a_step_that_generate_would_leave_out_is_not_reported_as_run(generate):
+    with pytest.raises(UsageError, match=r"not a Adapted\. Pass model\.merge_and_unload"):
+        generate("AUTOCAST_BF16", lazyload(Adapted))
+    with pytest.raises(Unavailable, match="STATIC_CACHE would do nothing"):
+        generate("STATIC_CACHE+CTRANSLATE2", zoo.llama())
+
+
+def test_a_model_that_keeps_no_cache_is_pointed_out(generate):
+    assert "use_cache=False" in generate("EAGER", zoo.llama(use_cache=False), PROMPTS[:1]).notes[0]
+
+
 def interleaved_rotary_layout(model, _):
     for name, weight in model.named_parameters():
         if name.endswith(("q_proj.weight", "k_proj.weight")):

@@ -12,7 +12,7 @@ from ....jobs import sampling
 from ....jobs.calls import Call
 from ....jobs.data import Data, Drawn
 from ....results import units
-from ....results.cautions import NOTE, Caution
+from ....results.cautions import NOTE, QUESTIONABLE, Caution
 from ....saved.engine import Tokens
 from ....saved.token_rows import decoder_start, padded, visible
 from ....settings import Settings
@@ -30,6 +30,9 @@ def workload(data: Data, model: Any, settings: Settings, new_tokens: int) -> Wor
     if len(used) < len(batches) or not data.timing.whole:
         among = f"{len(prompts):,}" if data.timing.whole else f"first {len(prompts):,}"
         cautions.append(Caution(NOTE, f"timed {len(used) * size} of the {among} prompts; max_batches sets how many"))
+    if model.generation_config.use_cache is False:
+        text = "the model has use_cache=False, so eager reads the whole text again for each token"
+        cautions.append(Caution(QUESTIONABLE, f"{text}; set model.generation_config.use_cache = True"))
     return Workload(
         calls=[_call(batch, model) for batch in used],
         samples=[size * new_tokens] * len(used),

@@ -32,10 +32,13 @@ class Generation(Scenario):
         return torch.no_grad()
 
     def prepare(self, model: Any, data: Data, device: torch.device) -> Workload:
-        if not hasattr(model, "generation_config") or not model.can_generate():
+        # A wrapper passes attributes on, and its `generate` would go around a step that wraps or compiles it.
+        if not hasattr(type(model), "can_generate") or not model.can_generate():
+            advice = " Pass model.merge_and_unload(), or model.get_base_model() to keep LoRA's layers unmerged."
             raise UsageError(
                 "alma.generate takes a transformers model that can generate, as AutoModelForCausalLM or"
                 f" AutoModelForSeq2SeqLM loads it, and not {_named(model)}."
+                + (advice if hasattr(model, "get_base_model") else "")
             )
         if model.main_input_name != "input_ids":
             raise UsageError(
