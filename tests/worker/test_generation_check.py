@@ -42,6 +42,12 @@ def test_log_probabilities_are_as_good_as_logits(seed):
     assert (found.mismatch, found.token_agreement) == (None, 1)
 
 
+def test_any_token_that_the_unconverted_model_rates_highest_agrees():
+    exact = torch.tensor([[[20.0, 20.03, 1.0], [20.0, 19.0, 1.0]]])
+    assert checking.compare([exact], [exact.bfloat16().float()], LOOSE).token_agreement == 1
+    assert checking.compare([exact[..., [1, 0, 2]]], [exact.bfloat16().float()], LOOSE).token_agreement == 0.5
+
+
 @pytest.mark.parametrize("scale", [1e-3, 1], ids=["flat", "peaked"])
 @pytest.mark.parametrize("precision", [name for name in checking.BOUNDS if name != "int2"])
 def test_a_shifted_token_fails_at_every_precision(precision, scale):

@@ -124,7 +124,7 @@ def regret(logits: torch.Tensor, tokens: Rows) -> float:
 
 def _at_one_position(given: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
     allowed = wanted > torch.finfo(torch.float16).min  # a model may mask part of its vocabulary
-    agrees = given.argmax() == wanted.argmax()
+    agrees = wanted[given.argmax()] == wanted.max()  # in bfloat16, two tokens often share the top
     log_q, log_p = given.log_softmax(0)[allowed], wanted.log_softmax(0)[allowed]
     centred, difference = log_p - log_p.mean(), log_q - log_p
     distance = (difference - difference.mean()).square().sum()
