@@ -1,14 +1,17 @@
 """What the scripts here share: the engine without pytest, and ratios taken side by side."""
 
+import os
 import subprocess
 import sys
 import time
 from statistics import median, quantiles
+from unittest.mock import patch
 
 from pytest_alma.conversions.selectors import parse
-from pytest_alma.measure import benchmark
+from pytest_alma.measure import benchmark, rounds, turns
 from pytest_alma.measure.experiment import Experiment
 from pytest_alma.measure.measuring import Bench
+from pytest_alma.processes import environment
 from pytest_alma.processes.deadline import Deadline
 from pytest_alma.results import Result
 from pytest_alma.settings import Settings
@@ -18,6 +21,28 @@ def measure(pool, name, model, batches, *, scenario="inference", **settings):
     experiment = Experiment(parse(name), Settings(device="cpu", **settings), model, batches, scenario)
     bench = Bench(pool, Deadline(experiment.settings.timeout))
     return benchmark.run(experiment, bench, Result(name, name, "success")).result_or_raise()
+
+
+def measure_beside(their_turn, *arguments, **settings):
+    """The result, and the turns of hand-written code that took one in each round of the same measurement."""
+    theirs = []
+
+    def with_theirs(sides, until, _foreign_seconds, **options):
+        *ours, theirs[:] = rounds.take_rounds([*sides, their_turn], until, **options)
+        return ours
+
+    with patch.object(turns, "take_rounds", with_theirs):
+        return measure(*arguments, **settings), theirs
+
+
+def throughput(taken):
+    return sum(turn.samples for turn in taken) / sum(turn.seconds for turn in taken)
+
+
+def restart_with_the_workers_allocator():
+    """For the hand-written side. The settings are read when a process starts."""
+    if (variables := environment.for_fork_server(os.environ)) != dict(os.environ):
+        os.execve(sys.executable, sys.orig_argv, variables)
 
 
 def in_turns(sides, repeats):

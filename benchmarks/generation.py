@@ -7,21 +7,13 @@ set LLAMA_CPP_LIB_PATH to the folder that it is in.
 
 import argparse
 import json
-import os
 import subprocess
-import sys
 import time
 from contextlib import ExitStack, closing
 from statistics import median
 
-from pytest_alma.processes import environment
-
-# The hand-written side gets the workers' allocator settings, which are read when a process starts.
-if environment.for_fork_server(os.environ) != dict(os.environ):
-    os.execve(sys.executable, [sys.executable, *sys.argv], environment.for_fork_server(os.environ))
-
 import transformers
-from engine import in_turns, ratio
+from engine import in_turns, ratio, restart_with_the_workers_allocator
 
 from pytest_alma import lazyload
 from pytest_alma.conversions.selectors import parse
@@ -154,4 +146,5 @@ def main():
 
 
 if __name__ == "__main__":
+    restart_with_the_workers_allocator()
     main()

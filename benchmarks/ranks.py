@@ -13,21 +13,14 @@ import tempfile
 from contextlib import closing, contextmanager
 from pathlib import Path
 from statistics import median
-from unittest.mock import patch
 
 import torch
 import transformers
+from engine import measure_beside, throughput
 
-from pytest_alma.conversions.selectors import parse
 from pytest_alma.jobs.objective import Trainee
-from pytest_alma.measure import benchmark, rounds, turns
-from pytest_alma.measure.experiment import Experiment
-from pytest_alma.measure.measuring import Bench
 from pytest_alma.processes import environment
-from pytest_alma.processes.deadline import Deadline
 from pytest_alma.processes.pool import Pool
-from pytest_alma.results import Result
-from pytest_alma.settings import Settings
 from pytest_alma.worker.observations import Turn
 
 RANKS, BATCHES = 2, 4
@@ -79,18 +72,10 @@ def by_hand(model, batches, *, same_allocator):
 
 def compared(pool, model, batches, script, max_time):
     """The result, and the script's samples over its seconds in the same rounds."""
-    steps, theirs = max(2, round(0.2 / median(script(4).latencies))), []
-
-    def with_the_script(sides, until, _foreign_seconds, **options):
-        *ours, theirs[:] = rounds.take_rounds([*sides, lambda: script(steps)], until, **options)
-        return ours
-
-    settings = Settings(device="cpu", threads=1, processes=RANKS, max_time=max_time, check=False)
-    experiment = Experiment(parse("DDP"), settings, Trainee(model, loss, None), batches, "training")
-    blank = Result("DDP", "DDP", "success", scenario="training")
-    with patch.object(turns, "take_rounds", with_the_script):
-        result = benchmark.run(experiment, Bench(pool, Deadline(settings.timeout)), blank).result_or_raise()
-    return result, sum(turn.samples for turn in theirs) / sum(turn.seconds for turn in theirs), len(theirs)
+    steps = max(2, round(0.2 / median(script(4).latencies)))
+    settings = {"scenario": "training", "threads": 1, "processes": RANKS, "max_time": max_time, "check": False}
+    result, theirs = measure_beside(lambda: script(steps), pool, "DDP", Trainee(model, loss, None), batches, **settings)
+    return result, throughput(theirs), len(theirs)
 
 
 MODELS = {model.__name__: model for model in (cnn, minilm)}

@@ -1,21 +1,24 @@
-"""Reported training throughput against a hand-written loop: python benchmarks/training.py [cnn] [minilm]"""
+"""Reported training throughput against a hand-written loop: python benchmarks/training.py [cnn] [minilm]
+
+The loop takes a turn in each round of the product's own measurement.
+"""
 
 import copy
 import os
 import sys
 import time
 from contextlib import closing
-from functools import partial
-from itertools import cycle, islice
+from itertools import cycle
 from statistics import median
 
 import torch
-from engine import in_turns, measure, ratio
+from engine import measure_beside, ratio, restart_with_the_workers_allocator, throughput
 from torch import nn
 from torch.nn.functional import cross_entropy
 
 from pytest_alma.jobs.objective import Trainee
 from pytest_alma.processes.pool import Pool
+from pytest_alma.worker.observations import Turn
 
 ROWS = 8
 
@@ -37,42 +40,44 @@ def minilm():
     return model, batches, lambda model, batch: model(**batch).loss
 
 
-def by_hand(original, batches, loss, seconds):
+def by_hand(original, batches, loss):
+    """A function that trains for a fifth of a second, or for two steps."""
     model = copy.deepcopy(original).train()
     optimizer = torch.optim.AdamW(model.parameters())
-
-    def step(batch):
-        loss(model, batch).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
     loader = cycle(batches)
-    for batch in islice(loader, 3):
-        step(batch)
-    steps, start = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < seconds:
-        step(next(loader))
-        steps += 1
-    return steps * ROWS / elapsed
+
+    def turn():
+        steps, start = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < 0.2 or steps < 2:
+            loss(model, next(loader)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            steps += 1
+        return Turn(steps * ROWS, elapsed, [elapsed / steps])
+
+    turn()
+    return turn
 
 
-def compare(pool, build, seconds, rounds):
+def compare(pool, build, max_time, runs):
     model, batches, loss = build()
-    settings = {"scenario": "training", "threads": 1, "max_time": seconds, "check": False}
-    sides = {
-        "ours": lambda: measure(pool, "EAGER", Trainee(model, loss, None), batches, **settings).throughput,
-        "loop": partial(by_hand, model, batches, loss, seconds),
-    }
-    figures = in_turns(sides, rounds)
-    step = 1000 * ROWS / median(figures["loop"])
-    print(f"{build.__name__}, {step:.1f} ms a step, reported / loop:", ratio(*figures.values()), flush=True)
+    settings = {"scenario": "training", "threads": 1, "max_time": max_time, "check": False}
+    ours, theirs = [], []
+    for _ in range(runs):
+        loop = by_hand(model, batches, loss)
+        result, turns = measure_beside(loop, pool, "EAGER", Trainee(model, loss, None), batches, **settings)
+        ours.append(result.throughput)
+        theirs.append(throughput(turns))
+    step = 1000 * ROWS / median(theirs)
+    print(f"{build.__name__}, {step:.1f} ms a step, reported / loop:", ratio(ours, theirs), flush=True)
 
 
 if __name__ == "__main__":
+    restart_with_the_workers_allocator()
     torch.manual_seed(0)
     torch.set_num_threads(1)
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # both on the same core
-    cases = {"cnn": (cnn, 0.3, 50), "minilm": (minilm, 1.5, 16)}
+    cases = {"cnn": (cnn, 5, 9), "minilm": (minilm, 20, 7)}
     with closing(Pool()) as shared:
         for chosen in sys.argv[1:] or cases:
             compare(shared, *cases[chosen])
