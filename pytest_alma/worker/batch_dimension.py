@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -61,7 +61,11 @@ def doubt(call: Call, outputs: Any) -> str | None:
 
 
 def _first_input(call: Call) -> Any:
-    return next(iter((*call.args, *call.kwargs.values())), None)
+    """A loss function gets the whole batch, with the input inside it."""
+    first = next(iter((*call.args, *call.kwargs.values())), None)
+    if isinstance(first, tuple | list | Mapping) and not isinstance(first, PackedSequence):
+        return next(iter(first.values() if isinstance(first, Mapping) else first), None)
+    return first
 
 
 def _is_sequence_first(layer: nn.Module) -> bool:

@@ -207,6 +207,21 @@ def test_batch_size_resizes_inputs_and_labels_and_nothing_is_saved(train, tmp_pa
     assert any(note.startswith("not saved: a training item") for note in result.notes)
 
 
+def test_the_sequences_of_a_packed_input_are_counted(train):
+    packed = nn.utils.rnn.pack_sequence([torch.ones(length, 2) for length in (4, 3, 2)])
+    result = train("EAGER", nn.GRU(2, 2), [(packed, None)] * 2, lambda model, batch: model(batch[0])[1].sum())
+    assert result.batch_size == 3
+
+
+def test_a_count_that_the_models_output_does_not_fit_is_doubted(train):
+    def weighted(model, batch):
+        return cross_entropy(model(batch["inputs"]), batch["labels"], batch["classes"])
+
+    batch = {"classes": torch.ones(4), "inputs": torch.ones(6, 2), "labels": torch.arange(6) % 4}
+    result = train("EAGER", nn.Linear(2, 4), [batch, batch], weighted)
+    assert "counts as 4 samples, its first dimension, but the output has 6 rows" in str(result.cautions)
+
+
 @pytest.mark.parametrize(
     ("given", "words"),
     [

@@ -16,6 +16,7 @@ from ...jobs.calls import Call
 from ...jobs.data import Data
 from ...jobs.objective import Objective
 from ...results.cautions import QUESTIONABLE, Caution
+from ...system import torch_state
 from .. import batch_dimension, binding, models
 from .. import workload as workloads
 from ..converting import Converted
@@ -27,7 +28,7 @@ from ..training.averaged_steps import AveragedSteps
 from ..training.first_steps import Course, FirstSteps
 from ..training.rewinding import Rewinding
 from ..training.trainer import Trainer, objective_in
-from ..training.weights import Weights
+from ..training.weights import Weights, left_unchanged
 from ..workload import Workload
 from .scenario import Scenario
 
@@ -74,12 +75,7 @@ class TrainingRun(Runnable):
             raise ConversionError(f"a training step failed: {one_line(error)}") from error
 
     def _doubt_the_count(self, given: Any) -> None:
-        """A loss has no rows that could confirm the count, and a batch that is a list holds inputs and labels."""
-        first = self.workload.calls[0]
-        parts = Call(tuple(first.args[0]), {}) if first.args and isinstance(first.args[0], list | tuple) else first
-        if self.workload.by_first_dimension and (doubt := batch_dimension.doubt(parts, None)):
-            text = f"a step counts as {first.batch_size()} samples, its first dimension, but {doubt}"
-            self.cautions.append(Caution(QUESTIONABLE, f"{text}; set samples_per_call"))
+        """A loss has no rows that could confirm the count. `Training.prepare` looks at the model's own output."""
 
 
 class Training(Scenario):
@@ -98,7 +94,7 @@ class Training(Scenario):
             workload = workloads.build(Data(replace(data.timing, batches=calls)), model, self.settings, device)
             models.initialise_lazy_layers(model, workload.calls)
         self._objective, self._weights = model, Weights(model)
-        return replace(workload, binding=[])
+        return replace(workload, binding=[], cautions=[*workload.cautions, *_doubts_of_the_count(model, workload)])
 
     def shown(self, call: Call, model: nn.Module) -> Any:
         """The gradients count as one vector, in which those that are only rounding noise have no weight."""
@@ -141,6 +137,27 @@ class Training(Scenario):
             return found
         is_whole = _graph_breaks() - breaks_before <= timed_breaks
         return replace(found, notes=(*found.notes, _SECOND_BUILD, *([] if is_whole else [_LESS_COMPILED])))
+
+
+def _doubts_of_the_count(objective: Objective, workload: Workload) -> list[Caution]:
+    if not workload.by_first_dimension:
+        return []
+    first, outputs = workload.calls[0], list[Any]()
+    # A scripted module takes no hooks, and a batch that fails will do so again where that is explained.
+    with (
+        left_unchanged(objective),
+        torch_state.random_state_kept(),
+        torch.no_grad(),
+        suppress(Exception),
+        objective.model.register_forward_hook(lambda _, __, output: outputs.append(output)),
+    ):
+        first.on(objective)
+    # A batch that is a list holds inputs and labels. Several calls of the model may each get a part of it.
+    parts = Call(tuple(first.args[0]), {}) if first.args and isinstance(first.args[0], list | tuple) else first
+    if doubt := batch_dimension.doubt(parts, outputs[0] if len(outputs) == 1 else None):
+        text = f"a step counts as {first.batch_size()} samples, its first dimension, but {doubt}"
+        return [Caution(QUESTIONABLE, f"{text}; set samples_per_call")]
+    return []
 
 
 def _graph_breaks() -> int:
