@@ -1,14 +1,16 @@
 """How a model is divided among ranks, which needs no ranks to find out."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
 import zoo
 from torch import fx, nn
 
-from pytest_alma.backends.distributed import data_parallel, linear_pairs, stages
+from pytest_alma.backends.distributed import data_parallel, linear_pairs, pipeline, stages
 from pytest_alma.errors import Unavailable
+from pytest_alma.jobs.calls import Call
 
 
 class Layers(nn.Module):
@@ -85,3 +87,11 @@ def test_blocks_that_share_a_weight_are_not_sharded_apart():
     model[3].weight = model[1].weight
     users = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     assert list(data_parallel._blocks(model, users)) == [model[0]]
+
+
+def test_a_batch_stays_whole_if_the_model_fails_on_a_slice():
+    """The mask has as many rows as the batch, by chance."""
+    notes, example = [], Call((torch.ones(4, 4), torch.ones(4, 4)), {})
+    slicing = pipeline._slicing(lambda x, mask: (x @ mask,), SimpleNamespace(example=example, note=notes.append), 2)
+    assert slicing.count == 1
+    assert "fails on a slice" in notes[0]

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import fx, nn
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
-from ...errors import Unavailable, UsageError
+from ...errors import Unavailable, UsageError, one_line
 from ...jobs.calls import Call
 from ...results import units
 from ...worker import models
@@ -119,10 +119,7 @@ def split(model: nn.Module, context: Context, *, microbatches: int | None) -> nn
     flat = context.flatten(model)
     if not context.calls[0].args:
         raise Unavailable("PIPELINE passes tensors from stage to stage, and the model takes none")
-    slicing = _Slicing(flat, context.example, _count(context.example.batch_size() or 1, ranks, microbatches))
-    if not slicing.can_join:
-        context.note("an output, such as a loss, is for the batch as a whole, so the batch was not cut")
-        slicing = _Slicing(flat, context.example, 1)
+    slicing = _slicing(flat, context, _count(context.example.batch_size() or 1, ranks, microbatches))
     slices = "1 microbatch" if slicing.count == 1 else f"{slicing.count} microbatches"
     if slicing.count < ranks:
         context.note(f"with {slices}, the stages cannot all work at once")
@@ -132,6 +129,18 @@ def split(model: nn.Module, context: Context, *, microbatches: int | None) -> nn
     context.verify(lambda _: f"a pipeline of {units.counted(ranks, 'stage')}, with {slices} per call")
     count_collectives(context, "PIPELINE", ["send", "receive"])
     return pipeline
+
+
+def _slicing(flat: nn.Module, context: Context, count: int) -> _Slicing:
+    try:
+        slicing = _Slicing(flat, context.example, count)
+    except Exception as error:  # if the whole batch fails too, that is raised below
+        context.note(f"the model fails on a slice of its inputs ({one_line(error)}), so the batch was not cut")
+    else:
+        if slicing.can_join:
+            return slicing
+        context.note("an output, such as a loss, is for the batch as a whole, so the batch was not cut")
+    return _Slicing(flat, context.example, 1)
 
 
 def _count(rows: int, ranks: int, wanted: int | None) -> int:
