@@ -37,7 +37,10 @@ def pack(
         )
     if settings.timer == "cuda-events" and conversion.spreads:
         raise UsageError("timer=cuda-events would miss the streams on which ranks communicate. Use timer=auto.")
-    remarks = torch_contexts.vet(machine.device_type(device), isolate=settings.isolate, tf32=settings.tf32)
+    trains = scenario == "training"
+    remarks = torch_contexts.vet(
+        machine.device_type(device), isolate=settings.isolate, tf32=settings.tf32, trains=trains
+    )
     references = pickling.References()
     for value, file, fix in (
         (conversion, folder / CONVERSION_FILE, "Define the step's function in a module"),
@@ -49,7 +52,7 @@ def pack(
         fix = "Let it hold its data as a list or a DataLoader, or load the data itself"
         _store(settings.metric, folder / METRIC_FILE, fix, references, isolate=settings.isolate)
     # An optimizer imports this when it is first built, which is no part of a model's memory or conversion.
-    late = ["torch._dynamo"] if scenario == "training" else []
+    late = ["torch._dynamo"] if trains else []
     return Job(
         folder,
         conversion.name,

@@ -9,7 +9,7 @@ from ..results.cautions import NOTE, Caution
 from . import private_apis, torch_state
 
 
-def vet(device: str, *, isolate: bool, tf32: bool) -> tuple[Caution, ...]:
+def vet(device: str, *, isolate: bool, tf32: bool, trains: bool) -> tuple[Caution, ...]:
     """Refuse those under which the model would compute something else, and return what to say of the others."""
     if torch.is_autocast_enabled("cpu" if device == "xla" else device):
         raise UsageError(
@@ -24,7 +24,7 @@ def vet(device: str, *, isolate: bool, tf32: bool) -> tuple[Caution, ...]:
             " Enter it inside the model, or set isolate=False."
         )
     said = []
-    if torch.is_inference_mode_enabled():
+    if torch.is_inference_mode_enabled() and not trains:
         said.append("the model was timed under no_grad, and not under the test's inference_mode")
     if (default := torch.get_default_device().type) != "cpu":
         said.append(f"the test's default device, {default}, did not apply inside the model")
