@@ -125,6 +125,10 @@ class Job:
         return [self.rank.number] if self.rank else list(range(self.settings.processes))
 
     @property
+    def batches_per_call(self) -> int:
+        return len(self.devices) if self.spread == "data" else 1
+
+    @property
     def devices(self) -> list[str]:
         """That of each of its workers."""
         if not self.has_ranks:

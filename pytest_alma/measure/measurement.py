@@ -77,7 +77,8 @@ class Measurement:
             return ()
         pairs = zip(self.timing.turns, reference.timing.turns, strict=True)
         parts = ((own.phases[name], theirs.phases[name]) for own, theirs in pairs)
-        return tuple(Round(len(a), max(sum(a), 1e-9), len(b), max(sum(b), 1e-9)) for a, b in parts)
+        ours, others = self.job.batches_per_call, reference.job.batches_per_call
+        return tuple(Round(ours * len(a), max(sum(a), 1e-9), others * len(b), max(sum(b), 1e-9)) for a, b in parts)
 
 
 def as_rounds(own: Sequence[Turn], reference: Sequence[Turn] | None = None) -> tuple[Round, ...]:

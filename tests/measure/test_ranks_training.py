@@ -1,6 +1,7 @@
 """Training on two real ranks, checked against one process."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,12 @@ from torch.nn.functional import cross_entropy
 
 from pytest_alma.backends.distributed import sliced_training
 from pytest_alma.errors import OutputMismatch, Unavailable
+from pytest_alma.jobs.job import Job
 from pytest_alma.jobs.objective import Trainee
+from pytest_alma.measure.measurement import Measurement
+from pytest_alma.results import statistics
+from pytest_alma.settings import Settings
+from pytest_alma.worker.observations import Turn
 
 slow = pytest.mark.slow
 
@@ -84,3 +90,11 @@ def test_dropout_on_features_that_are_split_is_a_skip():
         sliced_training.require_no_draws(layers, ["0"], call, torch.device("cpu"))
     model[1].p = 0
     sliced_training.require_no_draws(layers, ["0"], call, torch.device("cpu"))
+
+
+@pytest.mark.parametrize(("spread", "speedup"), [("data", 2), ("model", 1)])
+def test_a_phases_speedup_counts_the_batches_of_all_ranks(spread, speedup):
+    job = Job(None, "SPREAD", "cpu", Settings(processes=2), None, {}, "training", spread=spread)
+    timing = SimpleNamespace(turns=[Turn(1, 1.0, [1.0], phases={"forward": [0.5]})])
+    rounds = Measurement(job, timing=timing).phase_rounds("forward", Measurement(job.as_eager(), timing=timing))
+    assert statistics.speedup(rounds) == pytest.approx(speedup)
