@@ -19,7 +19,6 @@ MakeOptimizer = Callable[[Any], torch.optim.Optimizer]
 
 _NOT_FOR_TRAINING = {
     "metric": "a few timed steps say nothing about what a model learns",
-    "request_rate": "each step needs the one before",
     "outputs": "the check compares the loss, the gradients and the weights",
 }
 
