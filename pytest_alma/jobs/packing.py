@@ -51,8 +51,8 @@ def pack(
     if settings.metric:
         fix = "Let it hold its data as a list or a DataLoader, or load the data itself"
         _store(settings.metric, folder / METRIC_FILE, fix, references, isolate=settings.isolate)
-    # An optimizer imports this when it is first built, which is no part of a model's memory or conversion.
-    late = ["torch._dynamo"] if trains else []
+    # An optimizer, or lazyload's factory, imports this late. It is no part of a model's memory or conversion.
+    late = {"training": ["torch._dynamo"], "generation": ["transformers.modeling_utils"]}.get(scenario, [])
     return Job(
         folder,
         conversion.name,

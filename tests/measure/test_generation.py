@@ -9,9 +9,12 @@ import zoo
 
 from pytest_alma import ConversionError, LimitExceeded, OutputMismatch, lazyload, register_step
 from pytest_alma.conversions import registry
+from pytest_alma.conversions.selectors import parse
 from pytest_alma.errors import Unavailable, UsageError
 from pytest_alma.jobs.prompts import Prompts
+from pytest_alma.measure.experiment import Experiment
 from pytest_alma.saved.transformers_engine import TransformersEngine
+from pytest_alma.settings import Settings
 
 PROMPTS = [[3, 4, 5, 6], [7, 8], [9, 10, 11, 12, 13, 14]]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -151,6 +154,12 @@ def test_a_step_that_generate_would_leave_out_is_not_reported_as_run(generate):
         generate("AUTOCAST_BF16", lazyload(Adapted))
     with pytest.raises(Unavailable, match="STATIC_CACHE would do nothing"):
         generate("STATIC_CACHE+CTRANSLATE2", zoo.llama())
+
+
+def test_transformers_is_imported_before_the_memory_of_a_lazy_model_is_counted(pool):
+    experiment = Experiment(parse("EAGER"), Settings(), lazyload(zoo.llama), Prompts(None, PROMPTS, 2), "generation")
+    with experiment.packed(pool) as job:
+        assert "transformers.modeling_utils" in job.origin.imports
 
 
 def test_a_model_that_keeps_no_cache_is_pointed_out(generate):
