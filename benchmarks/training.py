@@ -40,31 +40,37 @@ def minilm():
     return model, batches, lambda model, batch: model(**batch).loss
 
 
-def by_hand(original, batches, loss):
-    """A function that trains for a fifth of a second, or for two steps."""
+def by_hand(original, batches, loss, lead_in):
+    """A function that trains for a fifth of a second, or for one step."""
     model = copy.deepcopy(original).train()
     optimizer = torch.optim.AdamW(model.parameters())
     loader = cycle(batches)
 
+    def step():
+        loss(model, next(loader)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
     def turn():
+        for _ in range(lead_in):  # the other side has had the caches, which a real loop keeps
+            step()
         steps, start = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - start) < 0.2 or steps < 2:
-            loss(model, next(loader)).backward()
-            optimizer.step()
-            optimizer.zero_grad()
+        while (elapsed := time.perf_counter() - start) < 0.2:
+            step()
             steps += 1
         return Turn(steps * ROWS, elapsed, [elapsed / steps])
 
     turn()
+    turn()
     return turn
 
 
-def compare(pool, build, max_time, runs):
+def compare(pool, build, max_time, runs, lead_in):
     model, batches, loss = build()
     settings = {"scenario": "training", "threads": 1, "max_time": max_time, "check": False}
     ours, theirs = [], []
     for _ in range(runs):
-        loop = by_hand(model, batches, loss)
+        loop = by_hand(model, batches, loss, lead_in)
         result, turns = measure_beside(loop, pool, "EAGER", Trainee(model, loss, None), batches, **settings)
         ours.append(result.throughput)
         theirs.append(throughput(turns))
@@ -77,7 +83,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_num_threads(1)
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # both on the same core
-    cases = {"cnn": (cnn, 5, 9), "minilm": (minilm, 20, 7)}
+    cases = {"cnn": (cnn, 5, 9, 3), "minilm": (minilm, 45, 5, 0)}
     with closing(Pool()) as shared:
         for chosen in sys.argv[1:] or cases:
             compare(shared, *cases[chosen])
