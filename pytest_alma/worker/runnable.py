@@ -28,6 +28,12 @@ PRIMING_CALLS = 3
 class Runnable:
     """Creating it makes the first calls. `timed` holds a request for each call that is timed, in order."""
 
+    _CALL = "a call of the model"
+    _REJECTION = (
+        "the unconverted model rejects its inputs ({shapes}): {cause}."
+        " Pass them as the model takes them, or map each batch with inputs=."
+    )
+
     def __init__(self, converted: Converted, workload: Workload) -> None:
         self.converted = converted
         self.workload = workload
@@ -109,11 +115,9 @@ class Runnable:
             raise
         except Exception as error:
             if new_input and self.converted.is_eager and not ran_out_of_memory(error):
-                raise UsageError(
-                    f"the unconverted model rejects its inputs ({new_input.shapes() or 'no arrays'}):"
-                    f" {one_line(error)}. Pass them as the model takes them, or map each batch with inputs=."
-                ) from error
-            raise ConversionError(f"a call of the model failed: {one_line(error)}") from error
+                shapes = new_input.shapes() or "no arrays"
+                raise UsageError(self._REJECTION.format(shapes=shapes, cause=one_line(error))) from error
+            raise ConversionError(f"{self._CALL} failed: {one_line(error)}") from error
 
 
 def _verified(verify: Callable[[Callable[[], Any]], str | None], request: Request) -> str | None:

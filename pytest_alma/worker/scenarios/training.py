@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ...conversions.step import Step
-from ...errors import AlmaError, ConversionError, Unavailable, UsageError, one_line, ran_out_of_memory
+from ...errors import Unavailable
 from ...jobs.calls import Call
 from ...jobs.data import Data
 from ...jobs.objective import Objective
@@ -42,6 +42,9 @@ _OTHER_DRAWS = "The model draws random numbers; turn its dropout off to see whet
 class TrainingRun(Runnable):
     """Its calls are the trainer's steps."""
 
+    _CALL = "a training step"
+    _REJECTION = "a step of the unconverted model failed on a batch ({shapes}): {cause}"
+
     def __init__(self, trainer: Trainer, converted: Converted, workload: Workload) -> None:
         (variant,) = converted.variants
         steps = [replace(variant, model=trainer.step)]
@@ -59,20 +62,6 @@ class TrainingRun(Runnable):
         with super().guarded():
             self._rewinding.before_calls()  # outside any profile or peak of memory
             yield
-
-    @contextmanager
-    def explained(self, new_input: Call | None = None) -> Iterator[None]:
-        try:
-            yield
-        except AlmaError:
-            raise
-        except Exception as error:
-            if new_input and self.converted.is_eager and not ran_out_of_memory(error):
-                raise UsageError(
-                    f"a step of the unconverted model failed on a batch ({new_input.shapes() or 'no arrays'}):"
-                    f" {one_line(error)}"
-                ) from error
-            raise ConversionError(f"a training step failed: {one_line(error)}") from error
 
     def _doubt_the_count(self, given: Any) -> None:
         """A loss has no rows that could confirm the count. `Training.prepare` looks at the model's own output."""

@@ -23,6 +23,8 @@ _PRIMING_TOKENS = 4
 
 
 class RunnableEngine(Runnable):
+    _REJECTION = "the unconverted model cannot generate from its prompts ({shapes}): {cause}"
+
     def __init__(self, converted: Converted, workload: Workload, engine: Engine, new_tokens: int) -> None:
         self.engine = engine
         self.new_tokens = new_tokens
