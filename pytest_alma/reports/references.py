@@ -129,7 +129,13 @@ def _look(result: Result) -> float:
 
 def _load(result: Result) -> float:
     latency = metrics.time_per_call(result)
-    return latency.p50 * (result.throughput or 0) if latency else 0
+    return latency.p50 * (result.throughput or 0) / _batches_per_call(result, latency) if latency else 0
+
+
+def _batches_per_call(result: Result, latency: Latency) -> int:
+    """Ranks either share one batch or have one each, and only the samples of a call tell which."""
+    ranks, batch_size = result.processes or 1, result.batch_size or math.inf
+    return ranks if ranks > 1 and latency.mean * (result.throughput or 0) > batch_size * math.sqrt(ranks) else 1
 
 
 def _latency_factor(result: Result, throughput: float, reference: Reference) -> float:

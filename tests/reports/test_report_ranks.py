@@ -7,9 +7,10 @@ import pytest
 from report_samples import on_ranks, paired
 
 from pytest_alma.gate.baseline import entries
-from pytest_alma.reports import exports, flat, markdown, page_data, terminal
+from pytest_alma.reports import exports, flat, markdown, page_data, references, terminal
 from pytest_alma.reports.contents import Contents
 from pytest_alma.reports.ranking import rankings
+from pytest_alma.results import Latency
 
 RESULTS = [paired("EAGER", 1.0, threads=2, processes=1), on_ranks("DDP", 1.1, machine_at=0.5)]
 
@@ -49,3 +50,14 @@ def test_a_baseline_from_another_number_of_ranks_is_not_compared(tmp_path):
     (stored,) = entries.results_file.read(tmp_path / "baseline.json")
     assert entries.mismatches(stored, RESULTS[1]) == {}
     assert list(entries.mismatches(stored, on_ranks("DDP", 1.1, processes=4))) == ["processes"]
+
+
+@pytest.mark.parametrize("batches", [1, 2])
+def test_a_fast_stretch_is_taken_out_of_the_latency_whether_or_not_ranks_share_a_batch(batches):
+    def taking(seconds):
+        return {"latency": Latency(seconds, seconds, seconds, seconds), "threads": 2}
+
+    steady = [paired(name, 1.0, **taking(0.08)) for name in ("EAGER", "JIT_TRACE")]
+    lucky = on_ranks("SPREAD", 1.0, machine_at=2, **taking(0.04 * batches))
+    *_, reference = references.references([*steady, lucky])
+    assert references.at_common_speed(lucky, reference).latency.p50 == pytest.approx(0.08 * batches)
