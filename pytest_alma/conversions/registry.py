@@ -165,8 +165,8 @@ def _several(given: Iterable[str]) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) or not isinstance(given, Iterable) else tuple(given)
 
 
-def _precision_with(step: Step, options: Mapping[str, Any]) -> str:
-    """The coarsest precision that these options lead to."""
+def _precision_with(step: Step, options: Mapping[str, Any]) -> str | None:
+    """The coarsest precision that these options lead to. None if they keep the model's own."""
     found = []
     for option, precisions in step.precision_by_option.items():
         given = options[option]
@@ -175,7 +175,7 @@ def _precision_with(step: Step, options: Mapping[str, Any]) -> str:
                 known = ", ".join(map(repr, precisions))
                 raise UsageError(f"the option {option} of {step.name} must be among {known}, not {value!r}.")
             found.append(precisions[value])
-    return max(filter(None, found), key=list(TOLERANCES).index)
+    return max(filter(None, found), key=list(TOLERANCES).index, default=None)
 
 
 def _base_step(name: str) -> Step:

@@ -70,6 +70,7 @@ def test_a_projects_steps_and_a_packages_do_not_displace_each_other(run_with_pac
         ("OPTIMUM_QUANTO_AI8WI8", {"activations": None}, "int8-weights"),
         ("TORCHAO_QUANT_I4_WEIGHT_ONLY", {"scheme": "int8_dynamic"}, "int8"),
         ("TORCHAO_AUTOQUANT_DEFAULT", {"schemes": ["int8_dynamic", "int4_weight_only"]}, "int4"),
+        ("CTRANSLATE2", {"int8": True}, "int8"),
     ],
 )
 def test_a_variants_precision_follows_its_options(base, options, precision):

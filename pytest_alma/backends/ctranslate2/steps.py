@@ -11,7 +11,7 @@ def _step(name: str, summary: str, precision: str | None) -> Step:
         devices=("cpu", "cuda"),
         packages=(Package("ctranslate2", "ctranslate2", ">=4.9,<5"),),
         precision=precision,
-        precision_by_option={"int8": {False: "fp32", True: "int8"}},
+        precision_by_option={"int8": {False: None, True: "int8"}},
         accepts=frozenset({Form.MODULE}),
         produces=Form.FINISHED,
         options={"int8": precision == "int8"},
