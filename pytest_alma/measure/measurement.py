@@ -9,7 +9,19 @@ from ..errors import AlmaError
 from ..jobs.job import Job
 from ..results import Latency, Round
 from ..results.cautions import Caution
-from ..worker.observations import Check, Draft, Drift, Facts, Loaded, Memory, OperatorCost, Score, Served, Turn
+from ..worker.observations import (
+    Check,
+    Draft,
+    Drift,
+    Facts,
+    Loaded,
+    Memory,
+    OperatorCost,
+    Progress,
+    Score,
+    Served,
+    Turn,
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +70,7 @@ class Measurement:
     score: Score | None = None
     drift: Drift | None = None
     first_tokens: tuple[float, ...] = ()
+    passes_in_legs: tuple[Progress, ...] = ()
     error: AlmaError | None = None
 
     def rounds(self, reference: Measurement | None = None) -> tuple[Round, ...]:

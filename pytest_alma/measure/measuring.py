@@ -17,6 +17,7 @@ from ..processes.deadline import Deadline
 from ..processes.pool import Pool
 from ..processes.workers import Worker
 from ..system import clock
+from ..worker.observations import Progress
 from ..worker.protocol import Side
 from .arrivals import serving
 from .measurement import Measurement
@@ -27,6 +28,7 @@ _PROFILED_PASSES = 7
 _PROFILING_SECONDS = 15.0
 _FIRST_TOKEN_ROUNDS = 20
 _FIRST_TOKEN_SECONDS = 8.0
+_LEGS_SECONDS = 12.0
 
 Vet = Callable[[Sequence[Measurement]], None]
 
@@ -52,6 +54,8 @@ class Probe(Enum):
     METRIC = auto()
     # Calls of a generation that end at the first token, timed in turns.
     FIRST_TOKENS = auto()
+    # Whole calls of a generation, during which the sides take turns every few tokens.
+    LEGS = auto()
     # For two sides with the same model at two commits. The second side gets the answer.
     DRIFT = auto()
 
@@ -166,6 +170,16 @@ def _in_turns(sides: Sequence[_Side], rounds: int, seconds: float) -> Iterator[_
         yield from sides[::-1] if number % 2 else sides
 
 
+def _pass_in_legs(sides: Sequence[_Side]) -> None:
+    """The side that is behind goes on, so that all make the same tokens at about the same time."""
+    running = dict.fromkeys(sides, Progress())
+    while running:
+        side = min(running, key=lambda side: running[side].steps)
+        running[side] = side.worker.ask(Side.leg)
+        if running[side].is_finished:
+            side.add(passes_in_legs=(*side.seen.passes_in_legs, running.pop(side)))
+
+
 def _probe(sides: Sequence[_Side], bench: Bench, probes: Collection[Probe]) -> None:
     deadline = bench.deadline
     if Probe.FIRST_TOKENS in probes:
@@ -173,6 +187,12 @@ def _probe(sides: Sequence[_Side], bench: Bench, probes: Collection[Probe]) -> N
             deadline.phase = "timing prompts"
             for side in _in_turns(sides, _FIRST_TOKEN_ROUNDS, _FIRST_TOKEN_SECONDS):
                 side.add(first_tokens=(*side.seen.first_tokens, side.worker.ask(Side.first_token)))
+    if Probe.LEGS in probes:
+        with bench.pool.timing_lock.alone(sides[0].worker.job.device, deadline):
+            deadline.phase = "timing tokens"
+            end = clock.now() + min(_LEGS_SECONDS, sides[0].worker.job.settings.max_time)
+            while not sides[0].seen.passes_in_legs or clock.now() < end:
+                _pass_in_legs(sides[:: -1 if len(sides[0].seen.passes_in_legs) % 2 else 1])
     if Probe.MEMORY in probes:
         deadline.phase = "measuring memory"
         for side in sides:

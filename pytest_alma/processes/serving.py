@@ -8,6 +8,7 @@ import signal
 import sys
 import tempfile
 import traceback
+from functools import partial
 from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 from typing import Any, NoReturn
@@ -34,10 +35,16 @@ def serve(channel: Channel) -> NoReturn:
         from ..worker.side import ModelSide
 
         side = RankSide(job) if job.rank else ModelSide(job)
+        side.answer_early = partial(_answer_early, channel)
         while True:
             channel.send(_answer(side, channel.receive()))
     except EOFError:
         os._exit(0)
+
+
+def _answer_early(channel: Channel, answer: object) -> None:
+    channel.send((answer, None))
+    channel.receive()
 
 
 def _answer(side: Side, request: Request) -> tuple[Any, AlmaError | None]:

@@ -14,13 +14,11 @@ class Engine(ABC):
     """For an encoder-decoder model, a prompt goes to the encoder, and new tokens follow the decoder's start token."""
 
     @abstractmethod
-    def generate(
-        self, prompts: Sequence[Tokens], new_tokens: int, on_first_token: Callable[[], object]
-    ) -> list[list[int]]:
+    def generate(self, prompts: Sequence[Tokens], new_tokens: int, on_step: Callable[[], object]) -> list[list[int]]:
         """Exactly so many tokens for each prompt, each the likeliest, with the end token as an ordinary one.
 
-        It calls `on_first_token` once, when every row's first token is on the host. It reuses nothing from an earlier
-        call's cache, and several callers may be in it at once.
+        It calls `on_step` when every row's first token is on the host, and again after each later step. It reuses
+        nothing from an earlier call's cache, and several callers may be in it at once.
         """
 
     @abstractmethod

@@ -31,10 +31,8 @@ class TransformersEngine(Engine):
     for_prompt: Forward | None = None
     cache_length: int | None = None
 
-    def generate(
-        self, prompts: Sequence[Tokens], new_tokens: int, on_first_token: Callable[[], object]
-    ) -> list[list[int]]:
-        sequences = self._run(prompts, new_tokens, streamer=_FirstToken(on_first_token)).sequences
+    def generate(self, prompts: Sequence[Tokens], new_tokens: int, on_step: Callable[[], object]) -> list[list[int]]:
+        sequences = self._run(prompts, new_tokens, streamer=_Steps(on_step)).sequences
         start = 1 if self.model.config.is_encoder_decoder else max(map(len, prompts))
         return sequences[:, start:].tolist()  # type: ignore[no-any-return]
 
@@ -103,7 +101,7 @@ class TransformersEngine(Engine):
         return config
 
 
-class _FirstToken:
+class _Steps:
     """A streamer, which gets the prompt and then each step's tokens on the host."""
 
     def __init__(self, notify: Callable[[], object]) -> None:
@@ -112,7 +110,7 @@ class _FirstToken:
 
     def put(self, _: torch.Tensor) -> None:
         self._seen += 1
-        if self._seen == 2:
+        if self._seen > 1:
             self._notify()
 
     def end(self) -> None:

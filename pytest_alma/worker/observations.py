@@ -197,3 +197,13 @@ class Drift:
 class OperatorCost:
     seconds: float
     calls: float
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a pass through a generation's calls has come. A step makes one token for each row."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    decoding_seconds: float = 0.0
+    is_finished: bool = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 
 from .observations import (
@@ -13,6 +14,7 @@ from .observations import (
     Loaded,
     Memory,
     OperatorCost,
+    Progress,
     Score,
     Served,
     Turn,
@@ -22,7 +24,12 @@ from .observations import (
 
 
 class Side(ABC):
-    """One side of a measurement. `load` comes first, then `convert`, then the rest."""
+    """One side of a measurement. `load` comes first, then `convert`, then the rest.
+
+    In a process of its own, it can `answer_early` in the middle of a request, which the next request then resumes.
+    """
+
+    answer_early: Callable[[object], None]
 
     @abstractmethod
     def load(self) -> Loaded:
@@ -71,6 +78,10 @@ class Side(ABC):
     @abstractmethod
     def first_token(self) -> float:
         """The seconds of a generation's calls, if each ends at its first token."""
+
+    @abstractmethod
+    def leg(self) -> Progress:
+        """Go on with a pass through a generation's calls, for a few tokens. Nothing else may be asked until it ends."""
 
     @abstractmethod
     def slow_calls(self) -> int:

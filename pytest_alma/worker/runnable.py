@@ -54,6 +54,10 @@ class Runnable:
         """The cheapest form of it that reads all of its input."""
         return request
 
+    def in_steps(self, request: Request, on_step: Callable[[], object]) -> Request:
+        """A form of it that calls `on_step` wherever it can pause."""
+        return request
+
     def evidence(self) -> list[str]:
         found = []
         for variant in self._variants:

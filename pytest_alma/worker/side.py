@@ -33,6 +33,7 @@ from .observations import (
     Loaded,
     Memory,
     OperatorCost,
+    Progress,
     Score,
     Served,
     Turn,
@@ -47,6 +48,7 @@ from .quality.task import Task
 from .scenarios import SCENARIOS
 from .timing import pinning, remembering
 from .timing.callers import Callers
+from .timing.legs import Legs
 from .timing.open_loop import OpenLoop
 from .timing.pacing import Pacer
 from .timing.timers import CudaEventTimer, Request, WallTimer
@@ -177,6 +179,13 @@ class ModelSide(Side):
     def first_token(self) -> float:
         with self._runnable.guarded():
             return WallTimer(None).stretch([self._runnable.shortened(request).ready() for request in self._timed])
+
+    def leg(self) -> Progress:
+        legs = Legs(self.answer_early)
+        with self._runnable.guarded():
+            for request in self._timed:
+                legs.time(self._runnable.in_steps(request, legs.step).ready())
+        return legs.finished()
 
     def slow_calls(self) -> int:
         return self._pacer.slow_calls

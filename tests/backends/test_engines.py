@@ -143,6 +143,7 @@ def test_the_first_token_is_reported_after_the_longest_prompt_and_before_the_lat
     def share_before_first_token(prompts, count):
         spent = [time.process_time()]
         engine.generate(prompts, count, lambda: spent.append(time.process_time()))
+        assert len(spent) > count
         return (spent[1] - spent[0]) / (time.process_time() - spent[0])
 
     assert min(share_before_first_token([[1, 2], [3]], 400) for _ in range(3)) < 0.2

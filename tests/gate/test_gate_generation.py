@@ -7,7 +7,7 @@ MODEL = """
     import time
 
     def pause(_, __, kwargs):
-        time.sleep({prompt} if kwargs["input_ids"].shape[1] > 1 else 0.01)
+        time.sleep({prompt} if kwargs["input_ids"].shape[1] > 1 else {token})
 """
 TEST = """
     import transformers
@@ -25,11 +25,25 @@ TEST = """
 @pytest.mark.slow
 def test_a_slower_prompt_fails_although_throughput_is_within_its_limit(pytester, run_pytest):
     project = Project(pytester.path)
-    project.commit({"pytest.ini": INI, "model.py": MODEL.format(prompt=0.001), "test_chat.py": TEST})
-    project.write({"model.py": MODEL.format(prompt=0.04)})
+    project.commit({"pytest.ini": INI, "model.py": MODEL.format(prompt=0.001, token=0.01), "test_chat.py": TEST})
+    project.write({"model.py": MODEL.format(prompt=0.04, token=0.01)})
     outcome = run_pytest("--alma-against=main")
     outcome.assert_outcomes(failed=1)
     (entry,) = outcome.results.values()
     found = {figure["name"]: figure["outcome"] for figure in entry["comparison"]["figures"] if figure["limit"]}
     assert (entry["verdict"], found) == ("unchanged", {"time_to_first_token": "worse", "time_per_token": "within"})
     outcome.stdout.fnmatch_lines(["*worse than main*time to first token (the prompt)*", "Tokens/s against*"])
+
+
+@pytest.mark.slow
+def test_a_long_answer_fails_if_only_its_last_tokens_are_slower(pytester, run_pytest):
+    project = Project(pytester.path)
+    project.commit({"pytest.ini": INI, "model.py": MODEL.format(prompt=0.05, token=0.04), "test_chat.py": TEST})
+    late = '0.2 if kwargs["past_key_values"].get_seq_length() > 15 else 0.04'
+    project.write({"model.py": MODEL.format(prompt=0.05, token=late)})
+    outcome = run_pytest("--alma-against=main")
+    outcome.assert_outcomes(failed=1)
+    (entry,) = outcome.results.values()
+    found = {figure["name"]: figure["outcome"] for figure in entry["comparison"]["figures"] if figure["limit"]}
+    assert (entry["verdict"], found["time_per_token"]) == ("slower", "worse")
+    assert found["time_to_first_token"] != "worse"

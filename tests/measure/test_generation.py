@@ -70,13 +70,13 @@ def test_torch_conversions_generate(generate, name, build, evidence):
 
 
 class OffByOne(TransformersEngine):
-    def generate(self, prompts, new_tokens, on_first_token):
-        return [row[1:] for row in super().generate(prompts, new_tokens + 1, on_first_token)]
+    def generate(self, prompts, new_tokens, on_step):
+        return [row[1:] for row in super().generate(prompts, new_tokens + 1, on_step)]
 
 
 class StopsEarly(TransformersEngine):
-    def generate(self, prompts, new_tokens, on_first_token):
-        return super().generate(prompts, 2, on_first_token)
+    def generate(self, prompts, new_tokens, on_step):
+        return super().generate(prompts, 2, on_step)
 
 
 @pytest.mark.parametrize(
@@ -90,11 +90,11 @@ def test_a_fault_in_the_timed_path_alone_fails(generate, engine, error, message)
 
 
 class Remembering(TransformersEngine):
-    def generate(self, prompts, new_tokens, on_first_token):
+    def generate(self, prompts, new_tokens, on_step):
         seen = vars(self).setdefault("seen", [])
         time.sleep(0 if seen[-1:] == [prompts] else 0.05)
         seen.append(prompts)
-        return super().generate(prompts, new_tokens, on_first_token)
+        return super().generate(prompts, new_tokens, on_step)
 
 
 @pytest.mark.slow

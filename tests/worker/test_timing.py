@@ -19,6 +19,7 @@ from pytest_alma.settings import Settings
 from pytest_alma.system import clock
 from pytest_alma.worker.observations import Turn
 from pytest_alma.worker.timing import remembering
+from pytest_alma.worker.timing.legs import Legs
 from pytest_alma.worker.timing.pacing import Pacer
 from pytest_alma.worker.timing.timers import Request, WallTimer
 
@@ -253,3 +254,19 @@ def test_a_regular_stall_is_found_whatever_its_period(time, period):
     turns = [paced.turn(0.01, lead_in=True) for _ in range(200)]
     assert stalls.found_in(turns).share > 0.1
     assert stalls.overall_pace(turns) == pytest.approx(0.00125, rel=0.05)
+
+
+def test_legs_leave_out_the_other_sides_time_and_keep_the_prompt_apart(time):
+    handed = []
+    legs = Legs(lambda progress: (handed.append(progress.steps), time.spend(100)))
+
+    def generate():
+        for seconds in (1, 0.03, 0.03, 0.03):
+            time.spend(seconds)
+            legs.step()
+
+    for _ in range(2):
+        legs.time(generate)
+    done = legs.finished()
+    assert handed == [1, 3, 5, 7]
+    assert (done.steps, done.seconds, done.decoding_seconds) == pytest.approx((8, 2.18, 0.18))

@@ -52,21 +52,22 @@ class CTranslate2(Engine):
         self._translates = translates
         self._limit = Limit(*limit) if limit else None
 
-    def generate(
-        self, prompts: Sequence[Tokens], new_tokens: int, on_first_token: Callable[[], object]
-    ) -> list[list[int]]:
+    def generate(self, prompts: Sequence[Tokens], new_tokens: int, on_step: Callable[[], object]) -> list[list[int]]:
         if self._limit:
             self._limit.require(max(map(len, prompts)) + new_tokens - 1)
         named, waiting = list(map(self._named, prompts)), set(range(len(prompts)))
         # It reads as much at once as the shortest prompt has, and the rest of a longer one in steps of decoding.
         shortest = min(map(len, prompts))
         first_steps = [0 if self._translates else len(prompt) - shortest for prompt in prompts]
+        last_to_start = first_steps.index(max(first_steps))
 
         def on_token(made: Any) -> bool:
             if waiting and made.step >= first_steps[made.batch_id]:
                 waiting.discard(made.batch_id)
                 if not waiting:
-                    on_first_token()
+                    on_step()
+            elif not waiting and made.batch_id == last_to_start:
+                on_step()
             return False
 
         if self._translates:

@@ -81,16 +81,15 @@ class LlamaCpp(Engine):
             _Session(self._model, self._vocabulary_size, rows, length, self._parameters) for _ in range(callers)
         ]
 
-    def generate(
-        self, prompts: Sequence[Tokens], new_tokens: int, on_first_token: Callable[[], object]
-    ) -> list[list[int]]:
+    def generate(self, prompts: Sequence[Tokens], new_tokens: int, on_step: Callable[[], object]) -> list[list[int]]:
         if len(prompts) > MOST_ROWS:
-            return batches.in_pieces(self, MOST_ROWS, prompts, new_tokens, on_first_token)
+            return batches.in_pieces(self, MOST_ROWS, prompts, new_tokens, on_step)
         with self._session(len(prompts), max(map(len, prompts)) + new_tokens - 1) as session:
             steps = [session.start(prompts).argmax(1).tolist()]
-            on_first_token()
+            on_step()
             for _ in range(new_tokens - 1):
                 steps.append(session.step(steps[-1]).argmax(1).tolist())
+                on_step()
         return [list(row) for row in zip(*steps, strict=True)]
 
     def follow(self, prompt: Tokens, continuation: Tokens) -> torch.Tensor:

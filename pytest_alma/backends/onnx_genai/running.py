@@ -54,14 +54,12 @@ class OnnxGenai(Engine):
         self._loaded = self._load(self._vocabulary_size - 1)
         self.device_type: str = self._loaded.model.device_type
 
-    def generate(
-        self, prompts: Sequence[Tokens], new_tokens: int, on_first_token: Callable[[], object]
-    ) -> list[list[int]]:
+    def generate(self, prompts: Sequence[Tokens], new_tokens: int, on_step: Callable[[], object]) -> list[list[int]]:
         longest = max(map(len, prompts))
         self._limit.require(longest + new_tokens - 1)
         most = MOST_ROWS if self._pads or all(len(prompt) == longest for prompt in prompts) else 1
         if len(prompts) > most:
-            return batches.in_pieces(self, most, prompts, new_tokens, on_first_token)
+            return batches.in_pieces(self, most, prompts, new_tokens, on_step)
         padded = np.array([[*prompt, *[_PADDING] * (longest - len(prompt))] for prompt in prompts], np.int32)
         while True:
             loaded = self._loaded
@@ -70,14 +68,12 @@ class OnnxGenai(Engine):
             while True:
                 generator.generate_next_token()
                 steps.append(generator.get_next_tokens().tolist())
-                if len(steps) == 1:
-                    on_first_token()
+                on_step()
                 if len(steps) == new_tokens:
                     return [list(row) for row in zip(*steps, strict=True)]
                 if loaded.end_token in steps[-1]:
                     break
             self._replace_end_token(loaded)
-            on_first_token = lambda: None  # noqa: E731
 
     def follow(self, prompt: Tokens, continuation: Tokens) -> torch.Tensor:
         self._limit.require(len(prompt) + len(continuation) - 1)

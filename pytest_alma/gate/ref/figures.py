@@ -23,6 +23,8 @@ _TAIL_CALLS = 200
 _HOPEFUL_PAIRS = 6
 # A pair has too few calls that are longer than this to time their prompts well.
 _LONG_CALL = 0.1
+# A shared machine does not keep its speed for the length of two such calls.
+_LONG_DECODING = 0.5
 _PRECISIONS = {"torch.float16": "fp16", "torch.bfloat16": "bf16"}
 
 
@@ -66,7 +68,16 @@ class OtherFigures:
     def probes(self) -> list[Probe]:
         per_call = metrics.time_per_call(self._measured.result)
         has_few_prompts = "time_to_first_token" in self._open and per_call and per_call.p50 > _LONG_CALL
-        return [*self._untimed_probes(), *([Probe.FIRST_TOKENS] if has_few_prompts else [])]
+        timed = {Probe.FIRST_TOKENS: has_few_prompts, Probe.LEGS: self._decodes_for_long()}
+        return [*self._untimed_probes(), *(probe for probe, wanted in timed.items() if wanted)]
+
+    def _decodes_for_long(self) -> bool:
+        """A leg has one caller, so it could not show what several do to each other."""
+        result = self._measured.result
+        per_call, prompt = metrics.time_per_call(result), result.phases.get("prompt")
+        if not (per_call and prompt and "decoding" in result.phases) or self._measured.experiment.settings.callers > 1:
+            return False
+        return per_call.p50 - prompt.latency.p50 > _LONG_DECODING
 
     def _untimed_probes(self) -> list[Probe]:
         if not self._seen:

@@ -15,6 +15,7 @@ from ...measure.measurement import Measurement, raise_any_error
 from ...measure.measuring import Probe, measure
 from ...measure.rounds import Until
 from ...results import Round, statistics
+from ...worker.observations import Progress
 from .. import causes
 from . import advice
 
@@ -44,7 +45,8 @@ class Pair(NamedTuple):
     def change(self, *, with_stalls: bool = False) -> float:
         """In throughput. Without stalls it is that of the typical round, which the machine's stalls do not move."""
         if not with_stalls:
-            return statistics.speedup(self.candidate.rounds(self.reference)) - 1
+            rounds = [Round(1, after.seconds, 1, before.seconds) for after, before in self._passes_in_legs()]
+            return statistics.speedup(rounds or self.candidate.rounds(self.reference)) - 1
         after, before = (stalls.overall_pace(side.timing.turns) for side in self if side.timing)
         return before / after - 1
 
@@ -54,10 +56,15 @@ class Pair(NamedTuple):
         if phase == "prompt" and self.candidate.first_tokens:
             timed = zip(self.candidate.first_tokens, self.reference.first_tokens, strict=True)
             rounds = tuple(Round(1, after, 1, before) for after, before in timed)
+        if phase == "decoding" and (passes := self._passes_in_legs()):
+            rounds = tuple(Round(1, after.decoding_seconds, 1, before.decoding_seconds) for after, before in passes)
         if not rounds:
             return None, None
         before = median(self.reference.phases()[phase])
         return before / statistics.speedup(rounds), before
+
+    def _passes_in_legs(self) -> list[tuple[Progress, Progress]]:
+        return list(zip(self.candidate.passes_in_legs, self.reference.passes_in_legs, strict=True))
 
 
 class Pairs:

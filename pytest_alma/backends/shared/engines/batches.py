@@ -21,8 +21,8 @@ def are_padded(context: Context) -> bool:
 
 
 def in_pieces(
-    engine: Engine, size: int, prompts: Sequence[Tokens], new_tokens: int, on_first_token: Callable[[], object]
+    engine: Engine, size: int, prompts: Sequence[Tokens], new_tokens: int, on_step: Callable[[], object]
 ) -> list[list[int]]:
     *earlier, last = (prompts[start : start + size] for start in range(0, len(prompts), size))
     rows = [row for piece in earlier for row in engine.generate(piece, new_tokens, lambda: None)]
-    return rows + engine.generate(last, new_tokens, on_first_token)
+    return rows + engine.generate(last, new_tokens, on_step)

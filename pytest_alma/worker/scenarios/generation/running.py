@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -35,6 +35,9 @@ class RunnableEngine(Runnable):
     def shortened(self, request: Request) -> Request:
         return replace(request, model=partial(self._generate, new_tokens=1))
 
+    def in_steps(self, request: Request, on_step: Callable[[], object]) -> Request:
+        return replace(request, model=partial(self._generate, new_tokens=self.new_tokens, on_step=on_step))
+
     def _prime(self, variant: Variant) -> Iterator[tuple[int, Request]]:
         for position, given in enumerate(self.workload.calls):
             with self.explained(given):
@@ -51,16 +54,28 @@ class RunnableEngine(Runnable):
                 self.first_call_time += clock.now() - start
 
     def _generate(
-        self, *, input_ids: torch.Tensor, attention_mask: torch.Tensor, new_tokens: int, **_: Any
+        self,
+        *,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor,
+        new_tokens: int,
+        on_step: Callable[[], object] = int,
+        **_: Any,
     ) -> list[list[int]]:
         prompts, firsts = visible(input_ids, attention_mask), list[float]()
+
+        def step() -> None:
+            if not firsts:
+                firsts.append(clock.now())
+            on_step()
+
         start = clock.now()
-        rows = self.engine.generate(prompts, new_tokens, lambda: firsts.append(clock.now()))
+        rows = self.engine.generate(prompts, new_tokens, step)
         end = clock.now()
         if len(rows) != len(prompts) or any(len(row) != new_tokens for row in rows):
             made = ", ".join(str(len(row)) for row in rows)
             raise ConversionError(f"the model made {made} tokens, where each prompt must get {new_tokens}")
-        if len(firsts) != 1:
+        if not firsts:
             raise ConversionError("generate did not report its first token. It must pass its streamer on")
         later = {"decoding": (end - firsts[0]) / (new_tokens - 1)} if new_tokens > 1 else {}
         self.phases.record(prompt=firsts[0] - start, **later)
