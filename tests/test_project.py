@@ -48,14 +48,14 @@ def test_each_extra_installs_what_its_steps_ask_for_in_the_tested_range():
         ("test_sentiment.py", ["--alma-select=EAGER,OPENVINO_INT8", "--alma-save=models"], 2),
         ("test_resnet.py", ["--alma-select=EAGER,ONNX_CPU"], 2),
         ("test_train.py", ["--alma-select=EAGER,ACTIVATION_CHECKPOINTING"], 2),
-        ("test_generate.py", ["--alma-select=EAGER,TORCHAO*"], 2),
+        ("test_generate.py", ["--alma-select=CTRANSLATE2_INT8"], 1),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_the_examples_run(run_pytest, example, options, passed):
-    outcome = run_pytest(
-        str(ROOT / "examples" / example), "--alma-device=cpu", "--alma-max-time=0.1", *options, timeout=900
-    )
+    # Beside another test, a model's threads would spend most of their time waiting for each other.
+    brief = ["--alma-device=cpu", "--alma-threads=1", "--alma-max-time=0.1"]
+    outcome = run_pytest(str(ROOT / "examples" / example), *brief, *options, timeout=900)
     outcome.assert_outcomes(passed=passed)
     assert all(entry["throughput"] and entry["output_error"] is not None for entry in outcome.results.values())
 

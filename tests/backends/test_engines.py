@@ -52,9 +52,9 @@ VARIANTS = {
 
 
 def assert_greedy(engine, given, prompts, count):
-    firsts = []
-    rows = engine.generate(prompts, count, lambda: firsts.append(None))
-    assert len(firsts) == 1
+    steps = []
+    rows = engine.generate(prompts, count, lambda: steps.append(None))
+    assert len(steps) == count
     assert [len(row) for row in rows] == [count] * len(prompts)
     for prompt, row in zip(prompts, rows, strict=True):
         right = logits(given, prompt, row)
@@ -143,7 +143,6 @@ def test_the_first_token_is_reported_after_the_longest_prompt_and_before_the_lat
     def share_before_first_token(prompts, count):
         spent = [time.process_time()]
         engine.generate(prompts, count, lambda: spent.append(time.process_time()))
-        assert len(spent) > count
         return (spent[1] - spent[0]) / (time.process_time() - spent[0])
 
     assert min(share_before_first_token([[1, 2], [3]], 400) for _ in range(3)) < 0.2

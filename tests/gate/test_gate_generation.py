@@ -39,7 +39,7 @@ def test_a_slower_prompt_fails_although_throughput_is_within_its_limit(pytester,
 def test_a_long_answer_fails_if_only_its_last_tokens_are_slower(pytester, run_pytest):
     project = Project(pytester.path)
     project.commit({"pytest.ini": INI, "model.py": MODEL.format(prompt=0.05, token=0.04), "test_chat.py": TEST})
-    late = '0.2 if kwargs["past_key_values"].get_seq_length() > 15 else 0.04'
+    late = '0.2 if kwargs["position_ids"].item() > 15 else 0.04'
     project.write({"model.py": MODEL.format(prompt=0.05, token=late)})
     outcome = run_pytest("--alma-against=main")
     outcome.assert_outcomes(failed=1)

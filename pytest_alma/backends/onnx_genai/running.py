@@ -61,6 +61,7 @@ class OnnxGenai(Engine):
         if len(prompts) > most:
             return batches.in_pieces(self, most, prompts, new_tokens, on_step)
         padded = np.array([[*prompt, *[_PADDING] * (longest - len(prompt))] for prompt in prompts], np.int32)
+        reported = 0  # a run that meets the end token starts again
         while True:
             loaded = self._loaded
             generator, steps = _generator(loaded.model, len(prompts), longest + new_tokens), []
@@ -68,7 +69,9 @@ class OnnxGenai(Engine):
             while True:
                 generator.generate_next_token()
                 steps.append(generator.get_next_tokens().tolist())
-                on_step()
+                if len(steps) > reported:
+                    reported += 1
+                    on_step()
                 if len(steps) == new_tokens:
                     return [list(row) for row in zip(*steps, strict=True)]
                 if loaded.end_token in steps[-1]:
