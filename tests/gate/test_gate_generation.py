@@ -41,7 +41,7 @@ def test_a_long_answer_fails_if_only_its_last_tokens_are_slower(pytester, run_py
     project.commit({"pytest.ini": INI, "model.py": MODEL.format(prompt=0.05, token=0.04), "test_chat.py": TEST})
     late = '0.2 if kwargs["position_ids"].item() > 15 else 0.04'
     project.write({"model.py": MODEL.format(prompt=0.05, token=late)})
-    outcome = run_pytest("--alma-against=main")
+    outcome = run_pytest("--alma-against=main", "--alma-max-regression=0.2")
     outcome.assert_outcomes(failed=1)
     (entry,) = outcome.results.values()
     found = {figure["name"]: figure["outcome"] for figure in entry["comparison"]["figures"] if figure["limit"]}
