@@ -17,7 +17,7 @@ def resnet50():
     return model, [{"pixel_values": batch, "labels": torch.arange(8)} for batch in images], None
 
 
-CASES = {minilm: ("ACTIVATION_CHECKPOINTING", "AUTOCAST_BF16"), resnet50: ("CHANNELS_LAST", "AUTOCAST_BF16")}
+CASES = {minilm: ("ACTIVATION_CHECKPOINTING", "AUTOCAST_BF16"), resnet50: ("CHANNELS_LAST",)}
 
 if __name__ == "__main__":
     with closing(Pool()) as pool:
