@@ -16,7 +16,14 @@ if TYPE_CHECKING:
         setup_logging,
     )
     from .conversions.registry import register_step
-    from .errors import ConversionError, LimitExceeded, OutputMismatch, ThroughputRegression
+    from .errors import (
+        ConversionError,
+        LimitExceeded,
+        OutputMismatch,
+        ThroughputRegression,
+        UnsupportedInput,
+        UsageError,
+    )
     from .jobs.lazyload import lazyload
     from .results import Result
     from .saved.loading import load
@@ -30,6 +37,8 @@ _HOMES = {
     "OutputMismatch": ".errors",
     "Result": ".results",
     "ThroughputRegression": ".errors",
+    "UnsupportedInput": ".errors",
+    "UsageError": ".errors",
     "benchmark_model": ".api",
     "display_all_results": ".api",
     "lazyload": ".jobs.lazyload",
@@ -50,6 +59,8 @@ __all__ = [
     "OutputMismatch",
     "Result",
     "ThroughputRegression",
+    "UnsupportedInput",
+    "UsageError",
     "benchmark_model",
     "display_all_results",
     "lazyload",

@@ -21,6 +21,10 @@ class UsageError(AlmaError, ValueError):
     """A selector, setting, model, input or file that the user has to correct."""
 
 
+class UnsupportedInput(UsageError):
+    """A saved model was called outside what its file is right for."""
+
+
 class Unavailable(AlmaError):
     """The conversion cannot run here, which is a skip.
 

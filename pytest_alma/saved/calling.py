@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..errors import UsageError
+from ..errors import UnsupportedInput
 from ..jobs import trees
 from . import naming, structures
 from .manifest import Build, Manifest, Node, Port, shown
@@ -43,7 +43,7 @@ class SavedModel:
                 refusals.append(refusal)
             else:
                 return build.run(tensors)
-        raise UsageError(self._explanation(refusals))
+        raise UnsupportedInput(self._explanation(refusals))
 
     def __repr__(self) -> str:
         return f"<saved model: {self._conversion}>"

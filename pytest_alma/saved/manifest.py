@@ -10,6 +10,7 @@ from typing import Any, Literal
 import msgspec
 
 from ..errors import UsageError
+from .domain import Domain
 from .formats import FORMATS
 
 FILE = "manifest.json"
@@ -22,7 +23,7 @@ Plain = bool | int | float | str | None
 class Node(msgspec.Struct, frozen=True, omit_defaults=True):
     """A part of an argument or of the outputs. A tensor's `value` is its name, and a container's its class."""
 
-    kind: Literal["tensor", "value", "float", "dtype", "device", "code", "tuple", "list", "dict", "object"]
+    kind: Literal["tensor", "value", "float", "dtype", "device", "code", "digest", "tuple", "list", "dict", "object"]
     value: Plain = None
     keys: tuple[Plain, ...] = ()
     children: tuple[Node, ...] = ()
@@ -70,6 +71,7 @@ class Build(msgspec.Struct, frozen=True, omit_defaults=True):
     arguments: dict[str, Node] | None = None
     returns: Node | None = None
     example: Node | None = None
+    domain: Domain | None = None
 
     @property
     def shapes(self) -> str:

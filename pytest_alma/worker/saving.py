@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import fx
@@ -20,19 +18,16 @@ from ..jobs import trees
 from ..jobs.calls import Call
 from ..jobs.job import Job
 from ..saved import loading as saved_loading
-from ..saved import manifest, naming, relatives, structures
+from ..saved import manifest, relatives
 from ..saved.formats import FORMATS
-from ..saved.forms import Names, NoFile, SavedForm
-from ..saved.manifest import Build, Manifest, Node, Parameter, Port
+from ..saved.forms import NoFile, SavedForm
+from ..saved.manifest import Build, Manifest
 from ..system import torch_state
-from . import loading, workload
+from . import loading, saved_builds, workload
 from .checking import outputs
 from .context import Context
 from .converting import Converted, Variant
 from .observations import Draft
-
-_Layout = Literal["contiguous_format", "channels_last", "channels_last_3d"]
-_LAYOUTS: tuple[_Layout, ...] = ("contiguous_format", "channels_last", "channels_last_3d")
 
 
 def draft(job: Job, conversion: Conversion, converted: Converted, calls: Sequence[Call]) -> Draft:
@@ -72,7 +67,7 @@ def _write(folder: Path, conversion: Conversion, converted: Converted, calls: Se
         name = FORMATS[form.format].file
         file = name if len(parts) == 1 else f"shape-{number}/{name}"
         (folder / file).parent.mkdir(parents=True)
-        builds.append(_build(folder, file, form, context, served, converted))
+        builds.append(saved_builds.write(folder, file, form, context, served, converted))
     form, context, _ = parts[0]
     return seal(folder, conversion, form, context, builds)
 
@@ -87,7 +82,7 @@ def seal(folder: Path, conversion: Conversion, form: SavedForm, context: Context
         instructions=saved_loading.instructions(),
         files=manifest.checksums(folder),
         builds=tuple(builds),
-        parameters=tuple(map(_parameter, context.parameters)),
+        parameters=tuple(map(saved_builds.parameter, context.parameters)),
     )
     manifest.write(folder, manifest.sealed(written))
     return manifest.read(folder)
@@ -124,66 +119,6 @@ def _torch_form(variant: Variant, conversion: Conversion) -> SavedForm:
         raise NoFile(f"{'torch.compile' if is_compiler else steps[-1].name} has no file form")
     form: SavedForm = Backend(f"pytorch.{module}", "form_of").load()(model, variant.context)
     return form
-
-
-def _build(
-    folder: Path, file: str, form: SavedForm, context: Context, served: Sequence[Call], model: Callable[..., Any]
-) -> Build:
-    call, results = served[0], [one.on(model) for one in served]
-    given = naming.arguments(context.parameters, call)
-    names = naming.of(given, results[0])
-    takes = range(len(names.inputs)) if form.takes is None else form.takes
-    gives = range(len(names.outputs)) if form.gives is None else form.gives
-    tensors, adapted = call.tensors(), context.adapt(call.clone()).tensors()
-    if not form.flat:
-        varying: Sequence[Sequence[int]] = [range(tensor.ndim) for tensor in tensors]
-    else:
-        varying = [()] * len(tensors) if callable(context.saved_form) else context.dynamic_dimensions
-    inputs = tuple(
-        _input(name, tensor, changed, axes, takes.index(place) if place in takes else None, form.flat)
-        for place, (name, tensor, changed, axes) in enumerate(zip(names.inputs, tensors, adapted, varying, strict=True))
-    )
-    returned = [trees.tensors(result) for result in results] if form.flat else [trees.tensors(results[0])]
-    ports = tuple(map(_output, names.outputs, zip(*returned, strict=True), gives))
-    remaining, structure = iter(names.inputs), dict[str, Any]()
-    if form.flat:
-        structure["arguments"] = {name: structures.describe(value, remaining, name) for name, value in given.items()}
-        structure["returns"] = structures.describe(results[0], iter(names.outputs), "the output")
-    else:
-        with suppress(NoFile):  # it is only for show
-            structure["example"] = structures.describe((call.args, call.kwargs), remaining, "")
-    own = [
-        names.outputs[gives.index(at)] if at in gives else f"unused_{at}" for at in range(max(gives, default=-1) + 1)
-    ]
-    ignored = form.write(folder / file, Names([names.inputs[place] for place in takes], own))
-    return Build(file, inputs, ports, dict(form.options), tuple(ignored or ()), form.in_float32, **structure)
-
-
-def _input(
-    name: str, given: torch.Tensor, adapted: torch.Tensor, varying: Sequence[int], position: int | None, flat: bool
-) -> Port:
-    layout = next((one for one in _LAYOUTS if adapted.is_contiguous(memory_format=getattr(torch, one))), None)
-    return Port(
-        name,
-        structures.type_name(given.dtype),
-        tuple(None if axis in varying else size for axis, size in enumerate(given.shape)),
-        position,
-        cast=None if adapted.dtype is given.dtype else structures.type_name(adapted.dtype),
-        layout=layout or "contiguous_format",
-        strides=adapted.stride() if flat and not layout and not varying and all(adapted.stride()) else None,
-    )
-
-
-def _output(name: str, seen: Sequence[torch.Tensor], position: int) -> Port:
-    sizes = zip(*(tensor.shape for tensor in seen), strict=False)
-    shape = tuple(same[0] if len(set(same)) == 1 else None for same in sizes)
-    return Port(name, structures.type_name(seen[0].dtype), shape, position)
-
-
-def _parameter(parameter: inspect.Parameter) -> Parameter:
-    has_default = parameter.default is not parameter.empty
-    default = structures.leaf_node(parameter.default) or Node("code") if has_default else None
-    return Parameter(parameter.name, parameter.kind.name, default)  # type: ignore[arg-type]
 
 
 def _require_same_outputs(
