@@ -153,6 +153,9 @@ class Comparison:
     the item from failing. `advice` says how to get a comparison. `shared` lists the files that hold code of
     the model, and that both sides took from the work tree. A stall rarer than one in `watched_calls` is unseen.
     `counted` is what the throughputs count.
+
+    An item is `identical` if nothing that it used differs from the ref. It is then `unchanged`, without pairs.
+    Otherwise `timed_because` names a difference or a doubt.
     """
 
     reference: str
@@ -173,6 +176,8 @@ class Comparison:
     shared: tuple[str, ...] = ()
     watched_calls: int | None = None
     counted: str = "samples"
+    identical: bool = False
+    timed_because: str | None = None
 
 
 @dataclass(frozen=True, repr=False)
