@@ -14,8 +14,10 @@ from .domain import Domain
 from .formats import FORMATS
 
 FILE = "manifest.json"
-VERSION = 1
+VERSION = 2
 SAVE_AGAIN = "Copy the folder again, or save it again with --alma-save."
+# git may change the line endings of these, which their readers do not mind.
+_TEXT_SUFFIXES = (".json", ".xml", ".txt", ".jinja")
 
 Plain = bool | int | float | str | None
 
@@ -78,10 +80,21 @@ class Build(msgspec.Struct, frozen=True, omit_defaults=True):
         return ", ".join(f"{port.name} {shown(port.shape)}" for port in self.inputs)
 
 
+class Host(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What chooses a runtime's kernels. `limits` are the variables that hide instructions from a library."""
+
+    system: str
+    cpu: str
+    instructions: tuple[str, ...]
+    limits: dict[str, str] = {}
+    gpu: str | None = None
+    compute_capability: str | None = None
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """`files` holds each file's SHA-256, and `checksum` that of the fields here which shape the outputs.
 
-    `instructions` names the processor's architecture and vector instructions.
+    `instructions` names the processor's architecture and torch's vector instructions. Version 1 has no `host`.
     """
 
     pytest_alma_manifest: int = VERSION
@@ -91,6 +104,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     device: str
     threads: int
     instructions: tuple[str, str]
+    host: Host | None = None
     versions: dict[str, str] = {}
     measured: dict[str, Any] = {}
     checksum: str = ""
@@ -121,8 +135,8 @@ def read(folder: Path) -> Manifest:
         version = document.get("pytest_alma_manifest")
         if version is None:
             raise UsageError(f"{path} was not written by pytest-alma. Pass a folder that --alma-save wrote.")
-        if type(version) is int and version != VERSION:
-            raise UsageError(f"{path} has version {version}, and this pytest-alma reads {VERSION}. Upgrade it.")
+        if type(version) is int and not 1 <= version <= VERSION:
+            raise UsageError(f"{path} has version {version}, and this pytest-alma reads 1 to {VERSION}. Upgrade it.")
         manifest = msgspec.convert(document, Manifest)
     except OSError as error:
         raise UsageError(_why_unreadable(folder, error)) from None
@@ -147,10 +161,20 @@ def require_whole(folder: Path, manifest: Manifest) -> None:
         raise UsageError(f"{folder} is damaged: {FILE} has been changed since it was saved. {SAVE_AGAIN}")
     for name, checksum in manifest.files.items():
         try:
-            if _checksum(folder / name) != checksum:
+            if not is_intact(folder / name, checksum):
                 raise UsageError(f"{folder} is damaged: {name} is not the file that was saved. {SAVE_AGAIN}")
         except OSError as error:
             raise UsageError(f"{folder} is damaged: {name} cannot be read: {error.strerror}. {SAVE_AGAIN}") from None
+
+
+def is_intact(path: Path, checksum: str) -> bool:
+    """A text file may have other line endings than it was saved with."""
+    if _checksum(path) == checksum:
+        return True
+    if path.suffix not in _TEXT_SUFFIXES:
+        return False
+    unix = path.read_bytes().replace(b"\r\n", b"\n")
+    return any(hashlib.sha256(text).hexdigest() == checksum for text in (unix, unix.replace(b"\n", b"\r\n")))
 
 
 def _checksum(path: Path) -> str:
