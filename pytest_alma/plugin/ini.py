@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, Literal
 
 import pytest
 
@@ -18,7 +18,13 @@ from ..system import private_apis
 
 CONVERSIONS = "alma_conversions"
 SETTINGS = {f"alma_{name}": name for name, definition in DEFINITIONS.items() if definition.kind.ini_type}
-_KEYS = [CONVERSIONS, *SETTINGS]
+# The flags that describe the project rather than one run, with the types of their keys.
+FLAGS: dict[str, Literal["string", "args", "bool"]] = {
+    "alma_against_build": "string",
+    "alma_share": "args",
+    "alma_measure_all": "bool",
+}
+_KEYS = [CONVERSIONS, *SETTINGS, *FLAGS]
 # Without the prefix, any other name may belong to a plugin that is not installed.
 _OURS_WITHOUT_PREFIX = {name for name in DEFINITIONS if name.startswith(("min_", "max_"))}
 

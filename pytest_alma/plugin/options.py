@@ -23,6 +23,8 @@ _FLAGS: dict[str, tuple[str | None, str]] = {
     "check-only": (None, "convert and check outputs, without timing"),
     "against": ("REF", "time each benchmark in turns with the same benchmark at a git ref"),
     "against-python": ("PATH", "the interpreter for the ref's side"),
+    "against-build": ("COMMAND", "a shell command that builds the ref's checkout, and each commit that bisect visits"),
+    "measure-all": (None, "also time the benchmarks that used nothing that differs from the ref"),
     "same-tests": (None, "measure the ref's code with this checkout's test and conftest files"),
     "baseline": ("PATH", "compare with stored results"),
     "update-baseline": (None, "merge this run into the baseline"),
@@ -30,6 +32,7 @@ _FLAGS: dict[str, tuple[str | None, str]] = {
     "save": ("DIR", "write each passing conversion's model to a folder of its own"),
     "profile": ("DIR", "write one Chrome trace per item"),
 }
+_SHARE_HELP = "untracked paths that the ref's tests use in place, for data that is too large to copy"
 
 
 class Layers(NamedTuple):
@@ -61,6 +64,9 @@ def add(parser: pytest.Parser) -> None:
         metavar="PATTERN",
         help="measure and show the items whose node id matches, but do not let the gate fail them; repeatable",
     )
+    group.addoption("--alma-share", action="append", default=[], metavar="GLOB", help=f"{_SHARE_HELP}; repeatable")
+    for key, kind in ini.FLAGS.items():
+        parser.addini(key, f"the default of {_flag(key.removeprefix('alma_'))}", type=kind)
     parser.addini(ini.CONVERSIONS, "conversions for tests without a marker (default: EAGER)", default="EAGER")
     for name, definition in _PLAIN.items():
         group.addoption(_flag(name), metavar="VALUE", help=definition.help)
@@ -86,6 +92,11 @@ def load(config: pytest.Config) -> None:
                 command_line[name] = from_text(name, text)
     with as_usage_error():
         config.stash[LAYERS] = Layers(command_line, ini.settings(config))
+    for key in ini.FLAGS:
+        try:
+            setattr(config.option, key, config.getoption(key) or config.getini(key))
+        except (TypeError, ValueError) as error:
+            raise pytest.UsageError(f"ini key {key}: {error}") from None
     if config.option.alma_skip and config.option.alma_only:
         raise pytest.UsageError("--alma-skip and --alma-only together leave nothing to run. Drop one.")
 
