@@ -38,6 +38,10 @@ class ConversionError(AlmaError):
     """The conversion failed, crashed, hung, or did not really use its backend."""
 
 
+class SavingError(ConversionError):
+    """A model's file could not be written or failed its check. `fail_on_error` does not excuse that."""
+
+
 class OutputMismatch(AlmaError, AssertionError):
     """The converted model's outputs differ from the unconverted model's."""
 

@@ -1,5 +1,6 @@
 import json
 import os
+from contextlib import closing
 from types import SimpleNamespace
 from unittest import mock
 
@@ -75,7 +76,10 @@ def measure(pool):
         )
         destination = save and Destination.of(str(save), save)
         outcome = benchmark.run(experiment, bench, blank, check_only=not timed, judge=judge, destination=destination)
-        return outcome.result_or_raise()
+        if not destination:
+            return outcome.result_or_raise()
+        with closing(destination):
+            return destination.publish(outcome.result_or_raise())
 
     return run
 

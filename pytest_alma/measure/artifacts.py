@@ -1,15 +1,17 @@
-"""Give the reported trial's files their figures and their place."""
+"""Give the reported trial's files their figures, hold them while the test goes on, and put them in their place."""
 
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, replace
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
 
-from ..errors import UsageError, one_line
-from ..results import Result, cautions, results_file
+from ..errors import SavingError, UsageError, one_line
+from ..results import Result, cautions, fitness, results_file
 from ..results.cautions import Caution
 from ..saved import folders, manifest, snippets
 from ..worker.observations import Draft
@@ -23,10 +25,15 @@ _FIGURES = (
 
 @dataclass(frozen=True)
 class Destination:
-    """`shown` is the folder as the user named it, which is how code in reports names it."""
+    """`shown` is the folder as the user named it, which is how code in reports names it.
+
+    `nodeids` are those of all items that were collected, whose folders' names may collide.
+    """
 
     root: Path
     shown: Path
+    nodeids: set[str] = field(default_factory=set)
+    _staged: dict[Path, manifest.Manifest] = field(default_factory=dict)
 
     @classmethod
     def of(cls, given: str, start: Path) -> Destination:
@@ -37,27 +44,72 @@ class Destination:
         folders.sweep(start / shown)
         return cls(start / shown, shown)
 
-    def keep(self, draft: Draft, result: Result) -> Result:
+    def stage(self, draft: Draft, result: Result) -> Result:
+        """Put a model that could be recommended into a hidden folder, where its test can load it."""
         if draft.folder is None:
-            self.withdraw(result)
-            return replace(result, **cautions.as_fields([*result.cautions, Caution(cautions.NOT_SAVED, draft.reason)]))
+            return _noting(result, cautions.NOT_SAVED, draft.reason)
+        if found := fitness.objection_to_file(result):
+            remedy = f"; to save it, set {found.remedy}" if found.remedy else ""
+            return _noting(result, cautions.NOT_SAVED, f"not saved: {found.reason}{remedy}")
         completed = msgspec.structs.replace(
             manifest.read(draft.folder), nodeid=result.nodeid, versions=result.versions, measured=_figures(result)
         )
         try:
             manifest.write(draft.folder, completed)
-            folder = folders.publish(draft.folder, self.root, result.nodeid)
+            folder = folders.scratch(self.root) / folders.name_of(result.nodeid)
+            self._staged[folder] = completed
+            shutil.move(draft.folder, folder)
         except OSError as error:
-            raise UsageError(f"the model could not be saved in {self.root}: {one_line(error)}") from None
-        shown = self.shown / folder.name
-        said = cautions.as_fields([*result.cautions, Caution(cautions.SAVED, _description(shown, completed))])
-        return replace(result, artifact=str(folder), snippet=snippets.snippet(shown, completed), **said)
+            raise self._failure(error) from None
+        return self._naming(folder, completed, result)
 
-    def withdraw(self, result: Result) -> Result:
-        """For an item that did not pass: no folder of its own, from this run or an earlier one, may look current."""
-        folders.withdraw(self.root, result.nodeid)
-        said = cautions.as_fields(one for one in result.cautions if one.kind != cautions.SAVED)
-        return replace(result, artifact=None, snippet=None, **said)
+    def publish(self, result: Result) -> Result:
+        """Once the item has passed, put its staged model in place of any earlier one."""
+        if result.artifact is None:
+            return self.discard(result)
+        staged = Path(result.artifact)
+        if not all((staged / name).is_file() for name in (manifest.FILE, *self._staged[staged].files)):
+            return self.discard(result, "its test moved or removed the files")
+        try:
+            folder = folders.publish(staged, self.root, result.nodeid, self.nodeids)
+        except OSError as error:
+            raise self._failure(error) from None
+        with suppress(OSError):  # Windows may not allow links
+            # A later test may use the path that this one was given.
+            staged.symlink_to(folder.absolute(), target_is_directory=True)
+        return self._naming(folder, self._staged[staged], without_file(result))
+
+    def discard(self, result: Result, why: str = "the item did not pass") -> Result:
+        """Drop any staged model. An earlier run's folder stays, and the result names it."""
+        if result.artifact:
+            shutil.rmtree(Path(result.artifact).parent, ignore_errors=True)
+            result = _noting(without_file(result), cautions.NOT_SAVED, f"not saved: {why}")
+        if result.status != "skipped" and (earlier := folders.own_folder(self.root, result.nodeid)):
+            result = _noting(result, cautions.NOTE, f"{self.shown / earlier.name} is left from an earlier run")
+        return result
+
+    def close(self) -> None:
+        for staged in self._staged:
+            shutil.rmtree(staged.parent, ignore_errors=True)
+        folders.sweep(self.root)
+
+    def _naming(self, folder: Path, saved: manifest.Manifest, result: Result) -> Result:
+        shown = self.shown / folder.relative_to(self.root)
+        doubt = "" if fitness.metric_is_of_file(result) else "; the metric ran on other builds, and is not this file's"
+        result = _noting(result, cautions.SAVED, _description(shown, saved) + doubt)
+        return replace(result, artifact=str(folder), snippet=snippets.snippet(shown, saved))
+
+    def _failure(self, error: OSError) -> SavingError:
+        return SavingError(f"the model could not be saved in {self.root}: {one_line(error)}")
+
+
+def without_file(result: Result) -> Result:
+    said = cautions.as_fields(one for one in result.cautions if one.kind != cautions.SAVED)
+    return replace(result, artifact=None, snippet=None, **said)
+
+
+def _noting(result: Result, kind: str, text: str) -> Result:
+    return replace(result, **cautions.as_fields([*result.cautions, Caution(kind, text)]))
 
 
 def _description(folder: Path, saved: manifest.Manifest) -> str:
@@ -69,6 +121,8 @@ def _description(folder: Path, saved: manifest.Manifest) -> str:
 
 
 def _figures(result: Result) -> dict[str, object]:
+    if not fitness.metric_is_of_file(result):
+        result = replace(result, metric=None, reference_metric=None)
     fields = json.loads(results_file.encode(result))
     if fields["latency"]:
         del fields["latency"]["quantiles"]

@@ -56,7 +56,7 @@ def run(
     destination: Destination | None = None,
     rule: Rule = UntilStable,
 ) -> Outcome:
-    """`blank` says whose result this is, and `rule` when timing stops. A model that passes goes to `destination`."""
+    """`blank` says whose result this is, and `rule` when timing stops. `destination` stages a model that passes."""
     benchmark = _Benchmark(experiment, bench, blank, traced, rule)
     try:
         with experiment.packed(bench.pool) as packed:
@@ -64,7 +64,7 @@ def run(
             standing = benchmark.checked(job) if check_only else benchmark.judged(benchmark.measured(job), judge)
             if destination and not standing.error and standing.trial and (draft := standing.trial.candidate.draft):
                 outcome = benchmark.outcome(standing)
-                return replace(outcome, result=destination.keep(draft, outcome.result))
+                return replace(outcome, result=destination.stage(draft, outcome.result))
     except AlmaError as error:
         standing = _Standing(benchmark.trials[-1] if benchmark.trials else None, error=error)
     return benchmark.outcome(standing)

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 MARKER = "conversions"
 # The name under which a result travels on a test report.
 RESULT_ATTRIBUTE = "alma_result"
+# With --alma-save, the teardown's report has the result again, with what became of its model.
+SETTLED_ATTRIBUTE = "alma_settled"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -9,7 +9,7 @@ import pytest
 
 from ..conversions import availability, spreading
 from ..conversions.step import ScenarioName
-from ..errors import AlmaError, ConversionError, OutputMismatch, Unavailable, UsageError
+from ..errors import AlmaError, ConversionError, OutputMismatch, SavingError, Unavailable, UsageError
 from ..processes.deadline import Deadline
 from ..results import Result
 from ..settings import SCENARIO_DEFAULTS, Settings, checked, resolve
@@ -32,6 +32,8 @@ class BenchmarkItem:
         self.device = "cpu"
         self.lack: Unavailable | None = None
         self.trace: str | None = None
+        self.has_failed = False
+        self.reported: Result | None = None
         self.result = Result(
             collection.stable_id(node),
             case.conversion.name,
@@ -115,7 +117,11 @@ class BenchmarkItem:
                 self.result = replace(self.result, status="error")
                 pytest.fail(f"--alma-strict: {error}", pytrace=False)
             pytest.skip(str(error))
-        if not fail_on_error and isinstance(error, ConversionError | OutputMismatch):
+        if (
+            not fail_on_error
+            and isinstance(error, ConversionError | OutputMismatch)
+            and not isinstance(error, SavingError)
+        ):
             pytest.xfail(str(error))
         # In the user's own process, the cause is what they came to debug.
         cause = None if error.log else error.__cause__

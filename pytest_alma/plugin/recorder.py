@@ -13,7 +13,7 @@ from ..reports.contents import Contents
 from ..reports.text import ascii_only
 from ..results import Result, results_file
 from ..system import atomic, source
-from . import RESULT_ATTRIBUTE, cancelling, crashes, traces
+from . import RESULT_ATTRIBUTE, SETTLED_ATTRIBUTE, cancelling, crashes, traces
 from .options import as_usage_error
 from .running import TRACE_ATTRIBUTE
 
@@ -70,6 +70,9 @@ class Recorder:
         # JUnit XML takes an item's properties from its teardown report.
         key = (report.nodeid, _worker(report))
         if report.when == "teardown" and (result := self._awaiting_teardown.pop(key, None)):
+            if hasattr(report, SETTLED_ATTRIBUTE):
+                result = results_file.decode(getattr(report, SETTLED_ATTRIBUTE))
+                self._results[self._key(result.nodeid, report)] = result
             figures = [(f"alma_{name}", value) for name, value in flat.main_figures(result).items()]
             report.user_properties = [*report.user_properties, *figures]
 

@@ -9,10 +9,11 @@ import pytest
 
 from ..errors import AlmaError, LimitExceeded, Unavailable, one_line
 from ..measure import limits
+from ..measure.artifacts import without_file
 from ..processes.timing_lock import HOST
 from ..results import Result, results_file
 from ..system import private_apis
-from . import RESULT_ATTRIBUTE, cancelling, collection
+from . import RESULT_ATTRIBUTE, cancelling, collection, saving
 from .fixture import Alma
 from .item import BenchmarkItem, CheckedOnly
 from .workplace import Workplace
@@ -86,13 +87,16 @@ class Runner:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         benchmark = item.stash.get(_ITEM, None)
-        if benchmark and (call.when == "call" or (call.when == "setup" and not report.passed)):
+        if benchmark is None:
+            return report
+        # A subtest has a report of its own, and its test goes on.
+        benchmark.has_failed |= report.failed
+        if call.when == "teardown" and self._workplace.destination:
+            saving.settle(self._workplace.destination, benchmark, report)
+        elif call.when == "call" or (call.when == "setup" and not report.passed):
             error = call.excinfo.value if call.excinfo else None
-            result, destination = _final_result(benchmark, report, error), self._workplace.destination
-            # A skip says nothing against the model that an earlier run saved.
-            if destination and result.status != "success" and (result.status != "skipped" or result.artifact):
-                result = destination.withdraw(result)
-            _attach(report, result, benchmark.trace)
+            benchmark.reported = _final_result(benchmark, report, error)
+            _attach(report, without_file(benchmark.reported), benchmark.trace)
             setattr(report, REJECTED_ATTRIBUTE, error is not None and not isinstance(error, LimitExceeded))
             if isinstance(error, AlmaError) and report.failed:
                 self._shorten(report, item, call, error)

@@ -2,53 +2,83 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import pytest
 
+from ..errors import SavingError
 from ..measure.artifacts import Destination
 from ..reports.text import ascii_only
 from ..results import Result, cautions, results_file, units
-from ..system import source
-from . import RESULT_ATTRIBUTE, crashes, options
+from ..saved import folders
+from . import SETTLED_ATTRIBUTE, collection, options
+
+if TYPE_CHECKING:
+    from .item import BenchmarkItem
 
 DESTINATION = pytest.StashKey[Destination]()
 
 
 def configure(config: pytest.Config) -> None:
     with options.as_usage_error("--alma-save: "):
-        config.stash[DESTINATION] = Destination.of(config.option.alma_save, config.invocation_params.dir)
+        destination = Destination.of(config.option.alma_save, config.invocation_params.dir)
+    config.stash[DESTINATION] = destination
+    config.add_cleanup(destination.close)
+    config.pluginmanager.register(_Claims(destination))
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(_Summary(config))
+
+
+def settle(destination: Destination, benchmark: BenchmarkItem, teardown: pytest.TestReport) -> None:
+    """Publish the item's model or drop it. Only now is it known whether the item has passed."""
+    if (result := benchmark.reported) is None:
+        return
+    if result.status != "success" or benchmark.has_failed or not teardown.passed:
+        result = destination.discard(result)
+    else:
+        try:
+            result = destination.publish(result)
+        except SavingError as error:
+            teardown.outcome, teardown.longrepr = "failed", str(error)
+            result = destination.discard(replace(result, status="error", reason=str(error)))
+    setattr(teardown, SETTLED_ATTRIBUTE, results_file.encode(result))
+
+
+class _Claims:
+    """Items that are deselected count too, so that `-k` changes no folder's name."""
+
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if collection.case_of(item):
+            self._destination.nodeids.add(collection.stable_id(item))
 
 
 class _Summary:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._destination = config.stash[DESTINATION]
+        self._earlier = set(folders.models(self._destination.root).values())
         self._results: dict[str, Result] = {}
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if hasattr(report, RESULT_ATTRIBUTE):
-            self._results[report.nodeid] = results_file.decode(getattr(report, RESULT_ATTRIBUTE))
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_handlecrashitem(self, crashitem: str, report: Any) -> None:
-        if crashitem not in self._results:
-            worker = str(report.node.gateway.id)
-            if lost := crashes.lost_result(crashitem, worker, source.describe(self._config.rootpath)):
-                self._destination.withdraw(lost)
+        if hasattr(report, SETTLED_ATTRIBUTE):
+            self._results[report.nodeid] = results_file.decode(getattr(report, SETTLED_ATTRIBUTE))
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._config.option.collectonly:
             return
-        results = self._results.values()
+        results, root, shown = self._results.values(), self._destination.root, self._destination.shown
         lines = [
             f"{result.nodeid.rpartition('::')[2]} was {reason}"
             for result in results
             for reason in cautions.of_kind(result.cautions, cautions.NOT_SAVED)
         ]
+        left = [folder for folder, mark in folders.models(root).items() if mark in self._earlier]
+        lines += [f"{shown / folder.name} is left from an earlier run" for folder in left]
         saved = sum(result.artifact is not None for result in results)
-        for line in [*lines, f"saved {units.counted(saved, 'model')} in {self._destination.root}"]:
+        for line in [*lines, f"saved {units.counted(saved, 'model')} in {root}"]:
             terminalreporter.line(ascii_only(f"alma: {line}"))

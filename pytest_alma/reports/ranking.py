@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..results import DEFAULT_ERROR_BUDGET, Result, metrics
+from ..results import Result, fitness, metrics
+from ..results.fitness import error_budget  # noqa: F401
 from ..results.metrics import Metric
-from . import request_rates, task_metric, wording
+from . import request_rates
 from .rows import Row, rows_of
 from .ties import are_tied
-
-DEFAULT_AGREEMENT = 0.95
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Ranking:
     @property
     def checked_only(self) -> list[Row]:
         untimed = [row for row in self.rows if not row.rank]
-        return [row for row in untimed if row.result.status == "success" or task_metric.misses_limit(row.result)]
+        return [row for row in untimed if row.result.status == "success" or fitness.misses_metric_limit(row.result)]
 
     @property
     def measured(self) -> list[Row]:
@@ -60,33 +59,6 @@ def rankings(results: Iterable[Result]) -> list[Ranking]:
     return [_rank(test, by_test[test]) for test in sorted(by_test)]
 
 
-def error_budget(result: Result) -> float | None:
-    """None where a limit on the user's metric decides instead, or a generation's agreement."""
-    if result.metric_limit is not None or result.token_agreement is not None:
-        return None
-    return DEFAULT_ERROR_BUDGET if result.error_budget is None else result.error_budget
-
-
-def objection(result: Result) -> str | None:
-    """Why a timed result cannot be recommended."""
-    if task_metric.misses_limit(result):
-        return f"its metric is below {result.metric_limit:g}"
-    if result.status != "success":
-        return "it failed"
-    if result.fell_back:
-        return "it fell back to eager"
-    if result.token_agreement is not None and result.metric_limit is None:
-        least = DEFAULT_AGREEMENT if result.agreement_limit is None else result.agreement_limit
-        return f"its token agreement is below {least:g}" if result.token_agreement < least else None
-    if (budget := error_budget(result)) is None:
-        return "its metric was not measured" if result.metric is None else None
-    if result.output_error is None:
-        return None if result.conversion == "EAGER" else "its outputs were not checked"
-    if result.output_error > budget:
-        return f"its error{wording.in_worst_output(result)} is above {budget:g}"
-    return None
-
-
 def best_trade_offs(ranking: Ranking, quality: Metric = metrics.OUTPUT_ERROR) -> list[Row]:
     """The rows that no other row beats in both speed and quality."""
     found, best = [], None
@@ -102,6 +74,6 @@ def best_trade_offs(ranking: Ranking, quality: Metric = metrics.OUTPUT_ERROR) ->
 
 def _rank(test: str, results: Sequence[Result]) -> Ranking:
     rows = rows_of(results)
-    eligible = request_rates.at_their_highest([row for row in rows if row.rank and not objection(row.result)])
+    eligible = request_rates.at_their_highest([row for row in rows if row.rank and not fitness.objection(row.result)])
     ties = tuple(row for row in eligible[1:] if are_tied(eligible[0], row))
     return Ranking(test, rows, eligible[0] if eligible else None, ties)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..results import cautions, counted_in, metrics, units
+from ..results import cautions, counted_in, fitness, metrics, units
 from ..results.units import counted
-from . import columns, remarks, request_rates, task_metric, wording
+from . import columns, remarks, request_rates, task_metric
 from .places import device_type, hardware
-from .ranking import Ranking, objection
+from .ranking import Ranking
 from .references import reference_device
 from .rows import Row
 from .text import sentence
@@ -44,7 +44,7 @@ def choice(ranking: Ranking, *, with_throughput: bool = True) -> str | None:
     if shown.token_agreement is not None:
         figures.append(f"agreement {metrics.TOKEN_AGREEMENT.show(shown.token_agreement)}")
     elif shown.output_error is not None:
-        figures.append(f"error {units.error(shown.output_error)}{wording.in_worst_output(shown)}")
+        figures.append(f"error {units.error(shown.output_error)}{fitness.in_worst_output(shown)}")
     return f"{name}: {', '.join(figures)}"
 
 
@@ -59,11 +59,13 @@ def caveats(ranking: Ranking, *, with_throughput: bool = True) -> list[str]:
         found.append("Its figure is noisy: measure again on a quiet machine.")
     if best:
         found += [f"Note: {sentence(doubt.text)}" for doubt in remarks.doubts(best.result)]
-    passed_over: dict[str | None, list[str]] = {}
+    passed_over: dict[str, list[str]] = {}
     for row in ranking.timed[: best.rank - 1 if best and best.rank else None]:
-        passed_over.setdefault(objection(row.result), []).append(row.label)
-    found += [f"Not {', '.join(labels)}: {why}." for why, labels in passed_over.items() if why]
-    if best and (more := request_rates.serving_more(best, [r for r in ranking.timed if not objection(r.result)])):
+        if objection := fitness.objection(row.result):
+            passed_over.setdefault(objection.reason, []).append(row.label)
+    found += [f"Not {', '.join(labels)}: {why}." for why, labels in passed_over.items()]
+    eligible = [row for row in ranking.timed if not fitness.objection(row.result)]
+    if best and (more := request_rates.serving_more(best, eligible)):
         found.append(more)
     return [*found, *filter(None, [_file(ranking)])]
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..results import Result, cautions, counted_in, metrics, units
+from ..results import Result, cautions, counted_in, fitness, metrics, units
 from ..results.cautions import Caution
 from ..results.units import counted
-from . import columns, request_rates, task_metric, wording
+from . import columns, request_rates
 from .places import device_type, hardware, threads_allowed
 from .ranking import Ranking
 from .rows import Row, usual_device
@@ -131,11 +131,11 @@ def _names(some: Sequence[Row], rows: Sequence[Row]) -> str:
 
 
 def _failed_on_its_timing(result: Result) -> bool:
-    return result.status == "failed" and not task_metric.misses_limit(result)
+    return result.status == "failed" and not fitness.misses_metric_limit(result)
 
 
 def _about_error(result: Result) -> list[str]:
-    place = wording.in_worst_output(result)
+    place = fitness.in_worst_output(result)
     return [f"the largest error is{place}"] if place else []
 
 

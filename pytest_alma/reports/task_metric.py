@@ -23,10 +23,6 @@ def change(result: Result) -> float | None:
     return difference if math.isfinite(difference) else None
 
 
-def misses_limit(result: Result) -> bool:
-    return result.metric is not None and result.metric_limit is not None and result.metric < result.metric_limit
-
-
 def cells(result: Result) -> list[str]:
     """The value and its change, with the decimals that suit the unconverted model's, so that a column lines up."""
     if result.metric is None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from ..results import Comparison, Machine, OperatorChange, Result, units
+from ..results.fitness import in_worst_output  # noqa: F401
 from . import findings
 from .columns import MISSING, optional
 
@@ -116,11 +117,6 @@ def _tally(word: str, results: Sequence[Result]) -> str:
 
 def outcome_counts(results: Iterable[Result]) -> str:
     return ", ".join(tallies(results)) or "no benchmark ran"
-
-
-def in_worst_output(result: Result) -> str:
-    """Words to follow the error. A model's only output has no name worth giving."""
-    return f" in {result.worst_output}" if result.worst_output not in (None, "output") else ""
 
 
 def commit(result: Result) -> str:

@@ -17,6 +17,8 @@ SEARCHED_BATCH_SIZE = "searched-batch-size"
 QUESTIONABLE = "questionable"
 # An error or a metric was measured on data that also shaped the conversion.
 OPTIMISTIC = "optimistic"
+# Some of the metric's calls went to other builds than the one that was checked, timed and saved.
+FURTHER_BUILDS = "further-builds"
 # Where --alma-save put the model and what it takes, or why it has no file.
 SAVED = "saved"
 NOT_SAVED = "not-saved"

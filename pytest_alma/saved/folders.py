@@ -1,15 +1,14 @@
-"""Each item's folder under the user's: it appears whole, and only what this package wrote is ever deleted."""
+"""Each item's folder under the user's: it appears whole, keeps its owner, and goes only by being replaced."""
 
 from __future__ import annotations
 
-import glob
 import os
 import re
 import shutil
 import socket
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from hashlib import sha256
 from itertools import count
 from pathlib import Path
 from zlib import crc32
@@ -33,43 +32,10 @@ def ensure_writable(root: Path) -> None:
         raise UsageError(f"cannot write to {root}: {error.strerror}. Choose another path.") from None
 
 
-def publish(draft: Path, root: Path, nodeid: str) -> Path:
-    """Move the draft to the item's place, in place of any earlier one."""
+def scratch(root: Path) -> Path:
+    """A new hidden folder, from which a model gets to its place by a rename."""
     root.mkdir(parents=True, exist_ok=True)
-    with _scratch(root) as scratch:
-        # From another file system this is a copy, which must not be seen until it is whole.
-        near = Path(shutil.move(draft, scratch / "new"))
-        withdraw(root, nodeid)
-        name = _name(nodeid)
-        for number in count(1):
-            target = root / (name if number == 1 else f"{name}.{number}")
-            try:
-                if not os.path.lexists(target):
-                    return near.rename(target)
-            except OSError:
-                if not target.exists():  # else another process was first
-                    raise
-    raise AssertionError
-
-
-def withdraw(root: Path, nodeid: str) -> None:
-    """Remove the item's folder. One that the user has changed or added to is kept, under a name that says so."""
-    name = _name(nodeid)
-    for folder in root.glob(f"{glob.escape(name)}*"):
-        if not re.fullmatch(r"(\.\d+)?", folder.name[len(name) :]) or folder.is_symlink():
-            continue
-        try:
-            stored = manifest.read(folder)
-        except UsageError:
-            continue
-        if stored.nodeid != nodeid:
-            continue
-        if _holds_only(folder, stored):
-            with _scratch(root) as scratch:
-                folder.rename(scratch / "old")
-        else:
-            places = (root / f"{name}.outdated-{number}" for number in count(1))
-            folder.rename(next(place for place in places if not os.path.lexists(place)))
+    return root / Path(tempfile.mkdtemp(dir=root, prefix=f"{_scratch_prefix()}{os.getpid()}-")).name
 
 
 def sweep(root: Path) -> None:
@@ -80,15 +46,42 @@ def sweep(root: Path) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _holds_only(folder: Path, stored: manifest.Manifest) -> bool:
-    files = [folder / name for name in (*stored.files, manifest.FILE)]
-    written = {*files, *(file.parent for file in files)}
-    return all(path in written and not path.is_symlink() for path in folder.rglob("*")) and all(
-        stored.files[name] == checksum for name, checksum in manifest.checksums(folder).items()
-    )
+def publish(staged: Path, root: Path, nodeid: str, others: Iterable[str] = ()) -> Path:
+    """Move a model from a scratch folder to the item's place. `others` are the node ids that may want that name.
+
+    An earlier folder that the user has changed or added to is kept, under a name that says so.
+    """
+    with atomic.exclusive(root):
+        target = own_folder(root, nodeid) or _new_place(root, nodeid, others)
+        if not os.path.lexists(target):
+            return staged.rename(target)
+        is_spare = _is_as_saved(target, nodeid)
+        # In plain sight, so that a process which is killed between the two renames loses nothing.
+        places = (root / f"{target.name}.outdated-{number}" for number in count(1))
+        aside = next(place for place in places if not os.path.lexists(place))
+        try:
+            target.rename(aside)
+            staged.rename(target)
+        finally:
+            if not os.path.lexists(target):
+                aside.rename(target)
+        if is_spare:
+            shutil.rmtree(aside.rename(staged.with_name(".replaced")), ignore_errors=True)
+        return target
 
 
-def _name(nodeid: str) -> str:
+def own_folder(root: Path, nodeid: str) -> Path | None:
+    """The one that a run has saved for this item."""
+    return next((folder for folder in _named(root, nodeid, r"(\.[0-9a-f]+)?") if _owner(folder) == nodeid), None)
+
+
+def models(root: Path) -> dict[Path, tuple[int, int]]:
+    """The saved folders, each with a mark that outlasts a rename and changes when it is replaced."""
+    stats = {file.parent: file.stat() for file in sorted(root.glob(f"[!.]*/{manifest.FILE}")) if file.is_file()}
+    return {folder: (stat.st_ino, stat.st_mtime_ns) for folder, stat in stats.items()}
+
+
+def name_of(nodeid: str) -> str:
     """As `test_cnn-test_speed-ONNX_CPU`."""
     file, separator, test = nodeid.partition("::")
     name = re.sub(r"[^A-Za-z0-9_+]+", "-", f"{Path(file).stem}-{test}" if separator else nodeid).strip("-")
@@ -97,11 +90,41 @@ def _name(nodeid: str) -> str:
     return f"{name[: _LONGEST_NAME // 2]}-{crc32(name.encode()):08x}-{name[-_LONGEST_NAME // 3 :]}"
 
 
+def _new_place(root: Path, nodeid: str, others: Iterable[str]) -> Path:
+    """Items that collide all get a suffix, so that their order and their outcomes have no say in a name."""
+    name = name_of(nodeid)
+    # Some file systems ignore case.
+    collides = any(other != nodeid and name_of(other).lower() == name.lower() for other in others)
+    has_rival = any(_owner(one) not in (None, nodeid) for one in _named(root, nodeid, r"(\.[0-9a-f]+|\.outdated-\d+)"))
+    if collides or has_rival or os.path.lexists(root / name):
+        name += f".{sha256(nodeid.encode(errors='surrogatepass')).hexdigest()[:8]}"
+    return root / name
+
+
+def _named(root: Path, nodeid: str, suffix: str) -> list[Path]:
+    pattern = re.escape(name_of(nodeid)) + suffix
+    return sorted(one for one in root.glob("*") if re.fullmatch(pattern, one.name) and not one.is_symlink())
+
+
+def _owner(folder: Path) -> str | None:
+    try:
+        return manifest.read(folder).nodeid
+    except UsageError:
+        return None
+
+
+def _is_as_saved(folder: Path, nodeid: str) -> bool:
+    if folder.is_symlink() or _owner(folder) != nodeid:
+        return False
+    checksums = {folder / name: checksum for name, checksum in manifest.read(folder).files.items()}
+    written = {folder / manifest.FILE, *checksums, *(parent for file in checksums for parent in file.parents)}
+    return all(
+        path in written
+        and not path.is_symlink()
+        and (path not in checksums or manifest.is_intact(path, checksums[path]))
+        for path in folder.rglob("*")
+    )
+
+
 def _scratch_prefix() -> str:
     return f"{_SCRATCH}-{crc32(socket.gethostname().encode()):08x}-"
-
-
-@contextmanager
-def _scratch(root: Path) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(dir=root, prefix=f"{_scratch_prefix()}{os.getpid()}-") as folder:
-        yield Path(folder)

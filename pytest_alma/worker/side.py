@@ -15,7 +15,7 @@ import torch
 from ..conversions import availability
 from ..conversions.chain import Conversion
 from ..conversions.step import TOLERANCES
-from ..errors import Unavailable, UsageError
+from ..errors import ConversionError, SavingError, Unavailable, UsageError
 from ..jobs import pickling
 from ..jobs.calls import Call
 from ..jobs.job import BATCHES_FILE, CONVERSION_FILE, Job
@@ -216,7 +216,10 @@ class ModelSide(Side):
             return profiling.operators(self._call_each, len(self._timed), self._device)
 
     def draft(self) -> Draft:
-        return self._scenario.draft(self._job, self._conversion, self._runnable)
+        try:
+            return self._scenario.draft(self._job, self._conversion, self._runnable)
+        except ConversionError as error:
+            raise SavingError(*error.args) from error.__cause__
 
     def score(self) -> Score:
         converted = self._runnable.converted

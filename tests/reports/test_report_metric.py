@@ -10,7 +10,7 @@ from report_samples import cautioned, classifier, paired, result, scored
 from pytest_alma.reports import flat, outputs, task_metric, terminal
 from pytest_alma.reports.contents import Contents
 from pytest_alma.reports.ranking import best_trade_offs, rankings
-from pytest_alma.results import metrics
+from pytest_alma.results import fitness, metrics
 
 
 def printed(results, **options):
@@ -28,12 +28,19 @@ def test_a_limit_on_the_metric_decides_and_the_error_budget_does_not():
     assert "Not ONNX_INT8: its metric is below 0.9." in shown
 
 
-def test_without_a_limit_the_error_budget_decides_and_the_metric_is_shown():
-    *others, fastest = classifier(limit=None)
-    assert "metric 0.8500 (-0.0600)" in printed([*others, fastest]).partition("Best: ONNX_INT8 ")[2]
-    shown = printed(others)
+def test_without_a_limit_both_the_error_budget_and_a_hundredth_of_the_metric_decide():
+    shown = printed(classifier(limit=None))
+    assert "Not ONNX_INT8: it loses over 1% of eager's metric." in shown
     assert "Best: ONNX_CPU" in shown
     assert "Not OPENVINO_INT8: its error in output.logits is above 0.05." in shown
+
+
+@pytest.mark.parametrize(
+    ("reference", "within", "beyond"), [(0.9, 0.891, 0.8909), (-20, -20.2, -20.21), (0, -1e-9, -1e-3)]
+)
+def test_the_default_loss_is_a_share_of_the_references_size(reference, within, beyond):
+    good, bad = (result(metric=one, reference_metric=reference, output_error=0) for one in (within, beyond))
+    assert (fitness.objection(good), fitness.objection(bad).remedy) == (None, "max_metric_drop")
 
 
 @pytest.mark.parametrize(

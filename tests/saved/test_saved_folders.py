@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -15,20 +16,64 @@ import zoo
 
 import pytest_alma
 from pytest_alma.errors import UsageError
+from pytest_alma.measure.artifacts import Destination
+from pytest_alma.results import Result, fitness
 from pytest_alma.saved import folders, manifest
+from pytest_alma.worker.observations import Draft
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 TESTS = """
-import os, pytest, torch
+import os, pathlib, signal, pytest, torch, pytest_alma
+
+WEIGHT, paths = float(os.environ["WEIGHT"]), []
+pytestmark = pytest.mark.conversions("JIT_TRACE")
+
+def measure(alma):
+    model, input = torch.nn.Linear(1, 1, bias=False), torch.ones(1, 1)
+    torch.nn.init.constant_(model.weight, WEIGHT)
+    result = alma(model, input)
+    if result.conversion != "EAGER":
+        exec(result.snippet, scope := {"input": input})
+        assert pytest_alma.load(result.artifact)(input) == scope["outputs"]["output"] == WEIGHT
+        paths.append(result.artifact)
+
+@pytest.fixture
+def fragile():
+    yield
+    assert WEIGHT == 1
 
 @pytest.mark.conversions("EAGER", "JIT_TRACE")
 def test_net(alma):
-    result = alma(torch.nn.Linear(4, 2), torch.ones(3, 4))
-    if result.conversion != "EAGER":
-        assert os.path.isfile(os.path.join(result.artifact, "model.pt"))
-        assert "REJECT" not in os.environ
+    measure(alma)
+
+def test_assertion(alma):
+    measure(alma)
+    assert WEIGHT == 1
+
+def test_teardown(alma, fragile):
+    measure(alma)
+
+@pytest.mark.xfail(WEIGHT != 1, reason="", strict=True)
+def test_strict_xfail(alma):
+    measure(alma)
+
+def test_cancelled(alma):
+    measure(alma)
+    assert os.path.isfile(os.path.join(paths[0], "model.pt"))
+    if WEIGHT != 1:
+        os.kill(os.getpid(), signal.SIGTERM)
 """
+
+
+def weights(root):
+    return {folder.name: pytest_alma.load(folder)(torch.ones(1, 1)).item() for folder in root.iterdir()}
+
+
+def staged(folder, root, nodeid):
+    copy = shutil.copytree(folder, folders.scratch(root) / "model")
+    manifest.write(copy, msgspec.structs.replace(manifest.read(copy), nodeid=nodeid))
+    return copy
 
 
 @pytest.fixture
@@ -36,25 +81,72 @@ def saved(measure, tmp_path):
     return Path(measure("JIT_TRACE", *zoo.mlp(), save=tmp_path / "models").artifact)
 
 
-def test_a_run_saves_what_passes_and_says_what_has_no_file(pytester, run_pytest):
+def test_a_run_saves_what_passes_and_says_what_has_no_file(pytester, run_pytest, monkeypatch):
     pytester.makepyfile(test_models=TESTS)
-    outcome = run_pytest("--alma-save=models", "--alma-device=cpu")
+    monkeypatch.setenv("WEIGHT", "1")
+    outcome = run_pytest("--alma-save=models", "--alma-device=cpu", "-k", "test_net")
     outcome.assert_outcomes(passed=2)
     folder, entry = pytester.path / "models/test_models-test_net-JIT_TRACE", outcome.results["test_net[JIT_TRACE]"]
     assert list(folder.parent.iterdir()) == [folder] == [Path(entry["artifact"])]
     assert 'torch.jit.load("models/test_models-test_net-JIT_TRACE/model.pt")' in entry["snippet"]
+    assert "unfinished" not in json.dumps(entry) + (folder / "manifest.json").read_text()
     stored = manifest.read(folder)
     assert (stored.measured["throughput"], stored.versions) == (entry["throughput"], entry["versions"])
     outcome.stdout.fnmatch_lines(["alma: test_net?EAGER? was not saved: *EXPORT+EAGER", "alma: saved 1 model in *"])
 
 
 @pytest.mark.slow
-def test_an_item_that_fails_after_the_call_has_no_folder(pytester, run_pytest, monkeypatch):
+def test_only_an_item_that_passes_to_its_end_replaces_its_folder(pytester, run_pytest, monkeypatch):
     pytester.makepyfile(test_models=TESTS)
-    monkeypatch.setenv("REJECT", "1")
-    outcome = run_pytest("--alma-save=models", "--alma-device=cpu", "-k", "JIT")
-    outcome.assert_outcomes(failed=1)
-    assert (outcome.results["test_net[JIT_TRACE]"]["artifact"], os.listdir(pytester.path / "models")) == (None, [])
+    for weight in "12":
+        monkeypatch.setenv("WEIGHT", weight)
+        outcome = run_pytest("--alma-save=models", "--alma-device=cpu", "-k", "JIT")
+    assert outcome.ret == pytest.ExitCode.INTERRUPTED
+    kept = [f"test_models-test_{name}-JIT_TRACE" for name in ("assertion", "cancelled", "strict_xfail", "teardown")]
+    assert weights(pytester.path / "models") == dict.fromkeys(kept, 1) | {"test_models-test_net-JIT_TRACE": 2}
+    assert [name for name, entry in outcome.results.items() if entry["artifact"]] == ["test_net[JIT_TRACE]"]
+    assert f"models/{kept[3]} is left from an earlier run" in outcome.results["test_teardown[JIT_TRACE]"]["notes"]
+    left = [f"alma: models/{name} is left from an earlier run" for name in kept]
+    outcome.stdout.fnmatch_lines([*left, "alma: saved 1 model in *"], consecutive=True)
+
+
+def test_a_model_that_could_not_be_recommended_is_not_saved(saved, tmp_path):
+    destination = Destination.of("models", tmp_path)
+    rough = Result("JIT_TRACE", "JIT_TRACE", "success", output_error=0.2)
+    result = destination.publish(destination.stage(Draft(tmp_path / "draft"), rough))
+    assert (result.artifact, list(saved.parent.iterdir())) == (None, [saved])
+    assert result.notes == (
+        "not saved: its error is above 0.05; to save it, set tolerance, or a metric with max_metric_drop",
+        "models/JIT_TRACE is left from an earlier run",
+    )
+
+
+def test_a_metric_that_ran_on_other_builds_is_not_claimed_for_the_file(measure, tmp_path):
+    model, (batch, _) = zoo.mlp()
+    result = measure("JIT_TRACE", model, [batch], metric=lambda m: m(batch[:3]).sum(), min_metric=-1e9, save=tmp_path)
+    assert result.metric is not None
+    assert "metric" not in manifest.read(Path(result.artifact)).measured
+    assert "is not this file's" in result.notes[-1]
+    rough = replace(result, output_error=0.2)
+    assert (fitness.objection(rough), fitness.objection_to_file(rough).remedy) == (None, "dynamic_shapes=True")
+
+
+def test_a_name_belongs_to_one_node_id(saved, tmp_path):
+    text, vision = (f"{package}/test_m.py::test[X]" for package in ("text", "vision"))
+
+    def names(root, nodeids, others=()):
+        root = tmp_path / root
+        return {one: folders.publish(staged(saved, root, one), root, one, others).name for one in nodeids}
+
+    both = names("a", [text, vision], [text, vision])
+    assert names("b", [vision], [text, vision]) == {vision: both[vision]} != {vision: both[text]}
+    assert "test_m-test-X" not in both.values()
+    assert names("b", [text, vision]) == both
+    # Runs that each collect only one of them, and a later run of both.
+    apart = {text: "test_m-test-X", vision: both[vision]}
+    assert names("c", [text, vision]) == apart == names("c", [vision, text], [text, vision])
+    (tmp_path / "c" / both[vision]).rename(tmp_path / "c/test_m-test-X.2")
+    assert names("c", [vision]) == {vision: "test_m-test-X.2"}
 
 
 @pytest.mark.slow
@@ -71,23 +163,23 @@ def test_a_path_that_cannot_be_a_folder_stops_the_run_at_its_start(pytester, run
     outcome.stderr.fnmatch_lines(["*--alma-save: *taken.txt is a file. Name a folder."])
 
 
-def test_a_folder_that_the_user_added_to_is_not_deleted(saved, tmp_path):
-    draft = shutil.copytree(saved, tmp_path / "draft")
+def test_a_folder_is_not_lost_to_a_failed_move_and_is_kept_if_the_user_added_to_it(saved):
+    root = saved.parent
+    with pytest.raises(FileNotFoundError):
+        folders.publish(root / "missing", root, "JIT_TRACE")
+    assert list(root.iterdir()) == [saved]
+    new = staged(saved, root, "JIT_TRACE")
     (saved / "tokenizer.json").write_text("{}")
-    assert folders.publish(draft, saved.parent, "JIT_TRACE") == saved
-    assert [path.parent.name for path in saved.parent.glob("*/tokenizer.json")] == ["JIT_TRACE.outdated-1"]
+    assert folders.publish(new, root, "JIT_TRACE") == saved
+    assert [path.parent.name for path in root.glob("*/tokenizer.json")] == ["JIT_TRACE.outdated-1"]
 
 
-def test_a_run_that_is_killed_while_it_copies_leaves_no_model_and_the_next_one_clears_up(tmp_path):
+def test_the_next_run_clears_up_after_one_that_was_killed(tmp_path):
     program = """
-import os, pathlib, shutil, signal, sys
+import os, pathlib, signal, sys
 from pytest_alma.saved import folders
-def half_a_copy(source, target):
-    target.mkdir()
-    (target / "manifest.json").write_text("{")
-    os.kill(os.getpid(), signal.SIGKILL)
-shutil.move = half_a_copy
-folders.publish(pathlib.Path("draft"), pathlib.Path(sys.argv[1]), "test_net")
+(folders.scratch(pathlib.Path(sys.argv[1])) / "manifest.json").write_text("{")
+os.kill(os.getpid(), signal.SIGKILL)
 """
     assert subprocess.run([sys.executable, "-c", program, tmp_path]).returncode == -9
     assert [name.startswith(".alma-unfinished") for name in os.listdir(tmp_path)] == [True]
@@ -108,7 +200,7 @@ def test_a_damaged_folder_or_another_runtime_gets_a_clear_error(saved, tmp_path)
         ("manifest.json", halved, "manifest.json is damaged"),
         ("manifest.json", Path.unlink, "is no saved model"),
         ("manifest.json", edited(parameters=[]), "has been changed since it was saved"),
-        ("manifest.json", edited(pytest_alma_manifest=2), "has version 2.*Upgrade"),
+        ("manifest.json", edited(pytest_alma_manifest=3), "has version 3.*Upgrade"),
         ("manifest.json", edited(pytest_alma_manifest="1"), "is damaged: Expected `int`"),
         ("manifest.json", edited(versions={"torch": "99.0"}), "saved with torch 99.0.*pip install torch==99.0"),
     ]

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import json
-import os
-import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -96,7 +93,7 @@ def update(path: Path, results: Iterable[Result]) -> int:
     """Merge the measured results into the file, and return their number."""
     fresh = list(filter(is_measured, results))
     if fresh:
-        with _exclusive(path.resolve().parent):
+        with atomic.exclusive(path.resolve().parent):
             # Read again: another shard of the run may have written since it began.
             merged = _entries_kept(path, fresh) | {_key(result): _entry(result) for result in fresh}
             entries = ",\n".join(_text(merged[key]) for key in sorted(merged))
@@ -148,21 +145,3 @@ def _key(result: Result) -> tuple[str, ...]:
 def _distance(entry: Result, result: Result) -> tuple[int, int]:
     differing = mismatches(entry, result).keys()
     return len(differing & {*_HOST_FIELDS, "gpu"}), len(differing)
-
-
-@contextmanager
-def _exclusive(folder: Path) -> Iterator[None]:
-    """Locks the folder, since the file is replaced and a lock file would be left in the user's tree."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)

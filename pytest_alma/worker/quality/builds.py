@@ -14,7 +14,7 @@ from ...conversions.step import Step
 from ...errors import AlmaError, ConversionError, one_line
 from ...jobs.calls import Call
 from ...results import units
-from ...results.cautions import NOTE, OPTIMISTIC, Caution, of_kind
+from ...results.cautions import FURTHER_BUILDS, OPTIMISTIC, Caution, of_kind
 from ...system import torch_state
 from .. import converting
 from ..checking import outputs
@@ -33,6 +33,7 @@ class FurtherBuilds:
     def __init__(
         self,
         timed: Converted,
+        timed_calls: Sequence[Call],
         steps: Sequence[Step],
         context: Context,
         fresh_model: Callable[[], nn.Module],
@@ -45,9 +46,14 @@ class FurtherBuilds:
         self._other_shapes: dict[Hashable, Call] = {}
         self._for_shape = lru_cache(_BUILDS_KEPT)(self._build_for_shape)
         self._optimistic: list[str] = []
+        self._timed_shapes = {call.signature() for call in timed_calls}
+        # Such a model takes any call, but only the shapes that were measured get a file.
+        self._file_per_shape = context.saves and any(callable(one.context.saved_form) for one in timed.variants)
 
     def answer(self, call: Call) -> Any:
         build = self._timed if self._timed.suits(call) else self._other_build(call)
+        if self._file_per_shape and call.signature() not in self._timed_shapes:
+            self._other_shapes.setdefault(call.signature(), call.clone())
         try:
             return build(*call.args, **call.kwargs)
         except Exception as error:
@@ -60,7 +66,7 @@ class FurtherBuilds:
             return ()
         shapes = units.counted(len(self._other_shapes), "other input shape")
         text = f"the metric's {shapes} ran on further builds; dynamic_shapes=True makes one build for all"
-        return Caution(NOTE, text), *(Caution(OPTIMISTIC, said) for said in dict.fromkeys(self._optimistic))
+        return Caution(FURTHER_BUILDS, text), *(Caution(OPTIMISTIC, said) for said in dict.fromkeys(self._optimistic))
 
     def _other_build(self, call: Call) -> Converted:
         self._other_shapes.setdefault(call.signature(), call.clone())

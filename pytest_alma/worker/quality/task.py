@@ -27,11 +27,13 @@ class Task:
         self._job = job
         self._conversion = conversion
         self._likeness = likeness
+        self._calls: list[Call] = []
 
     def prepare(self, given: Workload, context: Context) -> Workload:
         """The workload with the calls that the task adds, which the context takes on."""
         job, dynamic = self._job, self._job.settings.dynamic_shapes
         workload = calibrating.fitted(given, self._conversion, self._likeness, self._examples(), dynamic=dynamic)
+        self._calls = workload.calls
         # The metric's examples are among the calls, and must not calibrate.
         context.take_on(workload.calls, workload.calibration or given.calls)
         if workload.needs_dynamic_shapes and not dynamic:
@@ -58,7 +60,9 @@ class Task:
 
     def score(self, timed: Converted, context: Context, tolerance: float) -> Score:
         fresh_model = partial(loading.fresh_model, self._job, self._likeness.device, [self._likeness.example])
-        builds = FurtherBuilds(timed, self._conversion.steps, context, fresh_model, self._examples(), tolerance)
+        builds = FurtherBuilds(
+            timed, self._calls, self._conversion.steps, context, fresh_model, self._examples(), tolerance
+        )
         return Score(scoring.score(self._job, self._likeness, builds.answer), builds.cautions())
 
     def score_of(self, model: nn.Module) -> Score:
