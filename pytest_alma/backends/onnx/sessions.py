@@ -62,7 +62,8 @@ def through_pointers(session: Any, device: torch.device, names: Sequence[str] | 
             # ONNX Runtime works on a stream of its own, and returns when that is done.
             torch.cuda.current_stream(device).synchronize()
         session.run_with_iobinding(binding)
-        results = map(torch.from_dlpack, binding.get_outputs())
+        # The values that `get_outputs` wraps these in have no DLPack in 1.23 and 1.24.
+        results = [torch.from_dlpack(value.to_dlpack()) for value in binding.get_outputs_as_ortvaluevector()]
         return [r.view(torch.bool) if is_bool else r for r, (_, is_bool) in zip(results, outputs, strict=True)]
 
     return call
