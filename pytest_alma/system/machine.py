@@ -33,7 +33,20 @@ def device_count(kind: str) -> int:
     import torch
 
     # Unlike is_available(), counting leaves CUDA uninitialised.
-    return int(torch.backends.mps.is_available() if kind == "mps" else getattr(torch, kind).device_count())
+    return int(_mps_works() if kind == "mps" else getattr(torch, kind).device_count())
+
+
+def _mps_works() -> bool:
+    """Hosted macOS runners are virtual machines that report MPS, and then have no memory on it."""
+    import torch
+
+    if not torch.backends.mps.is_available():
+        return False
+    try:
+        torch.ones(1, dtype=torch.float32, device="mps").cpu()
+    except RuntimeError:
+        return False
+    return True
 
 
 def has_device(device: str) -> bool:

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from pytest_alma import cli
 from pytest_alma.conversions import availability
@@ -50,6 +51,18 @@ def test_an_absent_device_never_becomes_the_cpu(monkeypatch, name):
     with_devices(monkeypatch, cuda=1)
     with pytest.raises(Unavailable, match="cuda:1 was asked for"):
         availability.place(parse(name), "cuda:1")
+
+
+@pytest.mark.parametrize("has_memory", [True, False])
+def test_mps_counts_only_if_it_can_hold_a_tensor(monkeypatch, has_memory):
+    def ones(*_, device, **__):
+        if device == "mps" and not has_memory:
+            raise RuntimeError("MPS backend out of memory (MPS allocated: 0 bytes)")
+        return torch.zeros(1)
+
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", ones)
+    assert machine.device_count.__wrapped__("mps") == has_memory
 
 
 def test_a_missing_package_or_compiler_comes_with_its_install_command(monkeypatch):
