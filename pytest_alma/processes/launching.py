@@ -55,10 +55,10 @@ class ForkServerHandle:
         self, folder: Path, environment: Mapping[str, str], preload: tuple[str, ...], deadline: Deadline
     ) -> Process:
         if not CAN_FORK:
-            command = bootstrap.command(self._python, "pytest_alma.processes.serving")
+            command = bootstrap.command(self._python, "pytest_alma.processes.fresh_worker")
             child, channel = _spawn(command, environment, folder / "log")
             self.adopt(child.pid)
-            return Process(child.pid, channel, lambda: _kill_and_wait(child))
+            return Process(_interpreter_of(child, channel, deadline), channel, lambda: _kill_and_wait(child))
         # All items share these imports, so they do not count against the timeout of the first.
         with deadline.excused("starting a worker"):
             patience = deadline.beside(_PATIENCE)
@@ -149,6 +149,15 @@ def _spawn(command: list[str], environment: Mapping[str, str], log: Path) -> tup
     assert process.stdin is not None
     assert process.stdout is not None
     return process, Channel(process.stdout, process.stdin)
+
+
+def _interpreter_of(child: subprocess.Popen[bytes], channel: Channel, deadline: Deadline) -> int:
+    """In a Windows venv, python.exe only launches the interpreter, so the worker says which process it is."""
+    try:
+        pid: int = channel.wait(deadline)
+    except (EOFError, TimeoutError):
+        return child.pid  # the first request meets the same end, and reports it with the log
+    return pid
 
 
 def _kill_and_wait(process: subprocess.Popen[bytes]) -> int:

@@ -19,11 +19,6 @@ from ..worker.protocol import Side
 from .channel import Channel, Request
 
 
-def main() -> NoReturn:
-    """The entry point where a worker is a fresh interpreter."""
-    serve(Channel.from_standard_streams())
-
-
 def serve(channel: Channel) -> NoReturn:
     faulthandler.enable()
     if hasattr(signal, "SIGUSR1"):

@@ -150,7 +150,7 @@ class IsolatedWorker(Worker):
     def _signal(self, name: str, portable: Any) -> None:
         with suppress(OSError, psutil.Error):
             if hasattr(os, "killpg"):
-                os.killpg(self._process.pid, getattr(signal, name))
+                os.killpg(os.getpgid(self._process.pid), getattr(signal, name))
             else:
                 portable(psutil.Process(self._process.pid))
 

@@ -18,6 +18,7 @@ import zoo
 from pytest_alma import ConversionError
 from pytest_alma.errors import UsageError
 from pytest_alma.processes import launching, log
+from pytest_alma.processes.deadline import Deadline
 
 
 def wait_until(condition, seconds=120):
@@ -133,6 +134,24 @@ def test_workers_as_fresh_interpreters(measure, monkeypatch):
     assert measure("JIT_TRACE", *zoo.mlp(), timed=True).speedup
     with pytest.raises(ConversionError, match="SIGSEGV"):
         measure("EAGER", segfault, [torch.ones(1)])
+
+
+def test_behind_a_launcher_the_worker_is_the_interpreter(pool, tmp_path, monkeypatch):
+    """As python.exe is in a Windows venv."""
+    launcher = tmp_path / "python"
+    launcher.write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit $?\n')
+    launcher.chmod(0o755)
+    fork_server = pool.fork_server()
+    monkeypatch.setattr(launching, "CAN_FORK", False)
+    monkeypatch.setattr(fork_server, "_python", str(launcher))
+    started = fork_server.start_worker(tmp_path, os.environ, (), Deadline(120))
+    interpreter = psutil.Process(started.pid)
+    try:
+        assert str(launcher) in interpreter.parent().cmdline()
+    finally:
+        started.reap()
+        started.channel.close()
+    wait_until(lambda: not alive(interpreter))
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda s: s.name)
