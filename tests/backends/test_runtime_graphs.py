@@ -111,12 +111,18 @@ def test_an_operator_that_the_runtime_lacks_is_named_in_one_line(measure, name):
 
 
 def test_openvino_reports_the_precision_of_its_kernels(measure):
-    import openvino
-
-    native = "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-    result = measure("BF16+OPENVINO", *zoo.mlp())
-    assert result.precision == ("bf16" if native else "fp32")
-    assert any("in fp32" in note for note in result.notes) != native
+    """The CPU's features do not tell: with AVX-512 and no bfloat16 instructions, OpenVINO emulates those."""
+    model = nn.Linear(64, 64, bias=False)
+    nn.init.eye_(model.weight)
+    # bfloat16 has no number between 256 and 258, so the sum of 256 and 1 shows what the second layer was given.
+    model.weight.data[:, 0] = 1
+    second = nn.Linear(64, 64, bias=False)
+    second.weight.data = torch.eye(64) - torch.eye(64)[:1]
+    batch = torch.ones(8, 64).index_fill(1, torch.tensor(0), 256)
+    result = measure("BF16+OPENVINO", nn.Sequential(model, nn.ReLU(), second), [batch], tolerance=2)
+    rounded = result.output_error > 0.5
+    assert result.precision == ("bf16" if rounded else "fp32")
+    assert any("in fp32" in note for note in result.notes) != rounded
 
 
 def test_openvino_takes_properties_as_options(measure, monkeypatch):
