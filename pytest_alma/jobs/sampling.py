@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..system import clock
-from . import trees
+from . import nesting, trees
 
 # For each batch that is wanted, this many are looked at, and this many are read from a loader that may be endless.
 _CANDIDATES = 4
@@ -66,7 +66,7 @@ def _by_index(loader: DataLoader[Any], count: int) -> Survey:
         multiprocessing_context=loader.multiprocessing_context,
         generator=loader.generator,
     )
-    loaded = [trees.clone(batch) for batch in few]
+    loaded = [trees.clone(nesting.vetted(batch)) for batch in few]
     return Survey(loaded, [size_of(batch) for batch in loaded], len(indices), whole=True)
 
 
@@ -81,7 +81,7 @@ def _by_reading(batches: Iterable[Any], wanted: int) -> Survey:
         if position >= most or (position >= wanted and clock.now() > end):
             whole = False
             break
-        sizes.append(size_of(batch))
+        sizes.append(size_of(nesting.vetted(batch)))
         if sizes[position] > sizes[largest]:
             largest = position
         if position % stride == 0 or position == largest:

@@ -43,13 +43,19 @@ def tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for _, leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, _above: tuple[int, ...] = ()) -> Any:
-    """A copy of the tree, in new containers, with `function` applied to each leaf."""
-    children = None if id(tree) in _above else children_of(tree)
+def map_leaves(function: Callable[[Any], Any], tree: Any, _above: Mapping[int, Any] | None = None) -> Any:
+    """A copy of the tree, in new containers, with `function` applied to each leaf.
+
+    What refers back to a container above it refers to that container's copy.
+    """
+    if _above and id(tree) in _above:
+        return _above[id(tree)]
+    children = children_of(tree)
     if children is None:
         return function(tree)
-    above = (*_above, id(tree))
-    return _rebuilt(tree, {key: map_leaves(function, child, above) for key, child in children.items()})
+    twin = _to_fill(tree)
+    above = {**(_above or {}), id(tree): twin}
+    return _filled(twin, {key: map_leaves(function, child, above) for key, child in children.items()})
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
@@ -137,12 +143,16 @@ def _slots(kind: type) -> list[str]:
     return [name for name, member in members if isinstance(member, MemberDescriptorType)]
 
 
-def _rebuilt(node: Any, children: dict[Any, Any]) -> Any:
-    if isinstance(node, tuple):
-        return node._make(children.values()) if hasattr(node, "_make") else type(node)(children.values())
+def _to_fill(node: Any) -> Any:
+    """A tuple's copy cannot exist before its members do."""
     if isinstance(node, Mapping) and not isinstance(node, dict | UserDict):
-        return children
-    twin = copy.copy(node)
+        return {}
+    return node if isinstance(node, tuple) else copy.copy(node)
+
+
+def _filled(twin: Any, children: dict[Any, Any]) -> Any:
+    if isinstance(twin, tuple):
+        return twin._make(children.values()) if hasattr(twin, "_make") else type(twin)(children.values())
     if isinstance(twin, UserDict):
         twin.data = children
         return twin
