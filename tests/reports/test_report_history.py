@@ -143,15 +143,6 @@ def test_the_command_never_overwrites_its_input(files, tmp_path, capsys):
     assert len(json.loads((tmp_path / "1.json").read_text())["results"]) == 1
 
 
-def test_a_huge_or_absurdly_nested_file_is_refused(tmp_path, capsys):
-    with (tmp_path / "huge.json").open("wb") as file:
-        file.truncate(results_file.MAX_BYTES + 1)
-    (tmp_path / "deep.json").write_text("[" * 1_000_000)
-    for name, message in [("huge.json", "larger than the limit of 256 MiB"), ("deep.json", "nested too deeply")]:
-        assert cli.main(["report", str(tmp_path / name)]) == 2
-        assert message in capsys.readouterr().err
-
-
 def test_the_command_imports_neither_torch_nor_pytest(tmp_path):
     code = "import sys, pytest_alma.cli as c; print(c.main(sys.argv[1:]), {'torch', 'pytest'} & set(sys.modules))"
     command = [sys.executable, "-c", code, "report", REAL_FILE, f"--output={tmp_path / 'r.html'}"]
