@@ -155,7 +155,7 @@ class Comparison:
     `counted` is what the throughputs count.
 
     An item is `identical` if nothing that it used differs from the ref. It is then `unchanged`, without pairs.
-    Otherwise `timed_because` names a difference or a doubt.
+    Otherwise `timed_because` names a difference or a doubt. `limits` are those that the project's own files set.
     """
 
     reference: str
@@ -178,6 +178,7 @@ class Comparison:
     counted: str = "samples"
     identical: bool = False
     timed_because: str | None = None
+    limits: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, repr=False)

@@ -31,13 +31,14 @@ class Inventory:
     """Each benchmark's conversion and marks, and why a file or folder was not collected, by node id.
 
     `opened` has the node ids of the files that were searched for tests, and `functions` the file and the
-    name of each test that was found, benchmark or not.
+    name of each test that was found, benchmark or not. `addopts` are those of its ini file.
     """
 
     benchmarks: dict[str, tuple[str, tuple[str, ...]]] = field(default_factory=dict)
     broken: dict[str, str] = field(default_factory=dict)
     opened: set[str] = field(default_factory=set)
     functions: set[tuple[str, str]] = field(default_factory=set)
+    addopts: list[str] = field(default_factory=list)
 
 
 def function_of(nodeid: str) -> tuple[str, str]:

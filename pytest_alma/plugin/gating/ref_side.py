@@ -85,6 +85,7 @@ class _Server:
 
     def pytest_configure(self, config: pytest.Config) -> None:
         install(config, Workplace(config, carry_out=self._hand_over, pool=_PackingOnly(self._scratch)))
+        self._inventory.addopts.extend(config.getini("addopts"))
         # With strict markers, pytest refuses a -m that names a marker which is newer than the ref.
         for name in re.findall(r"[^\s()]+", config.option.markexpr):
             config.addinivalue_line("markers", name)
