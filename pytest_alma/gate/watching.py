@@ -14,6 +14,7 @@ from ..settings import Settings
 WATCHED_CALLS = 500
 _RECURRING = 3
 _ROUGH = 0.04
+_SPEED_LIMITS = ("min_throughput", "min_speedup", "max_latency", "max_time_to_first_token", "request_rate")
 
 
 def matter(found: Stalls, limit: float) -> bool:
@@ -42,4 +43,13 @@ class UntilRoughlyWatched(UntilWatched):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         if (settings.min_throughput, settings.min_speedup) == (None, None):
+            self.throughput_precision, self.speedup_precision = math.inf, _ROUGH
+
+
+class UntilRough(UntilStable):
+    """For an item that will need no pairs. One with a limit on its speed is timed as it is without the gate."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        if not any(getattr(settings, name) is not None for name in _SPEED_LIMITS):
             self.throughput_precision, self.speedup_precision = math.inf, _ROUGH

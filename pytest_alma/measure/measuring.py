@@ -77,7 +77,9 @@ def measure(
     """
     with ExitStack() as stack:
         bench.deadline.phase = "loading the model"
-        sides = [_Side(stack.enter_context(bench.pool.worker(job, bench.deadline))) for job in jobs]
+        witness = bench.pool.witness
+        workers = (bench.pool.worker(witness.traced(job) if witness else job, bench.deadline) for job in jobs)
+        sides = [_Side(job, stack.enter_context(worker)) for job, worker in zip(jobs, workers, strict=True)]
         try:
             _load(sides, Probe.OUTPUTS in probes)
             vet([side.seen for side in sides])
@@ -93,6 +95,9 @@ def measure(
                     side.add(timing=timing)
                 _serve_requests(sides, bench)
             _probe(sides, bench, probes)
+            if witness:
+                for side in sides:
+                    witness.question(side.worker)
         except AlmaError as error:
             culprit = next((side for side in sides if side.worker.failure is error), None)
             if culprit is None:
@@ -102,9 +107,9 @@ def measure(
 
 
 class _Side:
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, job: Job, worker: Worker) -> None:
         self.worker = worker
-        self.seen = Measurement(worker.job)
+        self.seen = Measurement(job)
 
     def add(self, **found: Any) -> None:
         self.seen = replace(self.seen, **found)

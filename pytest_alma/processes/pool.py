@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from itertools import count
 from pathlib import Path
+from typing import Protocol
 
 from ..jobs.job import Job
 from . import environment
@@ -22,12 +23,23 @@ from .workers import IsolatedWorker, LocalWorker, Worker
 _MAX_FORK_SERVERS = 3
 
 
+class Witness(Protocol):
+    """Learns what the workers of a measurement use."""
+
+    def traced(self, job: Job) -> Job:
+        """The job as a worker is to get it."""
+
+    def question(self, worker: Worker) -> None:
+        """Once the worker has done all its work."""
+
+
 class Pool:
     """Nothing is created until it is needed, and nothing outlives this process."""
 
     def __init__(self, timing_lock: TimingLock | None = None) -> None:
         self.timing_lock = timing_lock or TimingLock()
         self.reference_metrics: dict[str | None, tuple[float, Path]] = {}
+        self.witness: Witness | None = None
         self._scratch: Path | None = None
         self._fork_servers: dict[Hashable, ForkServerHandle] = {}
         self._numbers = count()

@@ -1,0 +1,99 @@
+"""Follow which of the project's files each item uses, from before the first conftest file to its last worker."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Hashable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from ...errors import UsageError
+from ...gate.identity import workers
+from ...gate.identity.ledger import Ledger
+from ...gate.identity.tracing import Use
+from ...gate.ref.repository import Repository
+from ...worker.protocol import Side
+from .. import collection
+
+if TYPE_CHECKING:
+    from ...jobs.job import Job
+    from ...processes.workers import Worker
+
+USAGE = pytest.StashKey["Usage"]()
+
+
+def start(config: pytest.Config) -> None:
+    with suppress(UsageError):  # the gate says so, once it is configured
+        config.stash[USAGE] = usage = Usage(Ledger(Repository.around(config.rootpath).root))
+        config.add_cleanup(usage.ledger.close)
+        config.pluginmanager.register(usage)
+        if config.inipath:
+            usage.ledger.add_modules([str(config.inipath)])
+
+
+class Usage:
+    """`modules` has the files of the modules that the running item's workers loaded."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.modules: dict[str, str] = {}
+        self._parts: list[Hashable] = []
+        self._request: pytest.FixtureRequest | None = None
+        self._fixtures: set[tuple[str, str]] = set()
+        self._nodeid = ""
+
+    def of_item(self) -> set[Use]:
+        """What the running item has used so far, also through fixtures that were built for an earlier one."""
+        self.ledger.catch_up()
+        names = self._request.fixturenames if self._request else ()
+        fixtures = [(place, name) for place, name in self._fixtures if name in names and self._nodeid.startswith(place)]
+        return self.ledger.used_by([*self._parts, *fixtures])
+
+    def traced(self, job: Job) -> Job:
+        # A job that is prepared already is the ref's.
+        if not self.ledger.is_tracing or job.origin.prepare:
+            return job
+        self.ledger.catch_up()  # new folders are watched from now on
+        if not job.settings.isolate:
+            self.ledger.add(Use("doubt", "with isolate=False, it shares its process with other tests"))
+            return job
+        return workers.traced(job, self.ledger.root)
+
+    def question(self, worker: Worker) -> None:
+        if workers.is_traced(worker.job):
+            modules = worker.ask(Side.module_files)
+            self.modules |= modules
+            self.ledger.add_modules(modules.values())
+            for use in workers.uses_of(worker.job):
+                if use.kind != "written":
+                    self.ledger.add(use)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, object, object]:
+        if isinstance(collector, pytest.Session | pytest.Directory):
+            return (yield)
+        with self.ledger.part(collector.path):
+            self.ledger.add_modules([str(collector.path)])
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        # The conversions of one test share a part, since the first may load what the others find ready.
+        case = collection.case_of(item)
+        test = collection.test_id(item, case) if case else item.nodeid
+        self._parts, self._request, self._nodeid, self.modules = [item.path, test], None, item.nodeid, {}
+        with self.ledger.part(test):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        if fixturedef.scope == "function":
+            self._request = request  # it comes to know all of the item's fixtures
+            return (yield)
+        key = fixturedef.baseid.removeprefix("."), fixturedef.argname
+        self._fixtures.add(key)
+        with self.ledger.part(key, anew=True):
+            return (yield)
