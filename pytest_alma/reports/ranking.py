@@ -5,20 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from ..conversions.step import TOLERANCES
 from ..results import Result, fitness, metrics
 from ..results.fitness import error_budget  # noqa: F401
 from ..results.metrics import Metric
 from . import request_rates
 from .rows import Row, rows_of
-from .ties import are_tied
+from .ties import are_tied, loses_over_all_calls, ties_with_eager
 
 
 @dataclass(frozen=True)
 class Ranking:
+    """With `keeps_original`, `best` is an EAGER row or, where the test has none, the best conversion."""
+
     test: str
     rows: tuple[Row, ...]
     best: Row | None
     ties: tuple[Row, ...]
+    keeps_original: bool = False
 
     @property
     def timed(self) -> list[Row]:
@@ -75,5 +79,36 @@ def best_trade_offs(ranking: Ranking, quality: Metric = metrics.OUTPUT_ERROR) ->
 def _rank(test: str, results: Sequence[Result]) -> Ranking:
     rows = rows_of(results)
     eligible = request_rates.at_their_highest([row for row in rows if row.rank and not fitness.objection(row.result)])
-    ties = tuple(row for row in eligible[1:] if are_tied(eligible[0], row))
-    return Ranking(test, rows, eligible[0] if eligible else None, ties)
+    if not eligible:
+        return Ranking(test, rows, None, ())
+    contenders = [row for row in eligible if are_tied(eligible[0], row)]
+    gains = [] if any(map(_is_eager, contenders)) else [row for row in contenders if _beats_eager(row, rows)]
+    eager = next(filter(_is_eager, eligible), None)
+    # An original that missed a limit is not one to keep.
+    keeps_original = not gains and (eager is not None or not any(_is_eager(row) and row.rank for row in rows))
+    choices = gains or contenders
+    best = eager if keeps_original and eager else next(filter(_is_lossless, choices), choices[0])
+    return Ranking(
+        test, rows, best, tuple(row for row in eligible if row is not best and are_tied(best, row)), keeps_original
+    )
+
+
+def faster_eager_elsewhere(best: Row, rows: Iterable[Row]) -> Row | None:
+    """A CPU-only row in a GPU test beats eager on the CPU, which is not what the user would otherwise run."""
+    others = (row for row in rows if row.rank and row.reference is not best.reference)
+    return next((row for row in others if row.reference and row.reference.throughput > best.throughput), None)
+
+
+def _beats_eager(row: Row, rows: Iterable[Row]) -> bool:
+    result = row.result
+    if result.speedup is not None and (result.speedup < 1 or ties_with_eager(result) or loses_over_all_calls(result)):
+        return False
+    return not faster_eager_elsewhere(row, (other for other in rows if other.result.status == "success"))
+
+
+def _is_eager(row: Row) -> bool:
+    return row.result.conversion == "EAGER"
+
+
+def _is_lossless(row: Row) -> bool:
+    return row.result.output_error is not None and row.result.output_error <= TOLERANCES["fp32"]

@@ -6,7 +6,7 @@ from ..results import cautions, counted_in, fitness, metrics, units
 from ..results.units import counted
 from . import columns, remarks, request_rates, task_metric
 from .places import device_type, hardware
-from .ranking import Ranking
+from .ranking import Ranking, faster_eager_elsewhere
 from .references import reference_device
 from .rows import Row
 from .text import sentence
@@ -45,12 +45,16 @@ def choice(ranking: Ranking, *, with_throughput: bool = True) -> str | None:
         figures.append(f"agreement {metrics.TOKEN_AGREEMENT.show(shown.token_agreement)}")
     elif shown.output_error is not None:
         figures.append(f"error {units.error(shown.output_error)}{fitness.in_worst_output(shown)}")
+    if ranking.keeps_original and shown.conversion != "EAGER":
+        name = f"keep the original. The best conversion is {name}"
     return f"{name}: {', '.join(figures)}"
 
 
 def caveats(ranking: Ranking, *, with_throughput: bool = True) -> list[str]:
     """The best row's ties, why the faster rows were passed over, and where its file is."""
     best, found = ranking.best, []
+    if best and best.result.conversion == "EAGER" and any(row.result.conversion != "EAGER" for row in ranking.timed):
+        found.append("Keep the original: no conversion that is good enough is clearly faster.")
     if ranking.ties:
         found.append(f"Tied within the noise: {', '.join(row.label for row in ranking.ties)}.")
     if best and with_throughput and remarks.is_far_from_measured(best):
@@ -61,8 +65,8 @@ def caveats(ranking: Ranking, *, with_throughput: bool = True) -> list[str]:
         found += [f"Note: {sentence(doubt.text)}" for doubt in remarks.doubts(best.result)]
     passed_over: dict[str, list[str]] = {}
     for row in ranking.timed[: best.rank - 1 if best and best.rank else None]:
-        if objection := fitness.objection(row.result):
-            passed_over.setdefault(objection.reason, []).append(row.label)
+        if why := _against(ranking, row):
+            passed_over.setdefault(why, []).append(row.label)
     found += [f"Not {', '.join(labels)}: {why}." for why, labels in passed_over.items()]
     eligible = [row for row in ranking.timed if not fitness.objection(row.result)]
     if best and (more := request_rates.serving_more(best, eligible)):
@@ -91,6 +95,15 @@ def _file(ranking: Ranking) -> str | None:
     return said and f"{said[0].upper()}{said[1:]}."
 
 
+def _against(ranking: Ranking, row: Row) -> str | None:
+    """Why a row above the best one was passed over."""
+    if objection := fitness.objection(row.result):
+        return objection.reason
+    if doubt := _against_own_eager(row):
+        return None if row in ranking.ties else f"it is {doubt}"
+    return "it changes the outputs, and is not clearly faster" if row in ranking.ties else None
+
+
 def _against_own_eager(best: Row) -> str | None:
     result = best.result
     if result.speedup is None or result.conversion == "EAGER":
@@ -103,11 +116,8 @@ def _against_own_eager(best: Row) -> str | None:
 
 
 def _against_eager_elsewhere(ranking: Ranking, best: Row) -> str | None:
-    """A CPU-only row in a GPU test beats eager on the CPU, which is not what the user would otherwise run."""
-    for row in ranking.timed:
-        if row.reference and row.reference is not best.reference and row.reference.throughput > best.throughput:
-            return f"slower than eager {_difference(row, best)}"
-    return None
+    row = faster_eager_elsewhere(best, ranking.rows)
+    return row and f"slower than eager {_difference(row, best)}"
 
 
 def _difference(row: Row, best: Row) -> str:
