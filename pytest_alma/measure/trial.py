@@ -54,9 +54,11 @@ class Trial:
         if paired and timed and len(job.devices) > 1:
             jobs.append(job.on_one_rank())
             wanted.add(Probe.COMMUNICATION)
+        is_first = not job.built_folder.exists()
         sides = measure(jobs, rule(job.settings) if timed else None, bench, wanted)
         reference, one_rank = [*sides[1:], None, None][:2]
-        return cls(sides[0], reference, paired, one_rank)
+        candidate = _without_leftovers(sides[0], bench) if is_first and timed else sides[0]
+        return cls(candidate, reference, paired, one_rank)
 
     def succeeded(self) -> Trial:
         """Itself, or else its error is raised."""
@@ -181,3 +183,21 @@ class Trial:
         # How the unconverted model had to be timed bears on the speed-up.
         theirs = self.reference.timing.cautions if self.reference and self.reference.timing else ()
         return found + [caution for caution in theirs if caution.kind == cautions.NOTE]
+
+
+def _without_leftovers(builder: Measurement, bench: Bench) -> Measurement:
+    """A worker that exports or compiles keeps much that the model does not need. One that reuses its work does not."""
+    job, facts = builder.job, builder.facts
+    if builder.error or not (builder.memory and facts) or not job.settings.isolate:
+        return builder
+    has_built = job.built_folder.exists() or facts.graph_breaks is not None
+    # A search's probe needs its memory only for a limit.
+    if not has_built or (job.is_rough and job.settings.max_memory is None):
+        return builder
+    job.built_folder.mkdir(exist_ok=True)  # a compiler keeps its work elsewhere, and later trials find it there
+    if 2 * (facts.conversion_time or 0) < bench.deadline.timeout - bench.deadline.elapsed:
+        (again,) = measure([replace(job, saves=False)], None, bench, [Probe.MEMORY])
+        if again.memory:
+            return replace(builder, memory=again.memory)
+    doubt = Caution(cautions.NOTE, "peak memory includes what converting left, as no further worker could measure it")
+    return replace(builder, memory=replace(builder.memory, cautions=(*builder.memory.cautions, doubt)))

@@ -25,7 +25,7 @@ def judge(measured: Measured, entry: Result | None, blank: Comparison, items: in
     stored_rate = entry.request_rate if entry and needs_stored_rate else None
     if stored_rate:
         job = job.with_settings(request_rate=stored_rate)
-    if retaken := resized or bool(stored_rate) or _holds_leftovers(measured):
+    if retaken := resized or bool(stored_rate):
         trials = [_again(measured, job)]
     decisions = gated.decisions(items, limits)
     while True:
@@ -49,15 +49,6 @@ def judge(measured: Measured, entry: Result | None, blank: Comparison, items: in
     # The fastest gave the verdict. It need not be the last, if another figure asked for more measurements.
     fastest = max(zip(runs, trials, strict=True), key=lambda pair: pair[0].throughput or 0)[1]
     return Judgement(verdict, comparison, cleared_by=fastest if is_cleared or retaken else None)
-
-
-def _holds_leftovers(measured: Measured) -> bool:
-    """What converting left in the first worker would hide a growth in memory, once it is stored.
-
-    Where the conversion time is gated too, every worker converts afresh, and all hold the same.
-    """
-    limits = measured.experiment.settings.gate_on or {}
-    return "peak_memory" in limits and "conversion_time" not in limits and not measured.experiment.conversion.is_eager
 
 
 def _search_ended_elsewhere(measured: Measured, entry: Result) -> bool:
