@@ -10,6 +10,10 @@ from .chain import Conversion
 _NAMED = """\
 def named({parameters}):
     return {by_name}"""
+_TEXTS = """\
+def texts_in({parameters}):
+    return [{ways}]
+text_arguments = texts_in(*args, **kwargs)"""
 _FLAT = """\
 class Flat(torch.nn.Module):
     def forward(self, {names}):
@@ -34,13 +38,15 @@ class CallInCode:
 
     `parameters` declares a function that is called like the model, and `tensors` says, by name, how that function
     reaches each input tensor. `arguments` calls the model from variables with those names. `varying` holds the
-    dimensions of each that the conversion keeps dynamic.
+    dimensions of each that the conversion keeps dynamic. `texts` says how that function reaches each text, whose
+    value the code takes from the caller.
     """
 
     parameters: str
     tensors: dict[str, str]
     arguments: str
     varying: dict[str, list[int]]
+    texts: tuple[str, ...] = ()
 
 
 def recipe(
@@ -104,4 +110,6 @@ def _definitions(call: CallInCode | None, lines: list[str]) -> list[str]:
         return []
     by_name = "{" + ", ".join(f'"{name}": {way}' for name, way in call.tensors.items()) + "}"
     found = _NAMED.format(parameters=call.parameters, by_name=by_name).splitlines()
+    if any("text_arguments[" in line for line in lines):
+        found += _TEXTS.format(parameters=call.parameters, ways=", ".join(call.texts)).splitlines()
     return [*found, f"varying = {call.varying}"] if any("varying" in line for line in lines) else found

@@ -119,6 +119,7 @@ class Step:
     An item of another scenario than the step's `scenarios` is skipped.
     A step that `spreads` the model over ranks gives each its own `data`, or its own part of the `model`. Among the
     steps that give anything but a module, only those that set `compiles_ranks` chain with it.
+    `in_plain_torch` rounds as `convert` does without its library, to check a precision that no tolerance suits.
     """
 
     name: str
@@ -143,6 +144,7 @@ class Step:
     scenarios: frozenset[ScenarioName] = INFERENCE
     spreads: Spreading | None = None
     compiles_ranks: bool = False
+    in_plain_torch: Backend | None = None
 
     def function(self) -> Callable[..., Any] | None:
         return self.convert.load() if isinstance(self.convert, Backend) else self.convert

@@ -14,6 +14,7 @@ from . import batch_search, limits, reference_metric
 from .artifacts import Destination
 from .experiment import Experiment
 from .judging import Judge, Judgement, Measured
+from .masking import Mask
 from .measuring import Bench, Probe
 from .stability import Rule, UntilStable
 from .trial import Trial
@@ -60,10 +61,14 @@ def run(
     benchmark = _Benchmark(experiment, bench, blank, traced, rule)
     try:
         with experiment.packed(bench.pool) as packed:
-            job = replace(reference_metric.added_to(packed, bench, blank.test), saves=destination is not None)
-            standing = benchmark.checked(job) if check_only else benchmark.judged(benchmark.measured(job), judge)
+            try:
+                job = replace(reference_metric.added_to(packed, bench, blank.test), saves=destination is not None)
+                standing = benchmark.checked(job) if check_only else benchmark.judged(benchmark.measured(job), judge)
+            finally:
+                benchmark.mask.learn(packed)
             if destination and not standing.error and standing.trial and (draft := standing.trial.candidate.draft):
                 outcome = benchmark.outcome(standing)
+                draft = replace(draft, reason=benchmark.mask.remark(draft.reason))
                 return replace(outcome, result=destination.stage(draft, outcome.result))
     except AlmaError as error:
         standing = _Standing(benchmark.trials[-1] if benchmark.trials else None, error=error)
@@ -75,6 +80,7 @@ class _Benchmark:
 
     def __init__(self, experiment: Experiment, bench: Bench, blank: Result, traced: bool, rule: Rule) -> None:
         self.trials: list[Trial] = []
+        self.mask = Mask()
         self._probes: list[Trial] = []
         self._experiment = experiment
         self._settings = experiment.settings
@@ -116,13 +122,14 @@ class _Benchmark:
         return _Standing(trial, standing.cautions + judgement.cautions, judgement.error or standing.error, judgement)
 
     def outcome(self, standing: _Standing) -> Outcome:
-        result, error = self._result(standing), standing.error
+        result, error = self.mask.result(self._result(standing)), standing.error
         if error:
             loaded = standing.trial.candidate.loaded if standing.trial else None
             if loaded and loaded.binding and _status(error) == "error" and result.throughput is None:
                 error.args = (f"{str(error).removesuffix('.')}. Note that {'; '.join(loaded.binding)}.",)
             if isinstance(error, ConversionError) and result.device:
                 error.args = (f"{error}{availability.untested_versions(self._experiment.conversion, result.device)}",)
+            self.mask.error(error)
             result = error.result = replace(result, status=_status(error), reason=str(error), log=error.log or None)
         return Outcome(result, error, next((t.candidate.trace for t in self.trials[::-1] if t.candidate.trace), None))
 

@@ -24,11 +24,11 @@ def of(calls: Sequence[Call], parameters: Sequence[inspect.Parameter]) -> CallIn
     first = calls[0]
     given = _in_declared_order(first, parameters)
     names, tensors = naming.of(given, ()).inputs, dict[str, str]()
-    remaining = iter(names)
+    remaining, texts = iter(names), list[str]()
     if not all(name.isidentifier() and not keyword.iskeyword(name) and name != "self" for name in given):
         return None
     try:
-        values = {name: _text(value, name, remaining, tensors) for name, value in given.items()}
+        values = {name: _text(value, name, remaining, tensors, texts) for name, value in given.items()}
     except _NoLiteral:
         return None
     count = len(first.args)
@@ -39,7 +39,7 @@ def of(calls: Sequence[Call], parameters: Sequence[inspect.Parameter]) -> CallIn
         name: [axis for axis in range(same[0].ndim) if len({tensor.shape[axis] for tensor in same}) > 1]
         for name, same in zip(names, zip(*alike, strict=True), strict=True)
     }
-    return CallInCode(_declared(list(given), count, parameters), tensors, ", ".join(arguments), varying)
+    return CallInCode(_declared(list(given), count, parameters), tensors, ", ".join(arguments), varying, tuple(texts))
 
 
 def _in_declared_order(call: Call, parameters: Sequence[inspect.Parameter]) -> dict[str, Any]:
@@ -58,15 +58,18 @@ def _declared(given: list[str], count: int, parameters: Sequence[inspect.Paramet
     return ", ".join([*leading, *["*"] * bool(rest), *rest])
 
 
-def _text(value: Any, way: str, names: Iterator[str], tensors: dict[str, str]) -> str:
+def _text(value: Any, way: str, names: Iterator[str], tensors: dict[str, str], texts: list[str]) -> str:
     if isinstance(value, torch.Tensor):
         tensors[name := next(names)] = way
         return name
+    if isinstance(value, str | bytes):  # it may be a secret
+        texts.append(way)
+        return f"text_arguments[{len(texts) - 1}]"
     if type(value) is dict and all(isinstance(key, str | int) for key in value):
-        items = (f"{key!r}: {_text(child, f'{way}[{key!r}]', names, tensors)}" for key, child in value.items())
+        items = (f"{key!r}: {_text(child, f'{way}[{key!r}]', names, tensors, texts)}" for key, child in value.items())
         return "{" + ", ".join(items) + "}"
     if type(value) in (list, tuple):
-        parts = [_text(child, f"{way}[{place}]", names, tensors) for place, child in enumerate(value)]
+        parts = [_text(child, f"{way}[{place}]", names, tensors, texts) for place, child in enumerate(value)]
         return f"[{', '.join(parts)}]" if type(value) is list else f"({' '.join(f'{part},' for part in parts)})"
     node = structures.leaf_node(value)
     if node is None or node.kind not in ("value", "dtype"):

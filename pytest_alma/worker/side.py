@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import gc
+import math
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -21,7 +22,7 @@ from ..jobs.calls import Call
 from ..jobs.job import BATCHES_FILE, CONVERSION_FILE, Job
 from ..results.cautions import NOTE, Caution
 from ..system import clock, machine, source, torch_contexts, torch_state
-from . import binding, converting, loading, models, workload
+from . import arguments, binding, converting, loading, models, workload
 from .commits import examples, weights
 from .context import Context
 from .diagnosis import Diagnosis
@@ -43,6 +44,7 @@ from .observations import (
 from .probes import nvml, profiling
 from .probes.memory import MemoryMeter
 from .protocol import Side
+from .quality import coarse
 from .quality.stand_in import Likeness
 from .quality.task import Task
 from .scenarios import SCENARIOS
@@ -53,7 +55,6 @@ from .timing.open_loop import OpenLoop
 from .timing.pacing import Pacer
 from .timing.timers import CudaEventTimer, Request, WallTimer
 
-_AS_GOOD_AS_LOST = 0.9
 _WARM_UP_SECONDS = 2.0
 
 
@@ -83,6 +84,7 @@ class ModelSide(Side):
         self._impose_settings()
         self._context.parameters = binding.parameters_of(models.unwrapped(self._model))
         given = self._scenario.prepare(self._model, data, self._device)
+        arguments.leave_texts(job.folder, given.calls, self._context.parameters)
         self._task = Task(job, self._conversion, Likeness.of(self._model, given.calls[0], self._device))
         self._workload = self._task.prepare(given, self._context)
         self._scenario.brief(self._context)
@@ -277,7 +279,19 @@ class ModelSide(Side):
 
     def _check(self, expected: object) -> Check:
         callers = self._pacer.timer if isinstance(self._pacer.timer, Callers) else None
-        return self._scenario.check(self._runnable, expected, self._tolerance(), callers)
+        check = self._scenario.check(self._runnable, expected, self._tolerance(), callers)
+        if check.mismatch or expected is None or not any(coarse.is_coarse(step.precision) for step in self._steps):
+            return check
+        steps = None if self._job.rank else coarse.in_plain_torch(self._steps)
+        if steps is None or self._job.scenario == "training":
+            return coarse.judged_alone(check, self._settings.tolerance)
+        with closing(ModelSide(replace(self._job, build=-1, saves=False))) as plain:
+            plain.load()
+            plain._steps = steps
+            plain.convert(self._context.seconds_left())
+            rounded = plain._scenario.expected(plain._runnable, math.inf)
+        against = self._scenario.check(self._runnable, rounded, math.inf, None)
+        return coarse.judged(check, against, self._steps, self._native_precision)
 
     def _tolerance(self) -> float:
         if self._settings.tolerance is not None:
@@ -286,7 +300,7 @@ class ModelSide(Side):
         default = max(TOLERANCES.get(precision or "", 0) for precision in precisions)
         # Where the metric judges what rounding costs, only an output that is as good as lost counts as broken.
         is_judged = self._job.metric_limit is not None and default > TOLERANCES["fp32"]
-        return max(default, _AS_GOOD_AS_LOST) if is_judged else default
+        return max(default, coarse.AS_GOOD_AS_LOST) if is_judged else default
 
     def _make_pacer(self) -> Pacer:
         timer = WallTimer(self._runnable.synchronize)

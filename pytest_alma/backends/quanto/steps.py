@@ -23,6 +23,7 @@ def _quanto(suffix: str, weights: str, precision: str, *, activations: str | Non
         f"quanto with {weights[1:]} weights" + (f" and {activations[1:]} activations" if activations else ""),
         packages=(QUANTO,),
         programs=_BUILD_TOOLS if weights in ("qint4", "qint2") else (),
+        in_plain_torch=Backend("quanto.plain_rounding", "round_layers"),
         precision=precision,
         precision_by_option=_PRECISIONS,
         accepts=PYTHON,

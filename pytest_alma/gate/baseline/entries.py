@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...results import Result, cautions, results_file
+from ...results import Result, cautions, results_file, texts
 from ...system import atomic
 from ...system.machine import device_type
 from .. import causes
@@ -85,7 +85,8 @@ def conditions(result: Result) -> dict[str, object]:
 def mismatches(entry: Result, result: Result) -> dict[str, str]:
     stored, now = conditions(entry), conditions(result)
     found = {name: f"{name} is {now[name]}, and was {stored[name]}" for name in now if now[name] != stored[name]}
-    changed = causes.changed_arguments(entry.arguments, result.arguments)
+    stored_arguments = entry.arguments and tuple(map(texts.as_concealed, entry.arguments))
+    changed = causes.changed_arguments(stored_arguments, result.arguments)
     return found | ({"arguments": changed} if changed else {})
 
 
