@@ -1,5 +1,5 @@
 name: pytest-alma
-description: Fail a pull request that makes a PyTorch model slower, and show the figures in a comment.
+description: Fail a pull request that makes a PyTorch model slower or worse, and show the figures in a comment.
 
 inputs:
   args:
@@ -8,6 +8,15 @@ inputs:
   against:
     description: The git ref to compare with. The default is the merge base with the pull request's target.
     default: ""
+  build:
+    description: A shell command that builds the other commit's checkout, for a project with compiled code.
+    default: ""
+  share:
+    description: Globs, one on each line, of untracked paths that the other commit's tests use in place. They can write there.
+    default: ""
+  measure-all:
+    description: Whether to time the benchmarks too that used nothing that the change touches.
+    default: "false"
   ignore:
     description: Git pathspecs, one on each line. A change that touches only such files passes without being measured.
     default: ""
@@ -18,6 +27,11 @@ inputs:
     description: Whether to keep a comment on the pull request. The job's token must be able to write to pull requests.
     default: "true"
 
+outputs:
+  reports:
+    description: The folder with report.html, results.json and comment.md.
+    value: ${{ runner.temp }}/alma
+
 # Values reach the scripts only as variables. Written into a script, a branch's name could run as a command.
 runs:
   using: composite
@@ -27,6 +41,9 @@ runs:
       env:
         ARGUMENTS: ${{ inputs.args }}
         AGAINST: ${{ inputs.against }}
+        AGAINST_BUILD: ${{ inputs.build }}
+        SHARED_PATHS: ${{ inputs.share }}
+        MEASURE_ALL: ${{ inputs.measure-all }}
         IGNORE: ${{ inputs.ignore }}
         LABEL: ${{ inputs.accept-label }}
       run: |
@@ -59,6 +76,9 @@ runs:
 
         options=(--alma-only --alma-against="$ref" --alma-same-tests --alma-report)
         for file in comment.md report.html results.json; do options+=(--alma-output="$out/$file"); done
+        [ -z "$AGAINST_BUILD" ] || options+=(--alma-against-build="$AGAINST_BUILD")
+        [ "$MEASURE_ALL" != true ] || options+=(--alma-measure-all)
+        while read -r path; do [ -z "$path" ] || options+=(--alma-share="$path"); done <<<"$SHARED_PATHS"
         while read -r argument; do [ -z "$argument" ] || options+=("$argument"); done <<<"$ARGUMENTS"
         labelled=$(jq 'any(.pull_request.labels[]?; .name == env.LABEL)' "$GITHUB_EVENT_PATH")
         [ "$labelled" = false ] || options+=('--alma-accept=*')
@@ -72,8 +92,11 @@ runs:
         fi
         exit "$status"
 
+    # Enterprise Server has only v3, and github.com fails any job that so much as names that version.
     - name: Keep the reports
-      if: ${{ !cancelled() }}
+      if: ${{ !cancelled() && (github.server_url == 'https://github.com' || endsWith(github.server_url, '.ghe.com')) }}
+      # The gate's own step decides the check, also when the storage is full.
+      continue-on-error: true
       uses: actions/upload-artifact@v4
       with:
         name: alma-${{ github.job }}-${{ strategy.job-index }}
@@ -85,6 +108,7 @@ runs:
       shell: bash
       env:
         GH_TOKEN: ${{ github.token }}
+        GH_ENTERPRISE_TOKEN: ${{ github.token }}
         MATRIX: ${{ toJSON(matrix) }}
         MATRIX_INDEX: ${{ strategy.job-index }}
       run: |
@@ -106,6 +130,7 @@ runs:
           printf 'From [%s](%s).\n\n%s\n' "\`$GITHUB_JOB${leg:+ ($leg)}\`" "$run" "$MARKER"
         } >"$RUNNER_TEMP/alma-comment.md"
 
+        export GH_HOST="${GITHUB_SERVER_URL#*://}"
         issues="repos/$GITHUB_REPOSITORY/issues"
         number=$(jq .pull_request.number "$GITHUB_EVENT_PATH")
         gh api --paginate "$issues/$number/comments?per_page=100" >"$RUNNER_TEMP/alma-comments.json"

@@ -76,6 +76,7 @@ jobs:
         with:
           path: alma-history
           key: alma-history-${{ github.run_id }}-${{ github.run_attempt }}
+      # On GitHub Enterprise Server, use v3 and leave out `overwrite`.
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

@@ -46,7 +46,9 @@ parser.add_argument("--paginate", action="store_true")
 parser.add_argument("--silent", action="store_true")
 given = parser.parse_args()
 request = f"{given.method} {given.path}"
-if os.environ["GH_TOKEN"] != "can-write" and given.method != "GET":
+host = os.environ.get("GH_HOST", "github.com")
+assert f"https://{host}" == os.environ["GITHUB_SERVER_URL"]
+if os.environ["GH_TOKEN" if host == "github.com" else "GH_ENTERPRISE_TOKEN"] != "can-write" and given.method != "GET":
     sys.exit("HTTP 403")
 store = pathlib.Path(os.environ["RUNNER_TEMP"], "github.json")
 comments = json.loads(store.read_text())
@@ -163,6 +165,7 @@ class Runner:
             "GITHUB_STEP_SUMMARY": str(self.folder / "summary"),
             "GITHUB_EVENT_NAME": "pull_request",
             "GITHUB_BASE_REF": "main",
+            "GITHUB_SERVER_URL": "https://github.com",
             "GITHUB_REPOSITORY": "us/project",
             "GITHUB_WORKFLOW": "benchmarks",
             "GITHUB_JOB": "gate",
@@ -227,6 +230,7 @@ def test_the_label_accepts_and_arguments_stay_text(server, runner, labels):
     given, accepts = runner.read("arguments.json"), "alma-accept" in labels
     assert {"--alma-against=origin/main...", "tests/a b.py", odd} <= set(given)
     assert "" not in given
+    assert not [one for one in given if one.startswith(("--alma-share", "--alma-against-build", "--alma-measure"))]
     assert not (clone / "ran").exists()
     assert ("--alma-accept=*" in given) == accepts
     assert runner.step("Comment") == 0
@@ -237,6 +241,21 @@ def test_the_label_accepts_and_arguments_stay_text(server, runner, labels):
     variables = {"CI_MERGE_REQUEST_LABELS": ",".join(labels), "CI_MERGE_REQUEST_DIFF_BASE_SHA": "HEAD^1"}
     assert shell(clone, GITLAB["gate"]["script"], RUNNER_TEMP=str(runner.folder), **variables) == 4
     assert ("--alma-accept=*" in runner.read("arguments.json")) == accepts
+
+
+def test_the_inputs_for_building_sharing_and_timing_become_flags(server, runner):
+    runner.stand_in("pytest", PYTEST)
+    clone, build = pull(server, 1), "make -j2 && $(touch ran)\nmake install"
+    assert runner.step("Gate", {"build": build, "share": "data/*\n\nmy models\n", "measure-all": "true"}) == 4
+    flags = {f"--alma-against-build={build}", "--alma-share=data/*", "--alma-share=my models", "--alma-measure-all"}
+    assert flags <= set(runner.read("arguments.json"))
+    assert not (clone / "ran").exists()
+
+
+def test_on_an_enterprise_server_the_comment_goes_there_and_no_upload_decides_the_check(runner):
+    runner.comment([slower()], GITHUB_SERVER_URL="https://git.example.com")
+    assert len(runner.comments) == 1
+    assert [step["continue-on-error"] for step in STEPS.values() if "uses" in step] == [True]
 
 
 def test_a_change_to_the_docs_passes_unmeasured_and_only_replaces_a_comment(server, runner):
