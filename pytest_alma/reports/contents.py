@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..results import Result
-from . import findings, wording
+from . import findings, trend_wording, wording
 from .trends import Trend
 
 
@@ -23,14 +23,16 @@ class Contents:
 
     @property
     def is_red(self) -> bool:
-        return self.run_failed or self._has_failures
+        return self.run_failed or self._has_failures or any(trend.drop for trend in self.trends)
 
     @property
     def headline(self) -> str:
         """A run can fail although no benchmark did: when the gate compared nothing, say."""
         counts = wording.outcome_counts(self.results)
         failed = ["the run failed"] if self.run_failed and not self._has_failures else []
-        return "; ".join([counts, *failed, *findings.clauses(self.results)])
+        run, history = [counts, *failed, *findings.clauses(self.results)], trend_wording.clauses(self.trends)
+        # A count of passes must not stand in front of a drop.
+        return "; ".join([*run, *history] if self.run_failed or self._has_failures else [*history, *run])
 
     @property
     def _has_failures(self) -> bool:

@@ -5,11 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from ..results import Interval, Result, counted_in, metrics
-from . import findings, phases, recommendation, remarks, request_rates, scaling, shapes, task_metric, wording
+from ..results import Interval, Result, counted_in, fitness, metrics
+from . import (
+    findings,
+    phases,
+    recommendation,
+    remarks,
+    request_rates,
+    scaling,
+    shapes,
+    task_metric,
+    trend_wording,
+    wording,
+)
 from .contents import Contents
 from .places import placement
-from .ranking import Ranking, best_trade_offs, error_budget, rankings
+from .ranking import Ranking, best_trade_offs, rankings
 from .rows import Row
 from .text import block, printable, sentence
 from .trends import Trend
@@ -43,7 +54,7 @@ def build(contents: Contents) -> Data:
         "verdicts": list(map(_verdict, wording.by_verdict(results))),
         "tests": list(map(_test, rankings(results))),
         "legends": {"commonSpeed": remarks.COMMON_SPEED, "requestRate": request_rates.LEGEND},
-        "trends": list(map(_trend, contents.trends)),
+        "trends": list(map(_trend, sorted(contents.trends, key=_depth))),
         "machines": [[_lines(fact) for fact in facts.items() if fact[1]] for facts in wording.machines(results)],
     }
 
@@ -57,6 +68,8 @@ def _verdict(result: Result) -> Data:
         "counted": counted_in(result),
         "verdict": result.verdict,
         "standing": wording.standing(result),
+        "identical": bool(comparison and comparison.identical),
+        "timedBecause": printable(sentence(comparison.timed_because)) if comparison else "",
         "findings": _lines(map(sentence, findings.lines(result))),
         "change": comparison and comparison.change,
         "interval": _bounds(comparison.interval if comparison else None),
@@ -133,6 +146,7 @@ def _row(row: Row) -> Data:
         "outcome": wording.outcome(result),
         "verdict": result.verdict,
         "change": result.comparison and result.comparison.change,
+        "identical": bool(result.comparison and result.comparison.identical) or None,
         "device": result.device and printable(result.device),
         "batchSize": result.batch_size,
         "callers": result.callers,
@@ -141,8 +155,8 @@ def _row(row: Row) -> Data:
         "measured": result.throughput if row.is_rescaled else None,
         "speedupInterval": _bounds(result.speedup_interval),
         "quantiles": latency and [float(f"{quantile:.4g}") for quantile in latency.quantiles],
-        "budget": error_budget(result),
-        "worstOutput": printable(wording.in_worst_output(result)) or None,
+        "budget": fitness.error_budget(result),
+        "worstOutput": printable(fitness.in_worst_output(result)) or None,
         "metricText": task_metric.text(result),
         "referenceMetric": result.reference_metric,
         "metricLimit": result.metric_limit,
@@ -155,6 +169,11 @@ def _row(row: Row) -> Data:
     return {name: value for name, value in fields.items() if value is not None}
 
 
+def _depth(trend: Trend) -> tuple[float, float]:
+    """What the headline speaks of comes first."""
+    return drop.change if (drop := trend.drop) else 0, trend.unconfirmed_drop or 0
+
+
 def _trend(trend: Trend) -> Data:
     return {
         "id": printable(trend.points[0].nodeid),
@@ -165,6 +184,9 @@ def _trend(trend: Trend) -> Data:
         ],
         "counted": counted_in(trend.points[-1]),
         "doubtful": trend.doubtful,
+        "judged": trend.quiet_runs > 1,
+        "unconfirmed": trend.unconfirmed_drop,
+        "explanation": trend_wording.explanation(trend),
         "steps": [{"index": step.index, "change": step.change} for step in trend.steps],
     }
 

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
-from ..results import Latency, Result, metrics
+from ..results import Latency, Phase, Result, metrics
 from .places import device_type, hardware, threads_allowed
 
 # Eager's throughput in two stretches of time differs by at least this much, however well the looks at it agree.
@@ -26,6 +26,7 @@ class Reference:
 
     `drift` is the log of how far its throughput moved between them.
     `load` is p50 times throughput, which the machine's speed does not change.
+    `phases` has the time of each part of a call.
     """
 
     throughput: float
@@ -36,6 +37,7 @@ class Reference:
     machine_speed: float | None
     peak_memory: int | None
     peak_device_memory: int | None
+    phases: dict[str, float]
 
 
 def references(results: Sequence[Result]) -> list[Reference | None]:
@@ -54,14 +56,16 @@ def at_common_speed(result: Result, reference: Reference | None) -> Result:
     throughput = (result.speedup or 1) * reference.throughput
     # The wait in a queue does not follow the machine's speed in proportion, so it is shown as measured.
     factor = 1 if result.arrivals else _latency_factor(result, throughput, reference)
+    parts = {name: _phase_factor(phase, reference.phases.get(name)) or factor for name, phase in result.phases.items()}
+    to_first = 1 if result.arrivals else parts.get("prompt", factor)
     return replace(
         result,
         throughput=throughput,
         throughput_interval=None,
         latency=result.latency and _scaled(result.latency, factor),
         latency_by_shape={shape: _scaled(latency, factor) for shape, latency in result.latency_by_shape.items()},
-        phases={name: replace(phase, latency=_scaled(phase.latency, factor)) for name, phase in result.phases.items()},
-        time_to_first_token=result.time_to_first_token and _scaled(result.time_to_first_token, factor),
+        phases={name: replace(one, latency=_scaled(one.latency, parts[name])) for name, one in result.phases.items()},
+        time_to_first_token=result.time_to_first_token and _scaled(result.time_to_first_token, to_first),
         eager_peak_memory=reference.peak_memory,
         eager_peak_device_memory=reference.peak_device_memory,
     )
@@ -119,7 +123,21 @@ def _pooled(group: Sequence[Result]) -> Reference:
         peak_memory=_bytes(r.peak_memory for r in eager) or _bytes(r.eager_peak_memory for r in group),
         peak_device_memory=_bytes(r.peak_device_memory for r in eager)
         or _bytes(r.eager_peak_device_memory for r in group),
+        phases=_eager_phases(group),
     )
+
+
+def _eager_phases(group: Sequence[Result]) -> dict[str, float]:
+    looks: dict[str, list[float]] = {}
+    for name, phase in (item for result in group for item in result.phases.items()):
+        looks.setdefault(name, []).append(phase.latency.p50 * (phase.speedup or 0))
+    return {name: seconds for name, seen in looks.items() if (seconds := _middle(seen))}
+
+
+def _phase_factor(phase: Phase, eager_seconds: float | None) -> float | None:
+    """What makes its time eager's over its own speed-up. The machine need not slow all parts of a call alike."""
+    look = phase.latency.p50 * (phase.speedup or 0)
+    return eager_seconds / look if eager_seconds and _is_sane(look) else None
 
 
 def _look(result: Result) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ..results import Interval, Result
+from ..results import Interval, Result, units
 from .references import drift_between, eager_throughput
 from .rows import Row
 
@@ -12,6 +12,8 @@ from .rows import Row
 PROCESS_BIAS = math.log(1.03)
 # For a figure that came without an interval.
 _UNKNOWN_REACH = math.log(1.05)
+# An interval that spans more shows a poor measurement, and not that the rows are alike.
+_WIDEST_TIE = math.log1p(units.WIDEST_PERCENTAGE)
 
 
 def are_tied(one: Row, other: Row) -> bool:
@@ -19,13 +21,13 @@ def are_tied(one: Row, other: Row) -> bool:
     allowed = _reach(one) + _reach(other) + PROCESS_BIAS
     if one.reference is None or one.reference is not other.reference:
         allowed += drift_between(one.reference, other.reference)
-    return abs(math.log(one.throughput) - math.log(other.throughput)) <= allowed
+    return abs(math.log(one.throughput) - math.log(other.throughput)) <= min(allowed, _WIDEST_TIE)
 
 
 def ties_with_eager(result: Result) -> bool:
     """By its own pair, so that EAGER need not be among the rows."""
     speedup = result.speedup or 0
-    return speedup > 0 and abs(math.log(speedup)) <= _speedup_reach(result) + PROCESS_BIAS
+    return speedup > 0 and abs(math.log(speedup)) <= min(_speedup_reach(result) + PROCESS_BIAS, _WIDEST_TIE)
 
 
 def loses_over_all_calls(result: Result) -> bool:

@@ -22,6 +22,10 @@ _LEAST_ROUNDS = 4
 _STANDARD_ERRORS = 5
 # The median distance between two draws of a normal distribution, in standard deviations.
 _MEDIAN_GAP = 0.954
+# A few runs say little about the noise, so `_LEAST_NOISE` counts for this many moves between runs.
+_MOVES_ASSUMED = 2
+# A last run that is this far down is pointed out, even if it proves nothing.
+_NOTABLE_DROP = -0.2
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,29 @@ class Trend:
     points: tuple[Result, ...]
     steps: tuple[Step, ...]
     doubtful: tuple[int, ...] = ()
+
+    @property
+    def quiet_runs(self) -> int:
+        return len(self.points) - len(self.doubtful)
+
+    @property
+    def drop(self) -> Step | None:
+        """How far the level is below its highest, and since when. None if it has recovered."""
+        since, level = None, 0.0
+        for step in self.steps:
+            level = min(0, level + math.log(max(1 + step.change, 1e-300)))
+            since = (since or step.index) if level < -_SMALLEST_STEP else None
+        return Step(since, math.expm1(level)) if since else None
+
+    @property
+    def unconfirmed_drop(self) -> float | None:
+        """How far the last run is below its level, where noise keeps that from being a step."""
+        earlier = range(self.steps[-1].index if self.steps else 0, len(self.points) - 1)
+        peers = [index for index in earlier if index not in self.doubtful] or earlier
+        if not peers:
+            return None
+        change = (self.points[-1].throughput or 0) / median(self.points[index].throughput or 1 for index in peers) - 1
+        return change if change < _NOTABLE_DROP else None
 
 
 class _Point(NamedTuple):
@@ -66,7 +93,7 @@ def steps(throughputs: Sequence[float], errors: Sequence[float] = ()) -> tuple[S
     `errors` has the standard error of each throughput's log, as its own run saw it.
     """
     logs = [math.log(value) for value in throughputs]
-    noise = max(_LEAST_NOISE, _noise_between_runs(logs))
+    noise = _noise_between_runs(logs)
     raw = [_Point(log, max(noise, error)) for log, error in zip(logs, errors or [0] * len(logs), strict=True)]
     # One bad run between two good ones is no change of level.
     points = [sorted(raw[i - 1 : i + 2])[1] if 0 < i < len(raw) - 1 else raw[i] for i in range(len(raw))]
@@ -98,8 +125,9 @@ def _noise_between_runs(logs: Sequence[float]) -> float:
     """Noise goes both ways. Without that bound, a short series that falls at each commit would pass for noise."""
     moves = [after - before for before, after in pairwise(logs)]
     if len(moves) < 2:
-        return 0
-    return min(median_low(map(abs, moves)), max(moves), -min(moves)) / _MEDIAN_GAP
+        return _LEAST_NOISE
+    seen = max(_LEAST_NOISE, min(median_low(map(abs, moves)), max(moves), -min(moves)) / _MEDIAN_GAP)
+    return _LEAST_NOISE * math.pow(seen / _LEAST_NOISE, len(moves) / (len(moves) + _MOVES_ASSUMED))
 
 
 def _clearest_cut(points: Sequence[_Point]) -> int | None:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from report_samples import MACHINE, REAL_FILE, at_commit, cautioned, result
 
 from pytest_alma import cli
-from pytest_alma.reports import terminal
+from pytest_alma.reports import terminal, trend_wording
 from pytest_alma.reports.merging import merge
 from pytest_alma.reports.trends import Step, steps
 from pytest_alma.results import Interval, Round, Source, results_file
@@ -73,6 +73,17 @@ def test_noise_is_rarely_a_step_and_a_step_is_found_in_noise(noise):
     assert sum(any(abs(step.index - 15) <= 1 for step in steps(values)) for values in dropped) >= 190
 
 
+@pytest.mark.parametrize("speeds", [[100, 110, 60], [100, 130, 25], [100, 130, 90, 120, 25]])
+def test_a_few_uneven_runs_hide_no_large_drop(speeds):
+    assert [(step.index, step.change < -0.39) for step in steps(speeds)] == [(len(speeds) - 1, True)]
+
+
+@pytest.mark.parametrize("length", [3, 5, 8])
+def test_noise_in_a_short_series_is_seldom_a_step(length):
+    draw = random.Random(0).lognormvariate
+    assert sum(bool(steps([draw(0, 0.04) for _ in range(length)])) for _ in range(400)) <= 20
+
+
 def trend_of(*results):
     (trend,) = merge(at_commit(number, each)[0] for number, each in enumerate(results)).trends
     return trend
@@ -114,6 +125,33 @@ def test_each_run_is_weighed_by_its_own_interval():
     steady = [within(0.01, 100)] * 5
     assert trend_of(*steady, within(0.2, 75)).steps == ()
     assert trend_of(*steady, within(0.01, 75)).steps == (Step(5, pytest.approx(-0.25)),)
+
+
+def busy(throughput):
+    return result(throughput=throughput, **cautioned(disturbed="busy"))
+
+
+@pytest.mark.parametrize(
+    ("runs", "headline", "explanation"),
+    [
+        ([100, 110, 60], "throughput fell by 40% from 02020202; 1 passed", ""),
+        ([100, 50, 25], "throughput fell by 75% from 01010101; 1 passed", ""),
+        ([100, 100, 50, 50, 100, 100], "1 passed", ""),
+        ([100, 30, 100], "1 passed", "One odd run between two ordinary ones"),
+        ([100, 100, busy(30)], "an unconfirmed drop of 70%; 1 passed", "70% below those before it, but noise may"),
+        ([100, 100, within(0.2, 75)], "an unconfirmed drop of 25%; 1 passed", "within the noise of these runs"),
+        ([busy(100), busy(100)], "no run was quiet enough to judge the trend; 1 passed", "No run was quiet enough"),
+        ([busy(100), 100], "too few runs were quiet enough to judge the trend; 1 passed", "Only one run"),
+        ([100, result(throughput=50.0, status="failed")], "1 failed; throughput fell by 50% from 01010101", ""),
+    ],
+)
+def test_the_headline_leads_with_a_drop_or_with_why_none_is_marked(runs, headline, explanation):
+    results = [result(throughput=float(run)) if isinstance(run, int) else run for run in runs]
+    contents = merge(at_commit(number, each)[0] for number, each in enumerate(results))
+    assert contents.headline == headline
+    assert contents.is_red == ("fell" in headline)
+    said = trend_wording.explanation(contents.trends[0])
+    assert explanation in said if explanation else not said
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ from report_samples import (
 from pytest_alma.reports import html, merging
 from pytest_alma.reports.contents import Contents
 from pytest_alma.reports.text import printable
-from pytest_alma.results import cautions, results_file
+from pytest_alma.results import Comparison, Interval, cautions, results_file
 
 pytestmark = pytest.mark.slow
 
@@ -105,7 +105,7 @@ def test_the_gates_findings_are_in_view_and_a_doubtful_run_is_hollow(show):
     past = at_commit(0, result(throughput=20.0, **cautioned(disturbed="busy")))
     accepted = gated("EXPORT", "slower", -0.3, accepted="--alma-accept=*")
     page = show(merging.merge(past + at_commit(1, gated(status="failed", figures=(more_memory(),)), accepted)))
-    assert page.inner_text("h1") == "1 worse (peak_memory), 1 accepted"
+    assert page.inner_text("h1").startswith("1 worse (peak_memory), 1 accepted; too few runs were quiet")
     assert page.locator(".gate .tag").all_inner_texts() == ["worse", "slower", "accepted"]
     assert page.locator(".finding").all_inner_texts() == [
         "peak memory: 100 MB -> 200 MB (+100.0%), beyond gate_on's 10%",
@@ -113,6 +113,65 @@ def test_the_gates_findings_are_in_view_and_a_doubtful_run_is_hollow(show):
     ]
     page.wait_for_selector(".trend .point")
     assert [page.locator(f".trend {part}").count() for part in (".point", ".doubtful .point", ".step")] == [2, 1, 0]
+
+
+def gated_run():
+    both = slower(comparison=replace(slower().comparison, figures=(more_memory(),), timed_because="net.py differs"))
+    same = result("EXPORT", verdict="unchanged", comparison=Comparison("origin/main", 0.05, identical=True))
+    skipped = result("CUDA", None, status="skipped", reason="needs a CUDA device")
+    crashed = result("ONNX_CPU", None, status="error", reason="it crashed\nwhile converting", log="Segmentation fault")
+    costs = {"peak_memory": 10**8, "peak_device_memory": 10**9}
+    measured = [replace(serving(row, 5, 0.4), **costs) for row in classifier()[:2]]
+    return Contents([both, same, skipped, crashed, *measured, generated("G", 200.0, 0.97, test="test_g")])
+
+
+def test_the_gates_page_names_each_missed_limit_the_allowed_drop_and_what_was_not_timed(show):
+    page = show(gated_run())
+    assert "1 slower" in page.inner_text("h1")
+    assert "also worse (peak_memory)" in page.inner_text("h1")
+    timed, same = page.locator(".gate .entry").all_inner_texts()
+    assert "allowed drop 5%" in timed
+    assert "Timed because net.py differs" in timed
+    assert "identical" in same
+    for word, outcomes in [("failed", ["slower"]), ("identical", ["passed"])]:
+        page.get_by_label("Status or verdict").select_option(word)
+        assert column(page, 2) == outcomes
+        page.get_by_label("Status or verdict").select_option("")
+        page.get_by_label("Filter results").fill(word)
+        assert column(page, 2) == outcomes
+        page.get_by_label("Filter results").clear()
+
+
+def test_a_row_without_figures_says_why_and_is_found_by_that(show):
+    page = show(gated_run())
+    page.get_by_label("Filter results").fill("needs device")
+    assert page.locator("#results .reason").all_inner_texts() == ["needs a CUDA device"]
+    page.get_by_label("Filter results").fill("converting")
+    page.locator("#results").get_by_text("it crashed").click()
+    assert page.inner_text("#results pre") == "Segmentation fault"
+
+
+def test_no_table_is_cut_off_at_any_width(show):
+    page = show(gated_run())
+    unfold(page)
+    right = "getBoundingClientRect().right"
+    overflow = f"all => all.map(cell => cell.{right} - cell.closest('.card').{right})"
+    for width in (390, 800, 1280, 1920):
+        page.set_viewport_size({"width": width, "height": 900})
+        unfold(page)
+        assert max(page.locator("th, td").evaluate_all(overflow)) < 0
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.locator(".stacked").count() == 0
+
+
+def test_a_trends_intervals_end_within_its_axis_or_in_an_arrow(show):
+    runs = [result(throughput_interval=Interval(85, 118)), result(throughput_interval=Interval(1, 10_000)), result()]
+    page = show(merging.merge(at_commit(number, run)[0] for number, run in enumerate(runs)))
+    page.wait_for_selector(".trend .point")
+    chart = page.locator(".trend svg")
+    (_, top, _, _), (_, wild_top, _, _), _ = boxes(chart, ".spread")
+    assert top > wild_top == min(box[1] for box in boxes(chart, ".grid"))
+    assert chart.locator(".onward").count() == 1
 
 
 def test_bars_are_to_scale_and_only_best_trade_offs_are_marked(show):

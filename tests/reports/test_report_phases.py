@@ -4,12 +4,14 @@ import csv
 import io
 import json
 
-from report_samples import generated, serving, trained
+import pytest
+from report_samples import generated, paired, serving, trained
 
 from pytest_alma.gate import causes
 from pytest_alma.reports import exports, flat, markdown, page_data, terminal
 from pytest_alma.reports.contents import Contents
 from pytest_alma.reports.ranking import rankings
+from pytest_alma.results import Latency, Phase
 
 ROWS = [generated("ROUGH", 400.0, 0.7), generated("CLOSE", 200.0, 0.97)]
 
@@ -47,6 +49,20 @@ def test_the_parts_of_a_training_step_are_in_the_comment_the_csv_and_junit():
     (record,) = csv.DictReader(io.StringIO(flat.as_csv(Contents([step]))))
     assert {name: record[name] for name in expected} == {name: str(value) for name, value in expected.items()}
     assert flat.main_figures(step).items() >= expected.items()
+
+
+@pytest.mark.parametrize("rate", [None, 5])
+def test_a_phases_times_stand_in_the_ratio_of_its_speed_up(rate):
+    def row(name, machine_at, seconds, speedup):
+        first = Latency(*[seconds] * 4)
+        made = paired(name, 1.0, machine_at, phases={"prompt": Phase(first, speedup)}, time_to_first_token=first)
+        return serving(made, rate, 0.4) if rate else made
+
+    rows = rankings([row("EAGER", 1, 745e-6, 1.0), row("A", 1, 746e-6, 0.278), row("B", 0.5, 745e-6, 2.0)])[0].rows
+    shown = {row.result.conversion: row.shown for row in rows}
+    times = [shown[name].phases["prompt"].latency.p50 for name in ("EAGER", "A", "B")]
+    assert times == pytest.approx([745e-6, 745e-6 / 0.278, 745e-6 / 2])
+    assert shown["A"].time_to_first_token.p50 == (746e-6 if rate else times[1])
 
 
 def test_a_generation_under_requests_says_which_first_token_has_waited():

@@ -20,7 +20,7 @@ const plain = (kind, ...children) => element(kind, null, ...children);
 const known = (value) => value !== undefined && value !== null;
 
 const TONES = { slower: "bad", worse: "bad", failed: "bad", error: "bad", faster: "good", passed: "good", best: "good",
-  accepted: "warn", inconclusive: "warn", incomparable: "warn", noisy: "warn", "fell back": "warn", questionable: "warn", optimistic: "warn" };
+  accepted: "warn", "not judged": "warn", inconclusive: "warn", incomparable: "warn", noisy: "warn", "fell back": "warn", questionable: "warn", optimistic: "warn" };
 const tag = (word) => plain(`span.tag.${TONES[word] ?? ""}`, word);
 
 // Its body is built when it is first opened.
@@ -65,7 +65,8 @@ const matcher = (query) => {
 };
 
 // What a filter finds a result by. It holds every word that the page uses for the outcome, such as "2 errors".
-const searchText = (row) => [row.id, row.device, row.outcome === "error" ? "errors" : row.outcome, row.verdict, row.doubts].join(" ");
+const outcomeWords = (row) => [row.outcome, row.verdict, row.status === "failed" && "failed", row.identical && "identical"].filter(Boolean);
+const searchText = (row) => [row.id, row.device, row.outcome === "error" && "errors", ...outcomeWords(row), row.doubts, row.reason].filter(Boolean).join(" ");
 
 // A paged list, with a filter once it is long. `textOf` gives what the filter searches.
 function searchableList(label, items, size, textOf, build) {
@@ -79,7 +80,26 @@ function searchableList(label, items, size, textOf, build) {
   return [items.length > 5 && plain("div.controls", input), body];
 }
 
-const scrolling = (label, node) => element("div.scroll", { tabindex: 0, role: "group", "aria-label": label }, node);
+// Where a table is too wide for its place, each row becomes a block with its own headings.
+function fitted(table) {
+  // It has no height, so a change of the table's form does not set off its observer again.
+  const ruler = plain("div");
+  function fit() {
+    table.classList.remove("stacked");
+    table.classList.toggle("stacked", table.offsetWidth > ruler.offsetWidth + 1);
+  }
+  new ResizeObserver(fit).observe(ruler);
+  new MutationObserver(fit).observe(table.tBodies[0], { childList: true });
+  return plain("div", ruler, table);
+}
+
+// Each row starts with its name.
+function dataTable(kind, label, headings, rows) {
+  const header = plain("tr", headings.map((text) => element("th", { scope: "col" }, text)));
+  const row = ([name, ...cells]) => plain("tr", plain("td", name), cells.map((cell, at) => element("td", { "data-title": headings[at + 1] }, cell)));
+  return fitted(element(`table.${kind}`, { "aria-label": label }, plain("thead", header), plain("tbody", rows.map(row))));
+}
+
 const textBlock = (label, text) => element("pre", { tabindex: 0, role: "group", "aria-label": label }, text);
 
 // The clipboard API is missing on a CI server without HTTPS, and copying the selection is not.

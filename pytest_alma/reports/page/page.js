@@ -4,8 +4,12 @@ function gateSection({ verdicts, reference, verdictCounts }) {
   const reaches = verdicts.flatMap((entry) => [entry.change, entry.limit]).filter(known).map(Math.abs);
   const reach = Math.min(1, 1.3 * largest([0.05, ...reaches]));
   const scale = linearScale([-reach, reach]);
-  const hint = `${verdictCounts}. Whiskers show the interval, and the dashed line the drop that is allowed.`;
-  const axis = axisLane(scale, (tick) => `${tick > 0 ? "+" : ""}${brief(100 * tick)}%`);
+  const anyTimed = verdicts.some((entry) => known(entry.change));
+  const hint = [
+    `${verdictCounts}.`, anyTimed && "Whiskers show the interval, and the dashed line the drop that is allowed.",
+    verdicts.some((entry) => entry.identical) && "An identical item used nothing that differs between the two commits, so they were not timed against each other.",
+  ].filter(Boolean).join(" ");
+  const axis = anyTimed && axisLane(scale, (tick) => `${tick > 0 ? "+" : ""}${brief(100 * tick)}%`);
   const entries = pagedList(verdicts, LANES, (entry, index) => gateEntry(entry, scale, index));
   return plain("div.card", figure("gate", `Throughput against ${reference}`, hint, entries, axis));
 }
@@ -18,22 +22,22 @@ function gateEntry(entry, scale, index) {
     mark("limit", scale, -entry.limit), entry.interval && mark("whisker", scale, ...entry.interval),
   ];
   const figures = compared
-    ? [plain("strong", change), entry.interval && plain("span.muted", ` ${interval}`), plain("div.muted", `${before} \u2192 ${after} ${entry.counted}/s`)]
+    ? [plain("strong", change), entry.interval && plain("span.muted", ` ${interval}`), plain("div.muted", `${before} \u2192 ${after} ${entry.counted}/s`),
+      plain("div.muted", `allowed drop ${exact(100 * entry.limit)}%`)]
     : after !== "-" && plain("span.muted", `${after} ${entry.counted}/s`);
   // Beside "worse", a tag that says "unchanged" would read as a contradiction.
-  const tags = [...new Set([entry.standing === "worse" ? "worse" : entry.verdict, entry.standing])].map(tag);
-  const explained = entry.remarks.length + entry.operators.length > 0;
+  const tags = [...new Set([entry.standing === "worse" ? "worse" : entry.verdict, entry.standing, entry.identical && "identical"])].filter(Boolean).map(tag);
+  const explained = entry.remarks.length + entry.operators.length + entry.timedBecause.length > 0;
   return plain("div.entry", lane([entry.id, tags], marks, figures),
     entry.findings.map((text) => plain("p.finding", text)),
-    explained && fold("", "Why", () => explanation(entry), entry.standing === "slower" && index < 5));
+    explained && fold("", "Why", () => causes(entry), entry.standing === "slower" && index < 5));
 }
 
-function explanation({ remarks, operators }) {
-  const header = ["Operator, per call", "Before", "After", "Change", "Calls"].map((title) => element("th", { scope: "col" }, title));
-  const rows = operators.map((cells) => plain("tr", cells.map((cell) => plain("td", cell))));
+function causes({ remarks, operators, timedBecause }) {
   return [
     remarks.map((remark) => plain("p", remark)),
-    rows.length > 0 && scrolling("Operators", plain("table", plain("thead", plain("tr", header)), plain("tbody", rows))),
+    operators.length > 0 && dataTable("", "Operators", ["Operator, per call", "Before", "After", "Change", "Calls"], operators),
+    timedBecause && plain("p.muted", `Timed because ${timedBecause}`),
   ];
 }
 
@@ -43,9 +47,12 @@ function failureCard(row, index) {
   return fold("card.failure", summary, body, index < 3);
 }
 
-function trendCard({ id, setting, points, steps, doubtful, counted }, index) {
+function trendCard({ id, setting, points, steps, doubtful, counted, judged, unconfirmed, explanation }, index) {
   const x = ordinalScale(range(points.length), 3);
-  const y = linearScale(points.map((point) => point.value));
+  // One wild interval must not flatten the curve, so it ends in an arrow.
+  const highest = largest(points.map((point) => point.value));
+  const y = linearScale(points.map(({ value, interval }) => Math.max(value, Math.min(interval?.[1] ?? 0, 2 * highest))));
+  const beyond = (interval) => interval?.[1] > y.ticks.at(-1);
   const tone = (step) => (step.change < 0 ? "bad" : "good");
   const stepText = (step) => `${percent(step.change)} from ${points[step.index].commit}`;
   const label = `Throughput over ${points.length} commits. Steps: ${steps.map(stepText).join(", ") || "none"}.`;
@@ -59,24 +66,32 @@ function trendCard({ id, setting, points, steps, doubtful, counted }, index) {
       curve(points.map((point, at) => [px(at), py(point.value)])),
       points.map(({ commit, value, interval }, at) => plain(`g.${doubtful.includes(at) ? "doubtful" : ""}`,
         interval && element("line.spread", { x1: px(at), x2: px(at), y1: py(interval[0]), y2: py(interval[1]) }),
-        dot(px(at), py(value), `${commit}: ${number(value)} ${counted}/s`)))),
+        beyond(interval) && element("polyline.curve.onward", { points: [px(at) - 5, box.top + 5, px(at), box.top - 2, px(at) + 5, box.top + 5].join(" ") }),
+        dot(px(at), py(value), `${commit}: ${number(value)} ${counted}/s${interval ? ` (${interval.map(number).join(" to ")})` : ""}`)))),
   ];
-  const summary = [plain("code", id), steps.map((step) => plain(`span.tag.${tone(step)}`, stepText(step)))];
-  const hint = doubtful.length ? `${setting}. A hollow point was too noisy to count towards a step.` : setting;
-  const chart = () => figure("", `${capital(counted)} per second`, hint, plot({ label, x, y, showX: (at) => points[at].commit, showY: brief, height: 190 }, draw));
+  const summary = [plain("code", id), steps.map((step) => plain(`span.tag.${tone(step)}`, stepText(step))),
+    unconfirmed && plain("span.tag.warn", `${percent(unconfirmed)}, unconfirmed`), !judged && tag("not judged")];
+  const hint = [
+    `${setting}.`, doubtful.length && "A hollow point was too noisy to count towards a step.",
+    points.some((point) => beyond(point.interval)) && "An interval with an arrow goes on beyond the axis.",
+  ].filter(Boolean).join(" ");
+  const chart = () => [
+    explanation && plain("p.explanation", explanation),
+    figure("", `${capital(counted)} per second`, hint, plot({ label, x, y, showX: (at) => points[at].commit, showY: brief, height: 190 }, draw)),
+  ];
   return fold("card.trend", summary, chart, index < 3);
 }
 
 function page(data) {
   const rows = data.tests.flatMap((test) => test.rows.map((row) => ({ ...row, test: test.id, counted: test.counted })));
-  const failures = rows.filter((row) => (row.status === "failed" || row.status === "error") && (row.outcome !== "slower" || row.log));
+  const failures = rows.filter((row) => row.status === "failed" || row.status === "error");
   const testText = (test) => `${test.id} ${test.rows.map((row) => `${row.label} ${searchText(row)}`).join(" ")}`;
   const card = (test, index) => testCard(test, index, data.legends);
   const sections = [
     ["change", "Change", data.verdicts, () => gateSection(data)],
     ["trends", "Trends", data.trends, () => searchableList("Filter trends", data.trends, 20, (trend) => trend.id, trendCard)],
     ["tests", "Tests", data.tests, () => searchableList("Filter tests", data.tests, 20, testText, card)],
-    ["failures", "Failures", failures, () => searchableList("Filter failures", failures, 20, (row) => `${searchText(row)} ${row.reason ?? ""}`, failureCard)],
+    ["failures", "Failures", failures, () => searchableList("Filter failures", failures, 20, searchText, failureCard)],
     ["results", "All results", rows, () => resultsTable(rows, data.legends)],
     ["machines", "Machines and versions", data.machines, () => pagedList(data.machines, 10, (facts) => plain("div.card", definitions(facts)))],
   ].filter(([, , items]) => items.length > 0);

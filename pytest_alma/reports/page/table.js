@@ -16,11 +16,24 @@ function sorted(rows, key, direction) {
   return rows.filter((row) => known(row[key])).sort(compare).concat(rows.filter((row) => !known(row[key])));
 }
 
+// Its start is in view, and the rest and the log unfold.
+function reasonOf({ reason, log, status }) {
+  if (status === "success") return null;
+  const start = (reason ?? "No reason was recorded.").split("\n")[0], cut = start.length > 120;
+  if (!log && !cut && !reason?.includes("\n")) return plain("div.reason", start);
+  return fold("reason", cut ? `${start.slice(0, 117)}...` : start, () => [plain("p", reason), log && copyableBlock("Log", log)]);
+}
+
+function shown(row, key, show) {
+  if (key === "metric") return row.metricText;
+  return show(key === "verdict" && row.identical ? "identical" : row[key]);
+}
+
 function resultsTable(rows, legends) {
   const counted = sharedValue(rows.filter((row) => known(row.throughput)), "counted");
   const unit = (row, key) => !counted && ["throughput", "measured"].includes(key) && plain("div.muted", `${row.counted}/s`);
   const columns = allColumns(counted).filter(([, key]) => rows.some((row) => known(row[key])));
-  const outcomes = [...new Set(rows.flatMap((row) => [row.outcome, row.verdict]).filter(known))].sort();
+  const outcomes = [...new Set(rows.flatMap(outcomeWords))].sort();
   const query = element("input", { type: "search", placeholder: "Filter results", "aria-label": "Filter results", oninput: update });
   const outcome = element("select", { "aria-label": "Status or verdict", onchange: update },
     element("option", { value: "" }, "Any outcome"), outcomes.map((word) => plain("option", word)));
@@ -41,12 +54,12 @@ function resultsTable(rows, legends) {
 
   function update() {
     const matches = matcher(query.value);
-    const found = ordered.filter((row) => (!outcome.value || [row.outcome, row.verdict].includes(outcome.value))
+    const found = ordered.filter((row) => (!outcome.value || outcomeWords(row).includes(outcome.value))
       && matches(searchText(row)));
     const cells = (row) => [
-      plain("td", plain("div.muted", row.test), row.label),
+      plain("td", plain("div.muted", row.test), row.label, reasonOf(row)),
       columns.slice(1).map(([title, key, show]) => (known(row[key])
-        ? element("td", { "data-title": title }, key === "metric" ? row.metricText : show(row[key]), unit(row, key))
+        ? element("td", { "data-title": title }, shown(row, key, show), unit(row, key))
         : plain("td.missing", "\u2013"))),
     ];
     body.replaceChildren();
@@ -55,7 +68,7 @@ function resultsTable(rows, legends) {
   }
 
   update();
-  const table = plain("table.results", plain("thead", plain("tr", headers)), body);
-  return plain("div.card", plain("div.controls", query, outcome, tally), scrolling("All results", table), footer,
+  const table = element("table.results", { "aria-label": "All results" }, plain("thead", plain("tr", headers)), body);
+  return plain("div.card", plain("div.controls", query, outcome, tally), fitted(table), footer,
     scaleNote(rows, legends));
 }

@@ -50,27 +50,22 @@ function testBody(test, legends) {
 }
 
 function phasesTable({ title, hint, headings, rows }) {
-  const header = ["Conversion", ...headings].map((text) => element("th", { scope: "col" }, capital(text)));
-  const cell = (text, index) => element("td", { "data-title": capital(headings[index]) }, text.replace(/x$/, "\u00d7"));
-  const body = rows.map(([label, ...cells]) => plain("tr", plain("td", label), cells.map(cell)));
-  return figure("", title, capital(hint.replace(`${title}: `, "")), scrolling(title, plain("table.phases", plain("thead", plain("tr", header)), plain("tbody", body))));
+  const body = rows.map(([label, ...cells]) => [label, ...cells.map((text) => text.replace(/x$/, "\u00d7"))]);
+  return figure("", title, capital(hint.replace(`${title}: `, "")), dataTable("phases", title, ["Conversion", ...headings].map(capital), body));
 }
 
 function inputsPart({ title, shapes, latencies }) {
   const listed = plain(shapes.length > 1 ? "ol" : "ul", shapes.map((shape) => plain("li", plain("code", shape))));
   if (!latencies.length) return figure("", title, null, listed);
-  const header = ["Conversion", ...shapes.map((_, index) => `Shape ${index + 1}`)].map((text) => element("th", { scope: "col" }, text));
-  const cell = (pair) => plain("td", pair ? [duration(pair[0]), plain("div.muted", duration(pair[1]))] : "\u2013");
-  const rows = latencies.map(([label, pairs]) => plain("tr", plain("td", label), pairs.map(cell)));
-  const table = scrolling("Latency by shape", plain("table", plain("thead", plain("tr", header)), plain("tbody", rows)));
+  const headings = ["Conversion", ...shapes.map((_, index) => `Shape ${index + 1}`)];
+  const cell = (pair) => (pair ? [duration(pair[0]), plain("div.muted", duration(pair[1]))] : "\u2013");
+  const table = dataTable("", "Latency by shape", headings, latencies.map(([label, pairs]) => [label, ...pairs.map(cell)]));
   return [figure("", title, null, listed), figure("", "Latency by shape", "Median per call, and p99 below it.", table)];
 }
 
 function scalingTable({ headings, rows, hint }) {
-  const header = ["Conversion", ...headings].map((text) => element("th", { scope: "col" }, text));
-  const body = rows.map((cells) => plain("tr", cells.map((text) => plain("td", text))));
   const title = "On several ranks";
-  return plain("div.inputs", figure("", title, hint, scrolling(title, plain("table", plain("thead", plain("tr", header)), plain("tbody", body)))));
+  return plain("div.inputs", figure("", title, hint, dataTable("", title, ["Conversion", ...headings], rows)));
 }
 
 function recommendation(test) {
