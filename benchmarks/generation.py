@@ -93,7 +93,7 @@ RIVALS = {"LLAMA_CPP": llama_bench, "ONNX_GENAI": genai_by_hand, "CTRANSLATE2": 
 
 
 def ready(pool, stack, job, reference=None):
-    """A worker's turn as seconds per call, and its check."""
+    """A worker's turn as seconds per call, its check, and the worker."""
     worker = stack.enter_context(pool.worker(job, Deadline(job.settings.timeout)))
     worker.ask(Side.load)
     worker.ask(Side.convert, job.settings.timeout)
@@ -104,7 +104,7 @@ def ready(pool, stack, job, reference=None):
         turn = worker.ask(Side.turn, 0)
         return turn.seconds * NEW_TOKENS / turn.samples
 
-    return seconds, check
+    return seconds, check, worker
 
 
 def contest(pool, name, tokenizer, arguments):
@@ -116,8 +116,8 @@ def contest(pool, name, tokenizer, arguments):
     experiment = Experiment(parse(name), settings, model, Prompts(tokenizer, [prompt], NEW_TOKENS), "generation")
     with ExitStack() as stack:
         job = stack.enter_context(experiment.packed(pool))
-        eager, _ = ready(pool, stack, job.as_eager())
-        ours, check = ready(pool, stack, job, eager)
+        eager, *_ = ready(pool, stack, job.as_eager())
+        ours, check, _ = ready(pool, stack, job, eager)
         seconds = in_turns({"ours": ours, "eager": eager}, arguments.eager_rounds)
         quality = f"agreement {check.token_agreement:.3f}, KL divergence {check.kl_divergence:.2g}"
         print(f"{name}: {NEW_TOKENS / median(seconds['ours']):.1f} tokens/s, {quality}")

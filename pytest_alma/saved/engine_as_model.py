@@ -2,65 +2,61 @@
 
 from __future__ import annotations
 
+import copy
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..errors import UsageError
+from ..errors import UnsupportedInput
+from ..jobs import trees
 from .engine import Engine
-from .token_rows import decoder_start, visible
+from .token_rows import decoder_start, readable
 
 _IGNORED_LABEL = -100
-# The arguments of `generate` that greedy decoding allows, each with the values that ask for nothing else.
-_GREEDY: dict[str, tuple[Any, ...]] = {
-    "do_sample": (False, None),
-    "num_beams": (1, None),
-    "num_return_sequences": (1, None),
-    "repetition_penalty": (1, None),
-    "return_dict_in_generate": (False, None),
-}
-_WITHOUT_EFFECT = ("temperature", "top_k", "top_p", "use_cache", "token_type_ids")
+
+
+def as_model(engine: Engine, config: Any, generation_config: Any) -> AsModel:
+    """Its class has the architecture's name, which is how `transformers.pipeline` tells what a model is for."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as NAMES
+
+    name = AsModel.__name__ if config.is_encoder_decoder else NAMES.get(config.model_type, AsModel.__name__)
+    model: AsModel = type(name, (AsModel,), {"__module__": __name__})(engine, config, generation_config)
+    return model
 
 
 class AsModel(nn.Module):
-    """An engine with the greedy `generate` and the logits of a transformers model. `calls_made` counts both."""
+    """An engine with the `generate` and the logits of a transformers model. `calls_made` counts both."""
+
+    main_input_name = "input_ids"
 
     def __init__(self, engine: Engine, config: Any, generation_config: Any) -> None:
         super().__init__()
-        self.engine, self.config, self.generation_config = engine, config, generation_config
+        self.engine, self.config, self.generation_config = engine, config, copy.deepcopy(generation_config)
         self.device, self.dtype = torch.device("cpu"), torch.float32
         self.training = False
         self.calls_made = 0
         # For loops that ask a parameter for the model's device.
         self.anchor = nn.Parameter(torch.empty(0), requires_grad=False)
+        self._start = decoder_start(config, generation_config) if config.is_encoder_decoder else None
 
-    def generate(
-        self, input_ids: torch.Tensor | None = None, attention_mask: torch.Tensor | None = None, **options: Any
-    ) -> torch.Tensor:
-        """A row ends after its end token, and is padded from there."""
+    def can_generate(self) -> bool:
+        return True
+
+    def generate(self, *args: Any, **options: Any) -> Any:
+        """As transformers' own, under `generation_config`. Tensors come back on the device that they came from."""
         self.calls_made += 1
-        input_ids = options.pop("inputs", input_ids)
-        if input_ids is None:
-            raise UsageError("generate needs input_ids.")
-        count = self._new_tokens(input_ids, options)
-        ends = self._option("eos_token_id", options)
-        ends = [] if ends is None else torch.as_tensor(ends).flatten().tolist()
-        padding = self._option("pad_token_id", options)
-        if options.get("min_new_tokens") in (0, None, count):
-            ends = [] if options.pop("min_new_tokens", None) else ends
-        for name, value in options.items():
-            if name not in _WITHOUT_EFFECT and value not in _GREEDY.get(name, ()):
-                raise UsageError(
-                    f"a converted model decodes greedily, so its generate cannot take {name}={value!r:.40}."
-                )
+        driver = self._driver()
+        home = next((one.device for one in (*args, *options.values()) if isinstance(one, torch.Tensor)), self.device)
+
+        def placed(value: Any) -> Any:
+            # A copy, since a compiled model cannot take the tensors of inference mode.
+            return value.to(driver.device, copy=True) if isinstance(value, torch.Tensor) else value
+
         with torch.inference_mode(False), torch.no_grad():
-            rows = self.engine.generate(visible(input_ids, attention_mask), count, lambda: None)
-        rows = [row[: next((at + 1 for at, token in enumerate(row) if token in ends), count)] for row in rows]
-        filler = next(iter(ends), 0) if padding is None else padding
-        new = input_ids.new_tensor([row + [filler] * (max(map(len, rows)) - len(row)) for row in rows])
-        start = torch.full_like(input_ids[:, :1], self._start) if self.config.is_encoder_decoder else input_ids
-        return torch.cat([start, new], dim=1)
+            made = driver.generate(*map(placed, args), **{name: placed(value) for name, value in options.items()})
+        return made if home == driver.device else trees.map_tensors(lambda tensor: tensor.to(home), made)
 
     def forward(
         self,
@@ -76,11 +72,12 @@ class AsModel(nn.Module):
         from transformers.modeling_outputs import CausalLMOutput
 
         self.calls_made += 1
+        texts = readable(input_ids, attention_mask, self.config)
         with torch.inference_mode(False), torch.no_grad():
             if self.config.is_encoder_decoder:
-                logits = self._of_decoder(visible(input_ids, attention_mask), decoder_input_ids, labels)
+                logits = self._of_decoder(texts, decoder_input_ids, labels)
             else:
-                logits = self._of_text(input_ids, attention_mask)
+                logits = self._of_text(texts, torch.ones_like(input_ids) if attention_mask is None else attention_mask)
         logits, loss = logits.to(input_ids.device), None
         if labels is not None:
             given, wanted = (logits, labels) if self.config.is_encoder_decoder else (logits[:, :-1], labels[:, 1:])
@@ -88,36 +85,40 @@ class AsModel(nn.Module):
         output = CausalLMOutput(loss=loss, logits=logits)  # type: ignore[arg-type]
         return output.to_tuple() if return_dict is False else output
 
-    @property
-    def _start(self) -> int:
-        return decoder_start(self.config, self.generation_config)
+    def _driver(self) -> Any:
+        from .transformers_engine import TransformersEngine
 
-    def _option(self, name: str, options: dict[str, Any]) -> Any:
-        return options.pop(name, getattr(self.generation_config, name, None))
+        if isinstance(self.engine, TransformersEngine):
+            return self.engine.driver(self.generation_config)
+        driver = copy.copy(self._on_logits)
+        driver.generation_config = self.generation_config
+        return driver
 
-    def _new_tokens(self, input_ids: torch.Tensor, options: dict[str, Any]) -> int:
-        is_own_length = "max_length" in options and "max_new_tokens" not in options
-        count, length = self._option("max_new_tokens", options), self._option("max_length", options)
-        if length and (is_own_length or not count):
-            count = length - (1 if self.config.is_encoder_decoder else input_ids.shape[1])
-        if not count or count < 1:
-            raise UsageError("generate needs max_new_tokens of at least 1.")
-        return int(count)
+    @cached_property
+    def _on_logits(self) -> Any:
+        from .engine_driver import Driver
 
-    def _of_text(self, input_ids: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+        return Driver(self.engine, self.config, self._start)
+
+    def _of_text(self, texts: list[list[int]], mask: torch.Tensor) -> torch.Tensor:
+        if self.config.model_type == "gpt2" and not bool(mask[:, 0].all()):
+            raise UnsupportedInput(
+                'attention_mask begins with padding, which GPT-2 counts as positions. Pad with padding_side="right".'
+            )
         # The last token of a continuation is never read, so any will do.
-        rows = [self.engine.read(text[:1], [*text[1:], 0]) for text in visible(input_ids, mask)]
-        logits = rows[0].new_zeros(*input_ids.shape, rows[0].shape[1])
-        logits[torch.ones(input_ids.shape, dtype=torch.bool) if mask is None else mask.bool().cpu()] = torch.cat(rows)
+        rows = [self.engine.read(text[:1], [*text[1:], 0]) for text in texts]
+        logits = rows[0].new_zeros(*mask.shape, rows[0].shape[1])
+        logits[mask.bool().cpu()] = torch.cat(rows)
         return logits
 
     def _of_decoder(
         self, prompts: list[list[int]], decoder_input_ids: torch.Tensor | None, labels: torch.Tensor | None
     ) -> torch.Tensor:
         if decoder_input_ids is not None and bool((decoder_input_ids[:, 0] == self._start).all()):
-            texts = [[*row[1:], 0] for row in decoder_input_ids.tolist()]
+            texts = [[*row[1:], 0] for row in readable(decoder_input_ids, None, self.config, "decoder_input_ids")]
         elif decoder_input_ids is None and labels is not None:
-            texts = labels.masked_fill(labels == _IGNORED_LABEL, self.config.pad_token_id).tolist()
+            filled = labels.masked_fill(labels == _IGNORED_LABEL, self.config.pad_token_id)
+            texts = readable(filled, None, self.config, "labels")
         else:
-            raise UsageError("this model needs labels, or decoder_input_ids that begin with its start token.")
+            raise UnsupportedInput("this model needs labels, or decoder_input_ids that begin with its start token.")
         return torch.stack([self.engine.read(*row) for row in zip(prompts, texts, strict=True)])

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from ..conversions.step import Backend
+from . import generation_settings
 from .engine import Engine
-from .engine_as_model import AsModel
+from .engine_as_model import AsModel, as_model
 from .formats import FORMATS
 from .forms import Opening
 from .manifest import Manifest
@@ -19,7 +20,7 @@ from .manifest import Manifest
 def described(config: Any, generation_config: Any, cache_length: int | None) -> dict[str, Any]:
     """Options for a build. They leave out where the model came from, since the folder is made to be handed on."""
     own = {name: value for name, value in json.loads(config.to_json_string(False)).items() if name != "_name_or_path"}
-    decoding = json.loads(generation_config.to_json_string())
+    decoding = generation_settings.stored(generation_config)
     return {"generation": {"config": own, "generation_config": decoding, "cache_length": cache_length}}
 
 
@@ -28,12 +29,12 @@ def opened(folder: Path, manifest: Manifest, opening: Opening) -> AsModel:
 
     (build,) = manifest.builds
     stored = build.options["generation"]
-    generation_config = transformers.GenerationConfig.from_dict(stored["generation_config"])
+    generation_config = generation_settings.restored(stored["generation_config"])
     if manifest.format == "safetensors":
         engine = _in_transformers(folder / build.file, opening, stored["cache_length"])
-        return AsModel(engine, opening.model.config, generation_config)
+        return as_model(engine, opening.model.config, generation_config)
     config = transformers.CONFIG_MAPPING[stored["config"]["model_type"]].from_dict(stored["config"])
-    return AsModel(FORMATS[manifest.format].opener.load()(folder / build.file, opening), config, generation_config)
+    return as_model(FORMATS[manifest.format].opener.load()(folder / build.file, opening), config, generation_config)
 
 
 def _in_transformers(path: Path, opening: Opening, cache_length: int | None) -> Engine:

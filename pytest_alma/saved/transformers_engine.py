@@ -64,20 +64,14 @@ class TransformersEngine(Engine):
         cache = next((part for part in self._run([prompt], 1).values() if isinstance(part, Cache)), None)
         return getattr(cache, "self_attention_cache", cache)
 
-    @property
-    def _first_pass(self) -> Forward:
-        return next(one for one in (self.for_prompt, self.forward, self.model) if one is not None)
-
-    def _run(self, prompts: Sequence[Tokens], new_tokens: int, **hooks: Any) -> Any:
-        batch = padded(prompts, left=not self.model.config.is_encoder_decoder)
-        inputs = {name: tensor.to(self.model.device) for name, tensor in batch.items()}
-        driver = self._driver(new_tokens)
-        return driver.generate(**inputs, generation_config=driver.generation_config, **hooks)
-
-    def _driver(self, new_tokens: int) -> Any:
+    def driver(self, generation_config: GenerationConfig) -> Any:
         """A shallow copy, so that `generate` keeps nothing for the next call or for another caller."""
         driver = copy.copy(self.model)
-        driver.generation_config = self._greedy(new_tokens)
+        driver.generation_config = config = copy.copy(generation_config)
+        config.disable_compile = True
+        if self.cache_length:
+            # One length for all prompts, so that they share a compiled graph.
+            config.use_cache, config.cache_implementation, config.max_cache_len = True, "static", self.cache_length
         if self.forward is not None:
             passes = chain([self._first_pass], repeat(self.forward))
             # `generate` reads the signature, to learn whether the model takes positions and can skip logits.
@@ -85,19 +79,24 @@ class TransformersEngine(Engine):
             driver._forward_hooks, driver._forward_pre_hooks = OrderedDict(), OrderedDict()  # the model runs them
         return driver
 
+    @property
+    def _first_pass(self) -> Forward:
+        return next(one for one in (self.for_prompt, self.forward, self.model) if one is not None)
+
+    def _run(self, prompts: Sequence[Tokens], new_tokens: int, **hooks: Any) -> Any:
+        batch = padded(prompts, left=not self.model.config.is_encoder_decoder)
+        inputs = {name: tensor.to(self.model.device) for name, tensor in batch.items()}
+        driver = self.driver(self._greedy(new_tokens))
+        return driver.generate(**inputs, generation_config=driver.generation_config, **hooks)
+
     def _greedy(self, new_tokens: int) -> GenerationConfig:
         """Of the model's own settings, only those that bear on speed. It has no end token, and no penalties."""
         own = self.model.generation_config
-        config = GenerationConfig(
-            max_new_tokens=new_tokens, do_sample=False, disable_compile=True, return_dict_in_generate=True
-        )
+        config = GenerationConfig(max_new_tokens=new_tokens, do_sample=False, return_dict_in_generate=True)
         for name in ("use_cache", "cache_implementation", "cache_config", "prefill_chunk_size"):
             setattr(config, name, getattr(own, name, None))
         if self.model.config.is_encoder_decoder:
             config.decoder_start_token_id = decoder_start(self.model.config, own)
-        if self.cache_length:
-            # One length for all prompts, so that they share a compiled graph.
-            config.use_cache, config.cache_implementation, config.max_cache_len = True, "static", self.cache_length
         return config
 
 

@@ -35,13 +35,17 @@ def test_the_file_has_the_vocabulary_and_the_chat_template(make, tmp_path):
     import llama_cpp
 
     words = make()
-    _, context = converted("LLAMA_CPP_Q8_0", model("llama"), tmp_path, words=words)
+    _, context = converted(
+        "LLAMA_CPP_Q8_0", model("llama", eos_token_id=[7, words.eos_token_id, 9]), tmp_path, words=words
+    )
     assert context.facts.notes == []
     (file,) = tmp_path.glob("engines/*/model.gguf")
     served = llama_cpp.Llama(str(file), vocab_only=True, verbose=False)
     assert served.tokenize(TEXT.encode()) == words.encode(TEXT)
     assert served.metadata.get("tokenizer.chat_template") == words.chat_template
     assert served.token_eos() == words.eos_token_id
+    ends = [llama_cpp.llama_vocab_is_eog(llama_cpp.llama_model_get_vocab(served.model), token) for token in (7, 8, 9)]
+    assert ends == [True, False, True]
 
 
 def test_a_tokenizer_that_llama_cpp_cannot_follow_is_left_out(tmp_path):

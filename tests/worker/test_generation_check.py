@@ -83,8 +83,8 @@ def test_an_engine_stands_in_for_its_model(build):
     assert torch.equal(stand_in.generate(**batch, **options), model.generate(**batch, **options))
     text = torch.tensor([[5, 6, 7, 8, 9]])
     assert stand_in(text, labels=text).loss.item() == pytest.approx(model(text, labels=text).loss.item(), rel=1e-4)
-    with pytest.raises(UsageError, match="cannot take num_beams=4"):
-        stand_in.generate(**batch, max_new_tokens=2, num_beams=4)
+    options = {"max_new_tokens": 3, "num_beams": 4}
+    assert torch.equal(stand_in.generate(**batch, **options), model.generate(**batch, **options))
 
 
 def test_neither_the_end_token_nor_a_penalty_of_the_model_changes_the_tokens():

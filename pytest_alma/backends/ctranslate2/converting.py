@@ -7,6 +7,7 @@ from typing import Any
 import ctranslate2
 
 from ...errors import ConversionError, Unavailable
+from ...saved import generation_settings
 from ...worker import models
 from ...worker.context import Context
 from ..shared import graphs
@@ -45,9 +46,22 @@ def convert(model: Any, context: Context, *, int8: bool, **options: Any) -> runn
             f"{NAME} reads only the length of a batch's shortest prompt at once, and the rest a token at a time,"
             " which adds to the time to the first token"
         )
+    if names := _beyond_its_loop(model):
+        context.note(
+            f"{NAME}'s own loop cannot follow the model's {', '.join(names)}. A saved model does, and reads its text"
+            " again wherever that changes a token, so it is slower than was timed"
+        )
     context.verify(lambda _: _evidence(engine.runtime, compute_type, context.device.type))
     files.hand_over(context, "ctranslate2", path, [path], opening)
     return engine
+
+
+def _beyond_its_loop(model: Any) -> list[str]:
+    # Its penalty leaves out the prompt, and so does that of transformers when the prompt goes to an encoder.
+    own: tuple[str, ...] = ("min_length", "min_new_tokens", "max_time", "stop_strings")
+    own += ("repetition_penalty",) if model.config.is_encoder_decoder else ()
+    names = generation_settings.beyond_greedy(generation_settings.stored(model.generation_config))
+    return [name for name in names if name not in own]
 
 
 def _require_support(config: Any) -> None:

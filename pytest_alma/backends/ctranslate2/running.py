@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,16 @@ import ctranslate2
 import numpy as np
 import torch
 
-from ...saved.engine import Engine, Tokens
+from ...saved.engine import Decoder, Engine, Tokens
+from ...saved.engine_greedy import Greedy
 from ...saved.forms import Opening
 from ..shared.engines.limits import Limit
+from . import cublas
+from .lookahead import Guess, Lookahead
 
 NAME = "CTranslate2"
 _GREEDY_AND_ENDLESS = {"beam_size": 1, "end_token": []}
+_MOST_WITH_LOGITS = 512  # it keeps all the logits of a run until that ends
 
 
 def index_of(device: torch.device) -> int:
@@ -43,6 +48,8 @@ class CTranslate2(Engine):
         translates: bool,
         parameters: Mapping[str, Any],
     ) -> None:
+        if device.type == "cuda":
+            cublas.require()
         kind = ctranslate2.Translator if translates else ctranslate2.Generator
         place = {"device": device.type, "device_index": index_of(device)}
         self.runtime = kind(str(folder), **place, inter_threads=callers, intra_threads=threads, **parameters)
@@ -71,8 +78,7 @@ class CTranslate2(Engine):
             return False
 
         if self._translates:
-            results = self._translate(named, new_tokens, callback=on_token)
-            return [[self._ids[name] for name in result.hypotheses[0]] for result in results]
+            return list(map(self._tokens_of, self._translate(named, new_tokens, callback=on_token)))
         # Beside a prompt of one token, it counts and returns those steps too.
         echoed = first_steps if shortest == 1 else [0] * len(prompts)
         results = self.runtime.generate_batch(
@@ -110,12 +116,112 @@ class CTranslate2(Engine):
             self._limit.require(len(text))
         return _as_tensor(self.runtime.forward_batch([text]))[0, -len(continuation) :]
 
+    @contextmanager
+    def decoding(self, prompts: Sequence[Tokens], new_tokens: int, ends: Collection[int] = ()) -> Iterator[Decoder]:
+        def guess(prompts: Sequence[Tokens], rows: Sequence[Tokens], count: int) -> list[Guess]:
+            count = self._room(len(prompts[0]) + len(rows[0]), count)
+            results = self._go_on(prompts, rows, count, ends, return_logits_vocab=True)
+            known = len(rows[0]) if self._translates else 0
+            return [
+                Guess(self._tokens_of(result)[known:], [_as_array(one) for one in result.logits[0][known:]])
+                for result in results
+            ]
+
+        yield Lookahead(guess, prompts, ends, by_length=not self._translates)
+
+    def write(self, prompts: Sequence[Tokens], greedy: Greedy) -> None:
+        """Its loop has a penalty, but only for the tokens that the loop made. So a row may have to start again."""
+        if len(prompts) > 1 or (greedy.penalty == 1 and not greedy.least):
+            self._write_together(prompts, greedy)
+        for row, prompt in enumerate(prompts):
+            while not greedy.done[row]:
+                self._write_alone(prompt, row, greedy)
+
+    def _write_together(self, prompts: Sequence[Tokens], greedy: Greedy) -> None:
+        """Each row up to the first token that the rules may turn down."""
+        shortest = min(map(len, prompts))
+        forced = [0 if self._translates else len(prompt) - shortest for prompt in prompts]
+        # The rest of a longer prompt goes through its loop, and so counts as made.
+        made = [set(prompt[len(prompt) - count :]) for prompt, count in zip(prompts, forced, strict=True)]
+
+        def on_token(step: Any) -> bool:
+            row, token = step.batch_id, step.token_id
+            if step.step < forced[row]:
+                return False
+            if not greedy.is_surely_best(row, token, made[row]) or len(greedy.rows[row]) == count:
+                return True
+            made[row].add(token)
+            greedy.add(row, token)
+            return greedy.done[row]
+
+        count = self._room(max(map(len, prompts)), greedy.most)
+        # Beside a prompt of one token, it counts the forced steps too.
+        steps = count + (max(forced) if shortest == 1 else 0)
+        self._go_on(prompts, [()] * len(prompts), steps, (), callback=on_token, repetition_penalty=greedy.penalty)
+
+    def _write_alone(self, prompt: Tokens, row: int, greedy: Greedy) -> None:
+        """Up to the first token that the rules change."""
+        before = list(greedy.rows[row])
+        forced = len(before) if self._translates else 0
+        made = set(before[:forced])
+
+        def on_token(step: Any) -> bool:
+            if step.step < forced:
+                return False
+            token = step.token_id
+            if not greedy.is_surely_best(row, token, made):
+                token = greedy.best(row, _as_array(step.logits), made)
+            made.add(token)
+            greedy.add(row, token)
+            return greedy.done[row] or token != step.token_id
+
+        count = self._room(len(prompt) + len(before), min(greedy.most - len(before), _MOST_WITH_LOGITS))
+        least = min(max(greedy.least - len(before), 0), count)
+        options = {"callback": on_token, "repetition_penalty": greedy.penalty, "return_logits_vocab": True}
+        self._go_on([prompt], [before], count, greedy.ends, least, **options)
+
+    def _room(self, length: int, wanted: int) -> int:
+        """How many of the wanted tokens can follow a text of this length."""
+        if not self._limit:
+            return wanted
+        self._limit.require(length)
+        return min(wanted, self._limit.tokens + 1 - length)
+
+    def _go_on(
+        self,
+        prompts: Sequence[Tokens],
+        rows: Sequence[Tokens],
+        count: int,
+        ends: Collection[int],
+        least: int = 0,
+        **options: Any,
+    ) -> Any:
+        """Up to `count` tokens after `rows`, which are equally long. A translator's steps and results include those."""
+        options |= {"end_token": [token for token in ends if token < len(self._names)], "return_end_token": True}
+        if self._translates:
+            sources, known = list(map(self._named, prompts)), len(rows[0])
+            prefixes = list(map(self._named, rows)) if known else None
+            return self._translate(
+                sources, known + count, target_prefix=prefixes, min_decoding_length=known + least, **options
+            )
+        texts = [self._named([*prompt, *row]) for prompt, row in zip(prompts, rows, strict=True)]
+        return self.runtime.generate_batch(
+            texts, max_length=count, min_length=least, include_prompt_in_result=False, **options
+        )
+
     def _translate(self, sources: list[list[str]], new_tokens: int, **options: Any) -> Any:
         lengths = {"max_input_length": 0, "min_decoding_length": 0, "max_decoding_length": new_tokens}
-        return self.runtime.translate_batch(sources, **lengths, **_GREEDY_AND_ENDLESS, **options)
+        return self.runtime.translate_batch(sources, **lengths | _GREEDY_AND_ENDLESS | options)
+
+    def _tokens_of(self, result: Any) -> list[int]:
+        return [self._ids[name] for name in result.hypotheses[0]] if self._translates else result.sequences_ids[0]
 
     def _named(self, tokens: Tokens) -> list[str]:
         return [self._names[token] for token in tokens]
+
+
+def _as_array(logits: Any) -> Any:
+    return _as_tensor(logits).numpy().ravel()
 
 
 def _as_tensor(view: Any) -> torch.Tensor:

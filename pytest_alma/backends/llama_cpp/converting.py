@@ -10,6 +10,7 @@ from typing import Any
 import llama_cpp
 
 from ...errors import ConversionError, Unavailable, fixable
+from ...saved import generation_settings
 from ...worker.context import Context
 from ..shared.engines import architectures, batches, files, limits
 from . import library, running, vocabulary, writing
@@ -34,7 +35,8 @@ def convert(model: Any, context: Context, *, file_type: str, **options: Any) -> 
     widths = writing.matrix_widths(stock)
     if file_type != "F16" and all(width % _SMALLEST_BLOCK for width in widths):
         raise Unavailable(f"{NAME} quantises only matrices whose width is a multiple of {_SMALLEST_BLOCK}")
-    path = files.built(context, "gguf", stock, _write, file_type=file_type)
+    ends = generation_settings.ends(generation_settings.stored(model.generation_config))
+    path = files.built(context, "gguf", stock, _write, file_type=file_type, ends=ends)
     if file_type != "F16":
         library.explain_amx_crash()
     opening: dict[str, Any] = {"threads": context.threads, "limit": limit, "parameters": options}
@@ -48,9 +50,9 @@ def convert(model: Any, context: Context, *, file_type: str, **options: Any) -> 
     return engine
 
 
-def _write(path: Path, stock: Any, tokenizer: Any, *, file_type: str) -> None:
+def _write(path: Path, stock: Any, tokenizer: Any, *, file_type: str, ends: list[int]) -> None:
     tokenizer.save_pretrained(path.parent)
-    words = vocabulary.verified(tokenizer, stock.config)
+    words = vocabulary.verified(tokenizer, stock.config, ends)
     if file_type == "F16":
         writing.write(path, stock, words)
         return

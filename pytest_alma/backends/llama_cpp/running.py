@@ -6,8 +6,8 @@ import os
 import re
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from ...errors import ConversionError, UsageError, suggestion
-from ...saved.engine import Engine, Tokens
+from ...saved.engine import FIRST_ROOM, Decoder, Engine, Tokens
 from ...saved.forms import Opening
 from ..shared.engines import batches
 from ..shared.engines.limits import Limit
@@ -106,6 +106,36 @@ class LlamaCpp(Engine):
             return torch.from_numpy(session.start([text], outputs=len(continuation)).copy())
 
     @contextmanager
+    def decoding(self, prompts: Sequence[Tokens], new_tokens: int, ends: Collection[int] = ()) -> Iterator[Decoder]:
+        with ExitStack() as stack:
+            pieces = [prompts[start : start + MOST_ROWS] for start in range(0, len(prompts), MOST_ROWS)]
+            room = min(new_tokens, FIRST_ROOM)
+            decoders = [self._decoder(piece, room, stack.enter_context(ExitStack())) for piece in pieces]
+            yield batches.joined(decoders, MOST_ROWS)
+
+    def _decoder(self, prompts: Sequence[Tokens], room: int, held: ExitStack) -> Decoder:
+        session: _Session | None = None
+        cached: list[list[int]] = []
+
+        def decode(rows: Sequence[Tokens]) -> Any:
+            nonlocal session, cached
+            texts = [[*prompt, *row] for prompt, row in zip(prompts, rows, strict=True)]
+            longest, before, cached = max(map(len, texts)), cached, texts
+            if self._limit:
+                self._limit.require(longest)
+            if session and longest <= session.length:
+                kept = list(map(batches.still_cached, before, texts))
+                return session.go_on(kept, [text[count:] for text, count in zip(texts, kept, strict=True)])
+            held.close()
+            length = longest + max(room - 1, len(rows[0]))
+            session = held.enter_context(
+                self._session(len(texts), min(length, self._limit.tokens) if self._limit else length)
+            )
+            return session.start(texts)
+
+        return decode
+
+    @contextmanager
     def _session(self, rows: int, length: int) -> Iterator[_Session]:
         if self._limit:
             self._limit.require(length)
@@ -149,6 +179,14 @@ class _Session:
 
     def step(self, tokens: Sequence[int]) -> Any:
         return self._decode([(token,) for token in tokens])
+
+    def go_on(self, kept: Sequence[int], rows: Sequence[Tokens]) -> Any:
+        """Give the logits after these tokens, which follow the first `kept` ones of their row."""
+        for row, count in enumerate(kept):
+            if count < self._ends[row]:
+                llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), row, count, -1)
+                self._ends[row] = count
+        return self._decode(rows)
 
     def close(self) -> None:
         llama_cpp.llama_batch_free(self._batch)

@@ -32,11 +32,19 @@ _TEXTS = (
 _CHAT = ({"role": "user", "content": "Why is the sky blue?"},)
 
 
-def verified(tokenizer: Any, config: Any) -> writing.AddVocabulary:
+def verified(tokenizer: Any, config: Any, ends: list[int]) -> writing.AddVocabulary:
+    """`ends` are the model's end tokens."""
     for candidate in _candidates(tokenizer, config):
         if _splits_alike(candidate, tokenizer, config):
-            return candidate
+            return partial(_add_ends, candidate, [token for token in ends if token != tokenizer.eos_token_id])
     return lambda writer: writer.add_tokenizer_model("none")
+
+
+def _add_ends(add_vocabulary: writing.AddVocabulary, further: list[int], writer: Any) -> None:
+    """Beside the tokenizer's own, llama.cpp's tools stop at the end of a turn and at the end of a message."""
+    add_vocabulary(writer)
+    for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), further, strict=False):
+        add(token)
 
 
 def _candidates(tokenizer: Any, config: Any) -> Iterator[writing.AddVocabulary]:

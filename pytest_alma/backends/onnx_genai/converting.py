@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnx
 
 from ...errors import ConversionError, Unavailable
+from ...saved import generation_settings
 from ...worker import models
 from ...worker.context import Context
 from ..shared import graphs
@@ -35,7 +38,7 @@ def convert(model: Any, context: Context, *, precision: str | None = None, **opt
     limit = limits.tightest(context, limits.of_positions(config), window)
     if str(options.get("prune_lm_head")).lower() in ("true", "1") and batches.are_padded(context):
         raise Unavailable(f"with prune_lm_head, {NAME} gives wrong tokens for a batch of prompts of unequal length")
-    _spell_out(config, model.generation_config)
+    _spell_out(config)
     # A cache of just the window takes no padded batch, and no sequence that is shorter than the window.
     provider, options = context.device.type, {"windowed_kv_cache": False, **options}
     path = files.built(
@@ -50,7 +53,8 @@ def convert(model: Any, context: Context, *, precision: str | None = None, **opt
     }
     engine = running.OnnxGenai(path.parent, context.device, **opening)
     context.verify(lambda _: _evidence(engine, operators, precision, provider))
-    files.hand_over(context, "onnx-genai", path, path.parent.glob(f"{path.name}*"), opening)
+    finish = partial(_write_settings, model.generation_config)
+    files.hand_over(context, "onnx-genai", path, path.parent.glob(f"{path.name}*"), opening, finish)
     return engine
 
 
@@ -65,12 +69,21 @@ def _require_support(config: Any) -> None:
     )
 
 
-def _spell_out(config: Any, generation_config: Any) -> None:
+def _spell_out(config: Any) -> None:
     """What transformers takes for granted, and the builder would get wrong or refuse."""
     if config.model_type == "mistral" and config.sliding_window:
         config.layer_types = ["sliding_attention"] * config.num_hidden_layers
-    ends = (generation_config.eos_token_id, config.eos_token_id, config.vocab_size - 1)
-    config.eos_token_id = next(end for end in ends if end is not None)
+    if config.eos_token_id is None:
+        config.eos_token_id = config.vocab_size - 1
+
+
+def _write_settings(generation_config: Any, folder: Path) -> None:
+    """The builder never sees the model's generation_config, and adds the tokenizer's end token of its own accord."""
+    path, own = folder / "genai_config.json", generation_settings.stored(generation_config)
+    config = json.loads(path.read_bytes())
+    config["model"]["eos_token_id"] = generation_settings.ends(own) or config["model"]["eos_token_id"]
+    config["search"] |= {name: own.get(name, usual) for name, usual in running.PLAIN_SEARCH.items()}
+    path.write_bytes(json.dumps(config, indent=4).encode())
 
 
 def _read_graph(path: Path) -> tuple[Counter[str], bool]:

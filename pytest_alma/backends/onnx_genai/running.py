@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import onnxruntime_genai as genai
 import torch
 
 from ...errors import ConversionError
-from ...saved.engine import Engine, Tokens
+from ...saved.engine import FIRST_ROOM, Decoder, Engine, Tokens
 from ...saved.forms import Opening
 from ..shared.engines import batches
 from ..shared.engines.limits import Limit
@@ -22,6 +23,14 @@ NAME = "onnxruntime-genai"
 MOST_ROWS = 32
 # It masks every token that equals the padding, even inside a prompt, so the padding must be no real token.
 _PADDING = -1
+# A saved folder has the model's own values for these, for the runtime's other users.
+PLAIN_SEARCH = {
+    "do_sample": False,
+    "temperature": 1.0,
+    "top_k": 50,
+    "top_p": 1.0,
+    "repetition_penalty": 1.0,
+}
 
 genai.disable_telemetry_events()
 
@@ -57,10 +66,9 @@ class OnnxGenai(Engine):
     def generate(self, prompts: Sequence[Tokens], new_tokens: int, on_step: Callable[[], object]) -> list[list[int]]:
         longest = max(map(len, prompts))
         self._limit.require(longest + new_tokens - 1)
-        most = MOST_ROWS if self._pads or all(len(prompt) == longest for prompt in prompts) else 1
-        if len(prompts) > most:
+        if len(prompts) > (most := self._most_rows(prompts)):
             return batches.in_pieces(self, most, prompts, new_tokens, on_step)
-        padded = np.array([[*prompt, *[_PADDING] * (longest - len(prompt))] for prompt in prompts], np.int32)
+        padded = _padded(prompts)
         reported = 0  # a run that meets the end token starts again
         while True:
             loaded = self._loaded
@@ -96,6 +104,15 @@ class OnnxGenai(Engine):
         generator.append_tokens(np.array(text, np.int32))
         return torch.from_numpy(generator.get_output("logits")[0, -len(continuation) :].astype(np.float32))
 
+    @contextmanager
+    def decoding(self, prompts: Sequence[Tokens], new_tokens: int, ends: Collection[int] = ()) -> Iterator[Decoder]:
+        most, room = self._most_rows(prompts), min(new_tokens, FIRST_ROOM)
+        pieces = [prompts[start : start + most] for start in range(0, len(prompts), most)]
+        yield batches.joined([_Decoder(self._loaded, self._limit, piece, room) for piece in pieces], most)
+
+    def _most_rows(self, prompts: Sequence[Tokens]) -> int:
+        return MOST_ROWS if self._pads or len(set(map(len, prompts))) == 1 else 1
+
     def _replace_end_token(self, met: _Loaded) -> None:
         if not met.end_token:
             raise ConversionError(f"{NAME} stops at an end token, and this model has made every token that it has")
@@ -119,7 +136,53 @@ class OnnxGenai(Engine):
         return _Loaded(genai.Model(config), end_token)
 
 
+class _Decoder:
+    """The runtime can take tokens back only from a lone row, so a batch splits into rows once it has to."""
+
+    def __init__(self, loaded: _Loaded, limit: Limit, prompts: Sequence[Tokens], room: int) -> None:
+        self._loaded, self._limit, self._prompts, self._room = loaded, limit, prompts, room
+        self._generator: Any = None
+        self._length = 0
+        self._cached: list[list[int]] = []
+        self._logits: Any = None
+        self._apart: Decoder | None = None
+
+    def __call__(self, rows: Sequence[Tokens]) -> Any:
+        if self._apart:
+            return self._apart(rows)
+        texts = [[*prompt, *row] for prompt, row in zip(self._prompts, rows, strict=True)]
+        longest, before, self._cached = max(map(len, texts)), self._cached, texts
+        self._limit.require(longest)
+        goes_on, last = [text[:-1] for text in texts] == before, [text[-1] for text in texts]
+        if before and not goes_on and len(texts) > 1:
+            alone = [_Decoder(self._loaded, self._limit, [prompt], self._room) for prompt in self._prompts]
+            self._generator, self._apart = None, batches.joined(alone, 1)
+            return self._apart(rows)
+        if longest >= self._length or (len(texts) > 1 and self._loaded.end_token in last):
+            self._length = min(longest + max(self._room, len(rows[0])), self._limit.tokens + 1)
+            self._generator = _generator(self._loaded.model, len(texts), self._length)
+            self._generator.append_tokens(_padded(texts))
+        elif len(texts) > 1:
+            # A batch takes no more tokens, so its search is left with just these to pick.
+            self._logits.fill(0)
+            self._logits[range(len(last)), 0, last] = 1
+            self._generator.set_logits(self._logits)
+            self._generator.generate_next_token()
+        else:
+            kept = batches.still_cached(before[0], texts[0])
+            if not goes_on:
+                self._generator.rewind_to(kept)
+            self._generator.append_tokens(np.array(texts[0][kept:], np.int32))
+        self._logits = self._generator.get_logits()
+        return self._logits[:, 0]
+
+
+def _padded(rows: Sequence[Tokens]) -> Any:
+    longest = max(map(len, rows))
+    return np.array([[*row, *[_PADDING] * (longest - len(row))] for row in rows], np.int32)
+
+
 def _generator(model: Any, rows: int, length: int) -> Any:
     parameters = genai.GeneratorParams(model)
-    parameters.set_search_options(batch_size=rows, max_length=length, do_sample=False)
+    parameters.set_search_options(batch_size=rows, max_length=length, **PLAIN_SEARCH)
     return genai.Generator(model, parameters)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from ....errors import Unavailable
-from ....saved.engine import Engine, Tokens
+from ....saved.engine import Decoder, Engine, Tokens
 from ....worker.context import Context
 
 
@@ -26,3 +28,18 @@ def in_pieces(
     *earlier, last = (prompts[start : start + size] for start in range(0, len(prompts), size))
     rows = [row for piece in earlier for row in engine.generate(piece, new_tokens, lambda: None)]
     return rows + engine.generate(last, new_tokens, on_step)
+
+
+def joined(decoders: Sequence[Decoder], size: int) -> Decoder:
+    """One decoder from several, which take `size` rows each."""
+    if len(decoders) == 1:
+        return decoders[0]
+    return lambda rows: np.concatenate([one(rows[at * size : (at + 1) * size]) for at, one in enumerate(decoders)])
+
+
+def still_cached(cached: list[int], text: list[int]) -> int:
+    """How much of a cache serves this text. The last token is always read, since that gives the logits."""
+    most = min(len(cached), len(text) - 1)
+    if cached[:most] == text[:most]:
+        return most
+    return next(at for at in range(most) if cached[at] != text[at])

@@ -36,12 +36,20 @@ def built(context: Context, name: str, stock: Any, write: Callable[..., object],
     return context.artifact(chosen.file, build)
 
 
-def hand_over(context: Context, name: str, path: Path, weights: Iterable[Path], options: Mapping[str, Any]) -> None:
-    """Record an engine that opened `path` with these options."""
+def hand_over(
+    context: Context,
+    name: str,
+    path: Path,
+    weights: Iterable[Path],
+    options: Mapping[str, Any],
+    finish: Callable[[Path], None] = lambda _: None,
+) -> None:
+    """Record an engine that opened `path` with these options. `finish` gets the folder once it is saved."""
 
     def copy(target: Path, _: Names) -> None:
         for file in path.parent.iterdir():
             shutil.copyfile(file, target.with_name(file.name))
+        finish(target.parent)
 
     context.facts.model_size = sum(file.stat().st_size for file in weights)
     # As JSON gives them back, so that the manifest's checksum is the same once it is read.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ....errors import Unavailable, UsageError
+from ....errors import Unavailable, UnsupportedInput
 from ....worker.context import Context
 from . import architectures
 
@@ -17,7 +17,9 @@ class Limit(NamedTuple):
 
     def require(self, tokens: int) -> None:
         if tokens > self.tokens:
-            raise UsageError(f"a sequence of {tokens} tokens is too long: {self.reason}.")
+            raise UnsupportedInput(
+                f"a sequence of {tokens} tokens is too long: {self.reason}. Shorten input_ids, or lower max_new_tokens."
+            )
 
 
 def of_positions(config: Any) -> Limit:

@@ -13,6 +13,7 @@ from ....jobs.calls import Call
 from ....jobs.data import Data, Drawn
 from ....results import units
 from ....results.cautions import NOTE, QUESTIONABLE, Caution
+from ....saved import generation_settings
 from ....saved.engine import Tokens
 from ....saved.token_rows import decoder_start, padded, visible
 from ....settings import Settings
@@ -33,6 +34,9 @@ def workload(data: Data, model: Any, settings: Settings, new_tokens: int) -> Wor
     if model.generation_config.use_cache is False:
         text = "the model has use_cache=False, so eager reads the whole text again for each token"
         cautions.append(Caution(QUESTIONABLE, f"{text}; set model.generation_config.use_cache = True"))
+    if names := generation_settings.beyond_greedy(generation_settings.stored(model.generation_config)):
+        text = f"timed without the model's own {', '.join(names)}, which a metric's model and a saved one apply"
+        cautions.append(Caution(NOTE, text))
     return Workload(
         calls=[_call(batch, model) for batch in used],
         samples=[size * new_tokens] * len(used),

@@ -13,6 +13,7 @@ from ....results import units
 from ...observations import Check
 from ...timing.callers import Callers
 from .batching import prompts_of
+from .configured import Picks
 from .running import RunnableEngine
 
 Rows = list[list[int]]
@@ -43,10 +44,14 @@ _LEAST_POSITIONS = 8
 
 
 class Expected(TypedDict):
-    """For each call, the unconverted model's tokens, and its logits at as many of them as are compared."""
+    """For each call, the unconverted model's tokens, and its logits at as many of them as are compared.
+
+    `configured` has its picks under its own generation_config, if that changes any.
+    """
 
     tokens: list[Rows]
     logits: list[torch.Tensor]
+    configured: list[Picks]
 
 
 def bounds(precisions: Iterable[str | None], tolerance: float | None, *, has_judge: bool) -> Bounds:
@@ -62,7 +67,7 @@ def expected(runnable: RunnableEngine, vocabulary: int) -> Expected:
     positions = max(_LEAST_POSITIONS, _MOST_LOGITS // (rows * vocabulary))
     tokens = [_generated(runnable, position) for position in range(len(runnable.timed))]
     logits = [_followed(runnable, at, [row[:positions] for row in made]) for at, made in enumerate(tokens)]
-    return Expected(tokens=tokens, logits=logits)
+    return Expected(tokens=tokens, logits=logits, configured=[])
 
 
 def check(runnable: RunnableEngine, right: Expected, limits: Bounds, callers: Callers | None, *, own: bool) -> Check:

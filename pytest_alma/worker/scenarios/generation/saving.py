@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from ....conversions.chain import Conversion
 from ....conversions.step import Backend, Form
+from ....errors import ConversionError
 from ....jobs.job import Job
 from ....saved import generators, relatives
 from ....saved import loading as saved_loading
@@ -37,6 +39,8 @@ def draft(job: Job, conversion: Conversion, runnable: RunnableEngine, configs: t
         if only_weights and hasattr(context.generation.tokenizer, "save_pretrained"):
             context.generation.tokenizer.save_pretrained(folder)
         options = {**form.options, **generators.described(*configs, getattr(runnable.engine, "cache_length", None))}
+        settings = json.dumps(options["generation"]["generation_config"], indent=2)
+        (folder / "generation_config.json").write_bytes(settings.encode())
         written = saving.seal(folder, conversion, form, context, [Build(file, (), (), options)])
         fresh = loading.fresh_model(job, context.device, ()) if only_weights else None
         _require_same_logits(saved_loading.opened(folder, written, fresh).engine, runnable)
@@ -67,4 +71,4 @@ def _require_same_logits(saved: Engine, runnable: RunnableEngine) -> None:
     given, wanted = ([torch.stack(engine.follow_all(prompts, tokens))] for engine in (saved, runnable.engine))
     # The same kernels on the same weights, so even a half type has no rounding to allow for.
     if checking.compare(given, wanted, checking.BOUNDS["fp32"]).mismatch:
-        raise NoFile("its file does not give the logits of the model that was measured")
+        raise ConversionError("the model could not be saved: its file does not give the logits that were measured")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from ....errors import ConversionError, UsageError
 from ....jobs.data import Data
 from ....jobs.job import Job
 from ....saved.engine import Engine
-from ....saved.engine_as_model import AsModel
+from ....saved.engine_as_model import as_model
 from ... import models
 from ...context import Context
 from ...converting import Converted
@@ -23,7 +24,7 @@ from ...runnable import Runnable
 from ...timing.callers import Callers
 from ...workload import Workload
 from ..scenario import Scenario
-from . import batching, checking, saving
+from . import batching, checking, configured, saving
 from .running import RunnableEngine
 
 
@@ -66,7 +67,9 @@ class Generation(Scenario):
 
     def expected(self, runnable: Runnable, tolerance: float) -> checking.Expected:
         assert isinstance(runnable, RunnableEngine)
-        return checking.expected(runnable, self._configs[0].get_text_config().vocab_size)
+        right = checking.expected(runnable, self._configs[0].get_text_config().vocab_size)
+        right["configured"] = configured.expected(runnable, self._configs, right["logits"][0].shape[1])
+        return right
 
     def check(
         self, runnable: Runnable, expected: checking.Expected | None, tolerance: float, callers: Callers | None
@@ -75,9 +78,13 @@ class Generation(Scenario):
         context = runnable.converted.variants[0].context
         precisions = self._native_precision, context.facts.precision
         bounds = checking.bounds(precisions, self.settings.tolerance, has_judge=context.quality is not None)
-        return checking.check(
-            runnable, expected or self.expected(runnable, tolerance), bounds, callers, own=expected is None
-        )
+        right = expected or self.expected(runnable, tolerance)
+        found = checking.check(runnable, right, bounds, callers, own=expected is None)
+        if found.mismatch or not expected or not (texts := expected["configured"]):
+            return found
+        # Greedy text that repeats itself is easy to agree on, and is not what the model will write.
+        agreement = configured.agreement(runnable, self._configs, texts, expected["logits"][0].shape[1])
+        return replace(found, token_agreement=min(agreement, found.token_agreement or 0))
 
     def draft(self, job: Job, conversion: Conversion, runnable: Runnable) -> Draft:
         assert isinstance(runnable, RunnableEngine)
@@ -85,7 +92,7 @@ class Generation(Scenario):
 
     def for_metric(self, runnable: Runnable) -> nn.Module:
         assert isinstance(runnable, RunnableEngine)
-        return AsModel(runnable.engine, *self._configs)
+        return as_model(runnable.engine, *self._configs)
 
     def _in_transformers(self, made: Any, context: Context, workload: Workload) -> Engine:
         from transformers import GenerationMixin
