@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from ..conversions.step import TOLERANCES
 from ..results import Result, fitness, metrics
-from ..results.fitness import error_budget  # noqa: F401
 from ..results.metrics import Metric
 from . import request_rates
 from .rows import Row, rows_of

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from ..results import Comparison, Machine, OperatorChange, Result, units
-from ..results.fitness import in_worst_output  # noqa: F401
 from . import findings
 from .columns import MISSING, optional
 

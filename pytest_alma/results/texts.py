@@ -23,11 +23,14 @@ _TELLING = 12
 
 
 @lru_cache(1024)
+def digest(value: str | bytes, salt: str = "") -> str:
+    data = value if isinstance(value, bytes) else value.encode(errors="surrogatepass")
+    return pbkdf2_hmac("sha256", data, salt.encode(errors="surrogatepass"), _ROUNDS).hex()
+
+
 def concealed(name: str, value: str | bytes) -> str:
     """An entry of `Result.arguments` that is equal for equal values."""
-    data = value if isinstance(value, bytes) else value.encode(errors="surrogatepass")
-    digest = pbkdf2_hmac("sha256", data, name.encode(errors="surrogatepass"), _ROUNDS).hex()[:8]
-    return f"{name}=({'bytes' if isinstance(value, bytes) else 'text'} {digest})"
+    return f"{name}=({'bytes' if isinstance(value, bytes) else 'text'} {digest(value, name)[:8]})"
 
 
 def as_concealed(argument: str) -> str:

@@ -232,7 +232,7 @@ class ModelSide(Side):
         return self._task.score(converted, self._context, self._tolerance())
 
     def module_files(self) -> dict[str, str]:
-        return source.module_files()
+        return source.module_files() | source.libraries()
 
     def close(self) -> None:
         self._resources.close()

@@ -87,6 +87,24 @@ def test_a_recommended_row_that_is_slower_than_eager_always_says_so(rows, eager,
     assert ("slower than eager" in printed(results)) == (ranked(results).best.result.speedup < 1)
 
 
+@pytest.mark.parametrize("speedup", [0.5, 1.02])
+def test_the_original_is_kept_when_nothing_is_faster_unless_it_missed_a_limit(speedup):
+    conversion = paired("A", speedup)
+    assert "Best: keep the original. The best conversion is A" in printed([conversion])
+    beside = printed([conversion, paired("EAGER", 1.0)])
+    assert "Best: EAGER" in beside
+    assert "Keep the original" in beside
+    assert "Best: A" in printed([conversion, paired("EAGER", 1.0, status="failed")])
+
+
+def test_a_tie_goes_to_the_lossless_conversion():
+    rounded, exact = paired("INT8", 2.02, output_error=0.01), paired("FP32", 2.0, output_error=1e-6)
+    shown = printed([rounded, exact, paired("EAGER", 1.0)])
+    assert "Best: FP32" in shown
+    assert "Not INT8: it changes the outputs, and is not clearly faster." in shown
+    assert "Best: INT8" in printed([paired("INT8", 2.5, output_error=0.01), exact])
+
+
 def test_the_table_is_at_one_machine_speed_and_gives_what_was_measured_where_that_is_far_off():
     shown = printed(drifted())
     assert "1 FAST 150 1.50x +-1% 53.3ms 117ms" in shown
@@ -136,7 +154,8 @@ def test_a_best_row_whose_stalls_make_it_slower_than_eager_says_so(stall, said):
     rounds = (*[Round(100, 0.5, 100, 1)] * 9, Round(100, stall, 100, 1))
     stalling = paired("A", statistics.speedup(rounds), rounds=rounds)
     shown = printed([replace(stalling, throughput=statistics.throughput(rounds)), paired("EAGER", 1.0)])
-    assert ("2.00x eager (slower than eager once its slowest calls are counted)" in shown) == said
+    assert ("Not A: it is slower than eager once its slowest calls are counted." in shown) == said
+    assert ("Best: EAGER" in shown) == said
 
 
 def test_cautions_are_told_apart_by_their_kind_and_not_by_their_words():
@@ -192,15 +211,16 @@ def test_memory_is_relative_to_the_eager_row_that_is_shown():
 
 
 def test_an_interval_too_wide_for_a_percentage_is_given_by_its_bounds():
-    shown = printed([paired("A", 2.0, speedup_interval=Interval(0.3, 13.4)), paired("EAGER", 1.0)])
+    shown = printed([paired("A", 2.0, speedup_interval=Interval(0.3, 13.4))])
     assert "2.00x +-? " in shown
     assert "speed-up between 0.300x and 13.4x" in shown
     assert "%" not in shown
-    assert "2.00x eager (between 0.300x and 13.4x; tied with eager)" in shown
+    assert "2.00x eager (between 0.300x and 13.4x)" in shown
 
 
 @pytest.mark.parametrize(
-    ("speedup", "margin", "tied"), [(1.96, 0.0001, True), (1.82, 0.01, False), (1.82, 0.04, True), (1.5, 0.04, False)]
+    ("speedup", "margin", "tied"),
+    [(1.96, 0.0001, True), (1.82, 0.01, False), (1.82, 0.04, True), (1.5, 0.04, False), (0.7, 2, False)],
 )
 def test_a_tie_allows_for_the_intervals_and_the_bias_of_a_process(speedup, margin, tied):
     assert bool(ranked([paired("A", 2.0, 0.5, margin=margin), paired("B", speedup, margin=margin)]).ties) == tied
