@@ -11,6 +11,7 @@ import torch
 from ..errors import UnsupportedInput
 from ..jobs import trees
 from . import naming, structures
+from .admission import Admission
 from .manifest import Build, Manifest, Node, Port, shown
 from .structures import Mismatch
 
@@ -80,6 +81,7 @@ class _FlatBuild:
         self._fed = [self._inputs[build.inputs.index(port)] for port in in_file_order(build.inputs)]
         self._types = [structures.type_named(port.dtype) for port in build.outputs] if build.in_float32 else None
         self._positions = [port.position for port in build.outputs]
+        self._admission = None if build.domain is None else Admission(build, build.domain)
         self._nest = structures.builder(build.returns, {port.name: at for at, port in enumerate(build.outputs)})
 
     def tensors(self, given: dict[str, Any]) -> dict[str, torch.Tensor]:
@@ -94,11 +96,21 @@ class _FlatBuild:
         return found
 
     def run(self, tensors: dict[str, torch.Tensor]) -> Any:
+        if self._admission:
+            self._admission.check(tensors)
+        try:
+            return self._nest(self.outputs(tensors))
+        except Exception as error:
+            if self._admission and (refusal := self._admission.refusal(error)):
+                raise refusal from error
+            raise
+
+    def outputs(self, tensors: dict[str, torch.Tensor]) -> list[torch.Tensor]:
         results = self._run(*[one.prepared(tensors[one.name]) for one in self._fed])
         outputs = [results[position] for position in self._positions]
         if self._types:
             outputs = [output.to(dtype) for output, dtype in zip(outputs, self._types, strict=True)]
-        return self._nest(outputs)
+        return outputs
 
     def _require_defaults(self, given: dict[str, Any]) -> None:
         """To leave an argument out and to pass its default are the same call."""
@@ -106,7 +118,7 @@ class _FlatBuild:
             if self._arguments[name] != self._defaults.get(name):
                 raise Mismatch(f"{name} is missing; it takes {', '.join(self._arguments)}")
         for name in given.keys() - self._arguments.keys():
-            if name not in self._defaults or structures.leaf_node(given[name]) != self._defaults[name]:
+            if name not in self._defaults or not structures.is_value(self._defaults[name], given[name]):
                 raise Mismatch(f"it was converted without {name}, and takes {', '.join(self._arguments)}")
 
 
@@ -138,6 +150,14 @@ class _Input:
         return tensor.contiguous(memory_format=self._layout)
 
 
+def unchecked(build: Build, run: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """A build's file without the checks of a call. A flat one takes a tensor for each input, and lists its outputs."""
+    if build.arguments is None:
+        return _with_adapted_inputs(build, run, device)
+    flat, names = _FlatBuild(build, run, {}, device), [port.name for port in build.inputs]
+    return lambda *tensors: flat.outputs(dict(zip(names, tensors, strict=True)))
+
+
 def in_file_order(ports: Sequence[Port]) -> list[Port]:
     return sorted((port for port in ports if port.position is not None), key=lambda port: port.position or 0)
 
@@ -165,7 +185,13 @@ def _with_adapted_inputs(build: Build, model: Callable[..., Any], device: torch.
 
 def _signature(manifest: Manifest) -> inspect.Signature:
     def default(node: Node | None) -> Any:
-        return inspect.Parameter.empty if node is None else ... if node.kind == "code" else structures.leaf_value(node)
+        return (
+            inspect.Parameter.empty
+            if node is None
+            else ...
+            if node.kind in ("code", "digest")
+            else structures.leaf_value(node)
+        )
 
     return inspect.Signature(
         [

@@ -7,6 +7,7 @@ import math
 import sys
 from collections import OrderedDict, deque, namedtuple
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from hashlib import sha256
 from types import SimpleNamespace
 from typing import Any
 
@@ -36,8 +37,10 @@ class Fields(OrderedDict[Any, Any]):
         return tuple(self.values())
 
 
-def describe(tree: Any, names: Iterator[str], path: str) -> Node:
-    """`names` are those of its tensors, in order."""
+def describe(tree: Any, names: Iterator[str], path: str, *, with_texts: bool = False) -> Node:
+    """`names` are those of its tensors, in order. A text may be a secret, so it is kept only `with_texts`."""
+    if with_texts and type(tree) is str:
+        return Node("value", tree)
     if isinstance(tree, torch.Tensor):
         return Node("tensor", next(names))
     children = trees.children_of(tree)
@@ -47,7 +50,9 @@ def describe(tree: Any, names: Iterator[str], path: str) -> Node:
         return leaf
     if odd := [key for key in children if type(key) not in _PLAIN]:
         raise NoFile(f"{path} has a {type(odd[0]).__name__} as a key, which a file cannot hold")
-    nodes = tuple(describe(child, names, path + trees.label(key)) for key, child in children.items())
+    nodes = tuple(
+        describe(child, names, path + trees.label(key), with_texts=with_texts) for key, child in children.items()
+    )
     kind = type(tree)
     own = None if kind in (dict, OrderedDict) else f"{kind.__module__}:{kind.__qualname__}"
     if isinstance(tree, Mapping):
@@ -63,6 +68,8 @@ def describe(tree: Any, names: Iterator[str], path: str) -> Node:
 def leaf_node(leaf: Any) -> Node | None:
     if isinstance(leaf, float) and not math.isfinite(leaf):
         return Node("float", str(leaf))
+    if type(leaf) is str:
+        return Node("digest", sha256(leaf.encode(errors="surrogatepass")).hexdigest())
     if type(leaf) in _PLAIN:
         return Node("value", leaf)
     if isinstance(leaf, torch.dtype):
@@ -76,6 +83,10 @@ def leaf_node(leaf: Any) -> Node | None:
 def leaf_value(node: Node) -> Any:
     makers: dict[str, Callable[[Any], Any]] = {"float": float, "dtype": type_named, "device": torch.device}
     return makers[node.kind](node.value) if node.kind in makers else node.value
+
+
+def is_value(node: Node, value: Any) -> bool:
+    return leaf_node(value) == node or (node.kind == "value" and type(value) in _PLAIN and value == node.value)
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -95,10 +106,18 @@ def gather(node: Node, value: Any, path: str, found: dict[Any, torch.Tensor]) ->
         if not isinstance(value, torch.Tensor):
             raise Mismatch(f"{path} must be a tensor, not {type(value).__name__}")
         found[node.value] = value
-    elif node.kind in ("value", "float"):
-        if repr(value) != repr(leaf_value(node)) and not (type(value) in _PLAIN and value == node.value):
-            shown = repr(value) if type(value) in _PLAIN else f"a {type(value).__name__}"
-            raise Mismatch(f"{path} was fixed at {leaf_value(node)!r} when the model was converted, and is {shown}")
+    elif node.kind in ("value", "float", "digest", "dtype"):
+        if not is_value(node, value):
+            fixed = "another text" if node.kind == "digest" else repr(leaf_value(node))
+            is_shown = isinstance(value, bool | int | float | torch.dtype | None)
+            shown = (
+                f", and is {value!r}"
+                if is_shown
+                else ""
+                if type(value) is str
+                else f", and is a {type(value).__name__}"
+            )
+            raise Mismatch(f"{path} was fixed at {fixed} when the model was converted{shown}")
     elif node.kind in ("tuple", "list", "dict", "object"):
         keys = node.keys if node.kind in ("dict", "object") else range(len(node.children))
         children = trees.children_of(value)

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from ..conversions.step import Step
 from ..errors import ConversionError, Unavailable, UsageError
 from ..jobs import trees
 from ..jobs.calls import Call
@@ -27,6 +28,8 @@ from ..saved import naming
 from ..saved.forms import Names, SavedForm
 from ..system import clock, machine
 from .checking import padding
+from .domain import frozen
+from .domain.record import Record
 from .generating import Generating
 from .observations import Facts
 
@@ -67,7 +70,6 @@ class Context:
     `calls` holds the inputs that the converted model will get, on its device, and `calibration` those to calibrate
     on, with `call.on(model)`. `synchronize` waits for a runtime that torch's own synchronisation does not cover.
     A step that tunes aims at `quality`, or else at `error_budget`.
-    `own_steps` names the chain's steps that are users' functions, which may change a compiler in any way.
 
     `parameters` are the original model's, and `names` those of its tensors once it is flat. A step that builds a file
     offers it as `saved_form`, or offers a function that finds it for a call. `edits` lists what was done to weights.
@@ -82,7 +84,7 @@ class Context:
         self.dynamic_shapes = job.settings.dynamic_shapes
         self.cold_cache = job.settings.cold_cache
         self.isolate = job.settings.isolate
-        self.own_steps: list[str] = []
+        self.steps: Sequence[Step] = ()
         self.calls: list[Call] = []
         self.saves = job.saves
         self.trains = job.scenario == "training"
@@ -96,7 +98,7 @@ class Context:
         self.synchronize: Callable[[], None] | None = None
         self.verifications: list[Callable[[Callable[[], Any]], str | None]] = []
         self.guards: list[Callable[[], AbstractContextManager[Any]]] = []
-        self._job = job
+        self.job = job
         self._resources = resources
         self._built = job.built_folder
         self._calibration: list[Call] = []
@@ -113,7 +115,17 @@ class Context:
     @property
     def example(self) -> Call:
         """A copy of a call, to trace or export with."""
-        return self._typical_call().clone()
+        return self.calls[self.typical_position].clone()
+
+    @property
+    def own_steps(self) -> list[str]:
+        """The names of the chain's steps that are users' functions, which may change a compiler in any way."""
+        return [step.name for step in self.steps if callable(step.convert)]
+
+    @property
+    def record(self) -> Record:
+        """Where a step that captures a graph leaves what that took for granted."""
+        return Record(self._built)
 
     @property
     def calibration(self) -> list[Call]:
@@ -135,17 +147,18 @@ class Context:
             for same in zip(*(call.tensors() for call in self.calls), strict=True)
         ]
 
-    def _typical_call(self) -> Call:
-        """The first with the fewest varying sizes of 1, which exporters take for constants."""
+    @property
+    def typical_position(self) -> int:
+        """That of the first call with the fewest varying sizes of 1, which exporters take for constants."""
         if len({call.signature(sizes=False) for call in self.calls}) > 1:
-            return self.calls[0]
+            return 0
         varying = self.dynamic_dimensions
 
         def ones(call: Call) -> int:
             pairs = zip(call.tensors(), varying, strict=True)
             return sum(tensor.shape[axis] < 2 for tensor, axes in pairs for axis in axes)
 
-        return min(self.calls, key=ones)
+        return self.calls.index(min(self.calls, key=ones))
 
     def note(self, text: str) -> None:
         """Say something about this result in the reports."""
@@ -217,6 +230,7 @@ class Context:
         outputs = self.calls[0].on(model)
         if not trees.tensors(outputs):
             raise ConversionError("the model returns no tensor, so there is no graph to capture")
+        frozen.require_tensor_inputs(model, self.calls[0])
         self._output_skeleton = [trees.map_tensors(lambda _: torch.empty(0), outputs)]
         self.names = naming.of(naming.arguments(self.parameters, self.calls[0]), outputs)
         flat, self.input_names = Flat(model, self.calls[0]), padding.input_names(self.calls[0], model)
@@ -256,7 +270,7 @@ class Context:
 
     def cache(self, name: str) -> Path:
         """A folder that outlives the run and is shared between processes; empty under `cold_cache`."""
-        root = self._job.cold_cache_folder if self.cold_cache else machine.cache_folder()
+        root = self.job.cold_cache_folder if self.cold_cache else machine.cache_folder()
         (root / name).mkdir(parents=True, exist_ok=True)
         return root / name
 
@@ -293,7 +307,7 @@ class Context:
 
     def for_other_calls(self, name: str, calls: list[Call], *, dynamic: bool) -> Context:
         """A fresh context for a further build, whose facts stay out of the result."""
-        other = Context(self._job.with_settings(dynamic_shapes=dynamic), Facts(), self._resources)
+        other = Context(self.job.with_settings(dynamic_shapes=dynamic), Facts(), self._resources)
         other.facts.precision, other._end, other._built = self.facts.precision, self._end, self._built / name
         other.parameters, other.saves = self.parameters, False
         other.take_on(calls, self._calibration)

@@ -58,14 +58,19 @@ class Converted:
         if variant is None:
             raise ConversionError(f"the conversion was not built for inputs of the shapes {call.shapes()}")
         adapted = variant.context.adapt(call)
-        outputs = variant.model(*adapted.args, **adapted.kwargs)
+        try:
+            outputs = variant.model(*adapted.args, **adapted.kwargs)
+        except Exception as error:
+            if refusal := variant.context.record.refusal(error):
+                raise refusal from error
+            raise
         return variant.context.restore(
             outputs if finishing.unfinished_part(outputs) is None else finishing.finished(outputs)
         )
 
 
 def convert(model: nn.Module, steps: Sequence[Step], context: Context) -> Converted:
-    context.own_steps = [step.name for step in steps if callable(step.convert)]
+    context.steps = steps
     given = context.calls
     split = next((index for index, step in enumerate(steps) if step.fixes_shapes), len(steps))
     shared, per_shape = steps[:split], steps[split:]
@@ -112,7 +117,8 @@ def _apply(model: Any, steps: Sequence[Step], context: Context) -> Any:
         except AlmaError:
             raise
         except Exception as error:
-            raise ConversionError(f"{step.name} failed: {one_line(error)}") from error
+            refusal = context.record.refusal(error)  # of a batch that calibrates
+            raise refusal or ConversionError(f"{step.name} failed: {one_line(error)}") from error
         if not (callable(converted) or isinstance(converted, Engine)):
             raise ConversionError(f"{step.name} must return the converted model, and returned {converted!r:.80}")
         model = converted

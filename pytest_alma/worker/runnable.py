@@ -121,7 +121,8 @@ class Runnable:
             if new_input and self.converted.is_eager and not ran_out_of_memory(error):
                 shapes = new_input.shapes() or "no arrays"
                 raise UsageError(self._REJECTION.format(shapes=shapes, cause=one_line(error))) from error
-            raise ConversionError(f"{self._CALL} failed: {one_line(error)}") from error
+            refusal = next(filter(None, (variant.context.record.refusal(error) for variant in self._variants)), None)
+            raise refusal or ConversionError(f"{self._CALL} failed: {one_line(error)}") from error
 
 
 def _verified(verify: Callable[[Callable[[], Any]], str | None], request: Request) -> str | None:

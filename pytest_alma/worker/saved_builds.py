@@ -16,6 +16,7 @@ from ..saved import naming, structures
 from ..saved.forms import Names, NoFile, SavedForm
 from ..saved.manifest import Build, Node, Parameter, Port
 from .context import Context
+from .domain import finding
 
 _Layout = Literal["contiguous_format", "channels_last", "channels_last_3d"]
 _LAYOUTS: tuple[_Layout, ...] = ("contiguous_format", "channels_last", "channels_last_3d")
@@ -43,7 +44,9 @@ def write(
     remaining, structure = iter(names.inputs), dict[str, Any]()
     if form.flat:
         structure["arguments"] = {name: structures.describe(value, remaining, name) for name, value in given.items()}
-        structure["returns"] = structures.describe(results[0], iter(names.outputs), "the output")
+        structure["returns"] = structures.describe(results[0], iter(names.outputs), "the output", with_texts=True)
+        if _texts(results[0]) & _texts([given, [one.default for one in context.parameters]]):
+            raise NoFile("the model returns a text that it was given, and a file keeps no argument's text")
     else:
         with suppress(NoFile):  # it is only for show
             structure["example"] = structures.describe((call.args, call.kwargs), remaining, "")
@@ -51,7 +54,13 @@ def write(
         names.outputs[gives.index(at)] if at in gives else f"unused_{at}" for at in range(max(gives, default=-1) + 1)
     ]
     ignored = form.write(folder / file, Names([names.inputs[place] for place in takes], own))
+    if form.flat:
+        structure["domain"] = finding.domain_of(model, form, context, served, names.inputs, varying)
     return Build(file, inputs, ports, dict(form.options), tuple(ignored or ()), form.in_float32, **structure)
+
+
+def _texts(tree: Any) -> set[str]:
+    return {leaf for _, leaf in trees.leaves(tree) if isinstance(leaf, str) and leaf}
 
 
 def _input(

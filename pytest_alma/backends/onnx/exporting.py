@@ -15,7 +15,7 @@ from ...system import machine
 from ...worker.context import Context
 from ...worker.models import without_fused_attention
 from ..shared import build_keys, builds
-from ..shared.graphs import Graph, Positional
+from ..shared.graphs import Graph
 
 
 class ExportFailed(ConversionError):
@@ -58,7 +58,7 @@ def _trace(graph: Graph, path: Path, options: Mapping[str, Any]) -> None:
         for name, varying in zip(options["input_names"], graph.dynamic, strict=False)
         if varying
     }
-    module: Any = Positional(graph.module)
+    module: Any = graph.to_trace()
     with without_fused_attention():
         # The exporter's own tracer cannot enter a scripted module, and TorchScript's can.
         if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):

@@ -8,11 +8,12 @@ from torch import nn
 from ...errors import ConversionError, Unavailable
 from ...worker import models
 from ...worker.context import Context
+from ...worker.domain.tracing import SelfChecking
 from . import saved_scripts
 
 
 def trace(model: nn.Module, context: Context) -> Any:
-    flat = context.flatten(model)
+    flat = SelfChecking(context.flatten(model), context.record, has_fixed_sizes=not any(context.dynamic_dimensions))
     # The output check does the tracer's own check better, on other inputs.
     return _verified(torch.jit.trace(flat, context.example.args, check_trace=False), context)
 

@@ -2,13 +2,18 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from ...errors import ConversionError
 from ...saved.forms import Names
 from ...worker.context import Context
+from ...worker.domain import frozen, lines
+from ...worker.domain.guards import Guards, only_excludes_one
 from ...worker.models import without_fused_attention
 
 
@@ -22,24 +27,55 @@ def export(model: nn.Module, context: Context) -> nn.Module:
 def program_of(model: nn.Module, context: Context) -> torch.export.ExportedProgram:
     """The model as a program with flat tensors in and out."""
     flat = context.flatten(model)
-    return capture(flat, context.example.args, context.dynamic_dimensions)
+    return capture(flat, context.example.args, context.dynamic_dimensions, context)
 
 
 def named_program(flat: nn.Module, context: Context, names: Names) -> torch.export.ExportedProgram:
     """A program that takes its tensors as keywords and returns a dictionary, both by the model's own names."""
     inputs, shapes = _example(context.example.args, context.dynamic_dimensions)
     named = dict(zip(names.inputs, inputs, strict=True))
-    with without_fused_attention():
-        return torch.export.export(_with_names(flat, names), (), named, dynamic_shapes=shapes, strict=False)
+    return _exported(_with_names(flat, names), (), named, shapes, context)
 
 
 def capture(
-    flat: nn.Module, inputs: tuple[torch.Tensor, ...], dynamic: Sequence[Sequence[int]]
+    flat: nn.Module, inputs: tuple[torch.Tensor, ...], dynamic: Sequence[Sequence[int]], context: Context | None = None
 ) -> torch.export.ExportedProgram:
-    """`dynamic` lists the dimensions of each input that vary."""
+    """`dynamic` lists the dimensions of each input that vary. Pass the `context` if this is all of its model."""
     inputs, shapes = _example(inputs, dynamic)
-    with without_fused_attention():
-        return torch.export.export(flat, inputs, dynamic_shapes=shapes, strict=False)
+    return _exported(flat, inputs, {}, shapes, context)
+
+
+def symbolic_inputs(program: torch.export.ExportedProgram, names: Names) -> dict[str, torch.Tensor]:
+    return dict(zip(names.inputs, (node.meta["val"] for node in _user_inputs(program)), strict=True))
+
+
+def _user_inputs(program: torch.export.ExportedProgram) -> list[torch.fx.Node]:
+    return [
+        node for node in program.graph.find_nodes(op="placeholder") if node.name in program.graph_signature.user_inputs
+    ]
+
+
+def _exported(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any, context: Context | None
+) -> torch.export.ExportedProgram:
+    guards = Guards()
+    try:
+        with without_fused_attention(), guards.gathered() if shapes else nullcontext():
+            program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+    except GuardOnDataDependentSymNode as error:
+        if context is None or (line := lines.raising(error)) is None:
+            raise
+        raise ConversionError(
+            f"{line}: in `{line.code}`, the model decides on a tensor's values, which torch.export cannot capture."
+            " Use torch.where or torch.cond there, or a COMPILE_ conversion"
+        ) from error
+    # The program would refuse a size of 1 that it gets right. A saved file's domain says whether it does.
+    program._guards_code = [code for code in program._guards_code if not only_excludes_one(code)]
+    if context is not None and context.names is not None:
+        if not any(node.users for node in _user_inputs(program)):
+            raise frozen.unused_inputs()
+        context.record.add_export(guards.conditions(symbolic_inputs(program, context.names)))
+    return program
 
 
 def _example(inputs: tuple[torch.Tensor, ...], dynamic: Sequence[Sequence[int]]) -> tuple[tuple[Any, ...], Any]:

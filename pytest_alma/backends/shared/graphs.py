@@ -10,6 +10,7 @@ import torch
 from torch import fx, nn
 
 from ...worker.context import Context
+from ...worker.domain.tracing import SelfChecking
 from . import export, graph_edits
 from .graph_edits import HALF_TYPES
 
@@ -22,14 +23,18 @@ _FLOAT_PRECISIONS = ("fp64", "fp32", "fp16", "bf16")
 class Graph:
     """`name` is unique within a job and shape. `dynamic` lists the dimensions of each input that vary.
 
-    A graph that `is_whole` is all of the model, so its file can be saved.
+    A graph with a `context` is all of that context's model, so its file can be saved.
     """
 
     name: str
     module: nn.Module
     example: tuple[torch.Tensor, ...]
     dynamic: Sequence[Sequence[int]] = ()
-    is_whole: bool = False
+    context: Context | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.context is not None
 
     @property
     def half_type(self) -> torch.dtype | None:
@@ -41,7 +46,13 @@ class Graph:
         return tuple(tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in self.example)
 
     def program(self) -> torch.export.ExportedProgram:
-        return export.capture(Positional(self.module), self.inputs(), self.dynamic)
+        return export.capture(Positional(self.module), self.inputs(), self.dynamic, self.context)
+
+    def to_trace(self) -> nn.Module:
+        """torch.compile's graphs end at any decision, so only a whole model has some to check."""
+        if self.context is None:
+            return Positional(self.module)
+        return SelfChecking(self.module, self.context.record, has_fixed_sizes=not any(self.dynamic))
 
 
 class Positional(nn.Module):
@@ -61,7 +72,7 @@ def whole(model: nn.Module, context: Context) -> Graph:
     context.make_contiguous()
     if isinstance(flat, fx.GraphModule):
         flat = graph_edits.without_assertions(flat)
-    return Graph("model", flat, context.example.args, context.dynamic_dimensions, is_whole=True)
+    return Graph("model", flat, context.example.args, context.dynamic_dimensions, context)
 
 
 def in_float32(graph: Graph, build: Callable[[Graph], Runner]) -> Runner:

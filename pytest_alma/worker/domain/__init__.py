@@ -1,0 +1,1 @@
+"""Find the inputs that a captured graph is right for."""

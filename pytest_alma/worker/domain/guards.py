@@ -1,0 +1,103 @@
+"""torch's guards on symbolic sizes, as conditions on the inputs."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import sympy
+import torch
+from torch.fx.experimental import _config, symbolic_shapes
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from ...saved import domain
+from ...saved.domain import Condition
+from . import lines
+
+_ONLY_EXCLUDES_ONE = re.compile(r"(?!.* (and|or) )(.* (!= 1|> 1|>= 2)|(1 !=|1 <|2 <=) .*)")
+_LARGEST_LIMIT = 2**14
+
+
+class Guards:
+    """Gathers the guards that torch makes, each with the line of the model that was running."""
+
+    def __init__(self) -> None:
+        self._lines: dict[Any, str] = {}
+
+    @contextmanager
+    def gathered(self, line: Callable[[], object] = lines.running) -> Iterator[None]:
+        make = symbolic_shapes.ShapeGuard
+
+        def guard(expression: Any, *rest: Any, **named: Any) -> Any:
+            self._lines.setdefault(expression, str(line() or ""))
+            return make(expression, *rest, **named)
+
+        # Otherwise torch assumes that no size is 1, and a decision on that leaves no guard.
+        with _config.patch(backed_size_oblivious=True), patch.object(symbolic_shapes, "ShapeGuard", guard):  # type: ignore[attr-defined]
+            yield
+
+    def conditions(self, inputs: Mapping[str, torch.Tensor], start: int = 0) -> list[Condition]:
+        """`inputs` are the symbolic tensors, by name. `start` is the number of guards to leave out."""
+        sizes: dict[Any, Any] = {
+            f"{name}.shape[{axis}]": size
+            for name, tensor in inputs.items()
+            for axis, size in enumerate(tensor.shape)
+            if isinstance(size, torch.SymInt)
+        }
+        if not sizes:
+            return []
+        environment = next(iter(sizes.values())).node.shape_env
+        symbols = {size.node._expr: sympy.Symbol(name, integer=True) for name, size in sizes.items()}
+        asserted = (one.expr for ones in environment.deferred_runtime_asserts.values() for one in ones)
+        found: dict[str, Condition] = {}
+        for guard in [*(one.expr for one in environment.guards[start:]), *asserted]:
+            # A symbol without an input is the size of a result that depends on values.
+            if guard.free_symbols <= symbols.keys() and not _always_holds(guard):
+                for test in _tests(guard, symbols, sizes):
+                    found.setdefault(test, Condition(test, self._lines.get(guard, "")))
+        return list(found.values())
+
+
+def only_excludes_one(test: str) -> bool:
+    """Libraries guard against a size of 1 to choose a layout or a kernel, which seldom changes the answer."""
+    return bool(_ONLY_EXCLUDES_ONE.fullmatch(test))
+
+
+def pinned(sizes: Iterable[tuple[str, int, int]]) -> list[str]:
+    """The tests that hold each (input, axis) at a size."""
+    return [f"{name}.shape[{axis}] == {size}" for name, axis, size in sizes]
+
+
+def _always_holds(guard: Any) -> bool:
+    ranges = dict.fromkeys(guard.free_symbols, ValueRanges(1, int_oo))
+    try:
+        return bound_sympy(guard, ranges).lower is sympy.true
+    except (AssertionError, KeyError, TypeError, ValueError):  # it has no rule for every function
+        return False
+
+
+def _tests(guard: Any, symbols: Mapping[Any, Any], sizes: Mapping[str, Any]) -> Sequence[str]:
+    named = guard.xreplace(symbols)
+    try:
+        test = ast.unparse(ast.parse(PythonPrinter().doprint(named), mode="eval"))
+        domain.predicate(test)
+    except (ValueError, SyntaxError, NotImplementedError):
+        return [f"{symbol} == {sizes[symbol.name].node.hint}" for symbol in sorted(named.free_symbols, key=str)]
+    return _as_limits(test, str(*named.free_symbols)) if len(named.free_symbols) == 1 else [test]
+
+
+def _as_limits(test: str, size: str) -> list[str]:
+    """torch writes `n <= 512` as `n == min(512, n) or min(512, n) == 1`."""
+    if "min(" not in test and "max(" not in test:
+        return [test]
+    holds = domain.predicate(test.replace(size, "n"))
+    taken = [n for n in range(1, _LARGEST_LIMIT + 1) if holds({"n": n})]
+    if not taken or taken[-1] == _LARGEST_LIMIT or len(taken) != taken[-1] - taken[0] + 1:
+        return [test]
+    return [*([f"{size} >= {taken[0]}"] if taken[0] > 1 else []), f"{size} <= {taken[-1]}"]

@@ -1,0 +1,128 @@
+"""Watch what a model takes out of tensors into Python while it is traced. The tracer freezes all of that."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from . import lines
+from .dependence import Dependence, Source, operation
+from .lines import Line
+
+_CONVERSIONS = ("__bool__", "is_nonzero", "__int__", "__index__", "__float__", "__complex__", "tolist", "numpy")
+# It compares sizes that come from packed lengths only to raise, and ONNX cannot hold those.
+_ONLY_VALIDATES = torch.nn.modules.rnn.__file__
+
+
+@dataclass(frozen=True, eq=False)
+class Read:
+    """`tensor` is a traced copy of what was read, and `how` the method that read it."""
+
+    tensor: torch.Tensor
+    how: str
+    source: Source
+    line: Line | None
+
+
+class Reads:
+    """Make it at the start of a traced call. `numbers` holds the tensors that stand in for floats."""
+
+    def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
+        self.dependence = Dependence(inputs)
+        self.numbers: list[Read] = []
+        self._reads: list[Read] = []
+        self._indices: dict[int, tuple[Any, Read, int]] = {}
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        tensor: Any = torch.Tensor
+        twins: dict[str, Callable[..., torch.Tensor]] = {
+            "equal": lambda a, b: (a == b).all() if a.shape == b.shape else torch.tensor(False),
+            "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all(),
+            "is_nonzero": lambda given: given,
+        }
+        patches = [
+            *((tensor, name, self._noting(name, getattr(tensor, name))) for name in _CONVERSIONS),
+            *((owner, name, _as_bool(twin)) for name, twin in twins.items() for owner in (torch, tensor)),
+            (tensor, "item", self._item(tensor.item)),
+            (tensor, "__iter__", _counting(tensor.__iter__)),
+            # The tracer takes `x.data` for a constant.
+            (tensor, "data", property(torch.Tensor.detach, tensor.data.__set__)),
+        ]
+        with ExitStack() as stack:
+            for owner, name, replacement in patches:
+                stack.enter_context(patch.object(owner, name, replacement))
+            yield
+
+    def found(self) -> list[Read]:
+        for key in list(self._indices):
+            self._settle(key)
+        return self._reads
+
+    def _noting(self, how: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        def noted(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if (read := self._read(tensor, how)) is not None:
+                if how == "__index__":
+                    self._note_index(torch._C._get_value_trace(tensor), read)  # type: ignore[attr-defined]
+                else:
+                    self._reads.append(read)
+            return method(tensor, *args, **kwargs)
+
+        return noted
+
+    def _item(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        noted = self._noting("item", method)
+
+        def item(tensor: torch.Tensor) -> Any:
+            """A float stays in the graph, where arithmetic and comparisons with it are traced."""
+            if tensor.is_floating_point() and (read := self._read(tensor.reshape(()), "item")) is not None:
+                self.numbers.append(read)
+                return read.tensor
+            return noted(tensor)
+
+        return item
+
+    def _read(self, tensor: torch.Tensor, how: str) -> Read | None:
+        reader = sys._getframe(2).f_code
+        is_shown = reader.co_name == "__format__" or reader.co_filename.endswith("_tensor_str.py")
+        if not torch._C._is_tracing() or is_shown or reader.co_filename == _ONLY_VALIDATES:
+            return None
+        source = self.dependence.of(tensor)
+        return Read(tensor.clone(), how, source, lines.running()) if source else None
+
+    def _note_index(self, value: Any, read: Read) -> None:
+        """The bound of a slice is read too, but is then traced. Only the graph's next nodes show which this was."""
+        self._settle(value.unique())
+        self._indices[value.unique()] = value, read, _slices_by(value)
+
+    def _settle(self, key: int) -> None:
+        if key in self._indices:
+            value, read, before = self._indices.pop(key)
+            if _slices_by(value) == before:
+                self._reads.append(read)
+
+
+def _slices_by(value: Any) -> int:
+    numbers = (use.user.output() for use in value.uses() if operation(use.user) == "Int")
+    return sum(operation(use.user) == "slice" for number in numbers for use in number.uses())
+
+
+def _as_bool(twin: Callable[..., torch.Tensor]) -> Callable[..., bool]:
+    return lambda *args, **kwargs: bool(twin(*args, **kwargs))
+
+
+def _counting(iterate: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor], Any]:
+    @wraps(iterate)
+    def counted(tensor: torch.Tensor) -> Any:
+        if tensor.ndim:
+            len(tensor)
+        return iterate(tensor)
+
+    return counted
