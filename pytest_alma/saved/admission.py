@@ -19,7 +19,6 @@ _OTHER_VALUES = (
     "To take such a call, measure batches like it in a test of their own. To take every call, write the decision with"
     " torch.where, or use TORCH_SCRIPT."
 )
-_MOST_STATED = 5
 
 
 class Admission:
@@ -43,7 +42,7 @@ class Admission:
         if not decisions:
             return None
         broken = domains.broken_decision(error, decisions)
-        needed = broken or " and ".join(map(str, decisions[:_MOST_STATED]))
+        needed = broken or " and ".join(map(str, decisions))
         found = "they are not" if broken else "the file failed on these"
         return UnsupportedInput(
             f"the saved model cannot take this call: it is right only for values of {self._names} for which"
@@ -55,14 +54,6 @@ class Admission:
         names = domains.names_in(broken.test) if broken else self._varying
         sizes = " and ".join(f"{name} is {shown(tensors[name].shape)}" for name in names)
         return f"it is right only where {broken or 'no size is 0'}, and {sizes}"
-
-
-def stated(build: Build) -> str:
-    """The calls that a flat file takes, for people to read."""
-    statements = build.domain.statements if build.domain else []
-    if len(statements) > _MOST_STATED:
-        statements[_MOST_STATED - 1 :] = [f"{len(statements) - _MOST_STATED + 1} more conditions in its manifest hold"]
-    return build.shapes + (f", where {'; '.join(statements)}" if statements else "")
 
 
 def _require_within(allowed: Range, tensor: torch.Tensor) -> None:

@@ -14,6 +14,7 @@ import msgspec
 # A graph refuses a call by joining a vector of this many elements, plus the decision's number, to one of two.
 REFUSING_SIZE = 73_100
 
+_MOST_STATED = 6
 _FUNCTIONS = {"min": min, "max": max, "abs": abs, "round": round, "float": float, "math": math}
 _ATTRIBUTES = ("shape", "floor", "ceil", "trunc", "sqrt", "log2")
 _SYNTAX = (
@@ -65,10 +66,13 @@ class Domain(msgspec.Struct, frozen=True, omit_defaults=True):
         tests = [condition.test for condition in self.sizes]
         return [" or ".join([all_of(tests), *self.measured])] if tests and self.measured else tests
 
-    @property
-    def statements(self) -> list[str]:
-        values = [f"{one.name} holds values from {one.low:,} to {one.high:,}" for one in self.ranges]
-        return [*self.size_tests, *map(str, self.decisions), *values]
+    def __str__(self) -> str:
+        """A clause to follow the inputs' shapes. Empty if there is no condition."""
+        values = [f"{one.name} is within {one.low:,} to {one.high:,}" for one in self.ranges]
+        parts = [*map(str, self.decisions), *self.size_tests, *values]
+        if len(parts) > _MOST_STATED:
+            parts[_MOST_STATED - 1 :] = [f"{len(parts) - _MOST_STATED + 1} more conditions in its manifest hold"]
+        return f", where {'; '.join(parts)}" if parts else ""
 
 
 def all_of(tests: Iterable[str]) -> str:

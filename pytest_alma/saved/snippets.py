@@ -1,18 +1,27 @@
-"""At most six lines that run a saved model with its runtime alone."""
+"""At most ten lines that run a saved model with its runtime alone."""
 
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from pathlib import PurePath
 
 from . import generation_snippets
+from .domain import all_of
 from .manifest import Build, Manifest, Node, Port
 
 # With more inputs than this, the code takes them from a dictionary named `inputs`.
 _MOST_NAMED = 4
 # An input of one of these names would be overwritten by the lines before the call.
-_OWN_NAMES = {"model", "options", "session", "config", "library", "engine", "torch", "ort", "ov", "tvm", "runtime"}
+_OWN_NAMES = {
+    *("model", "options", "session", "config", "library", "engine", "name", "tensor"),
+    *("torch", "ort", "ov", "tvm", "runtime", "math", "operator"),
+}
+_MOST_LINES = 10
+# These formats do not look at a tensor's sizes, or not even at its type and strides.
+_TAKE_ANY_SHAPE = ("torchscript", "aot-inductor", "tensorrt")
+_TAKE_ANY_MEMORY = ("aot-inductor",)
 
 
 def snippet(folder: PurePath, manifest: Manifest) -> str:
@@ -20,7 +29,38 @@ def snippet(folder: PurePath, manifest: Manifest) -> str:
     build = manifest.builds[0]
     if "generation" in build.options:
         return "\n".join(generation_snippets.lines(folder, manifest, _quoted))
-    return "\n".join(_WRITERS[manifest.format](folder, build, manifest))
+    lines = _WRITERS[manifest.format](folder, build, manifest)
+    tests = _tests(build, manifest.format)
+    needs_math = any("math." in test for test in tests)
+    room = _MOST_LINES - "\n".join(lines).count("\n") - 1 - needs_math
+    if len(tests) > room:
+        tests[room - 1 :] = [all_of(tests[room - 1 :])]
+    # They go right before the call, which a server repeats.
+    call = -2 if lines[-1].startswith(" ") else -1
+    lines[call:call] = [f"assert {test}" for test in tests]
+    return "\n".join([*["import math"] * needs_math, *lines])
+
+
+def _tests(build: Build, file_format: str) -> list[str]:
+    """What the call has to meet, and the file cannot refuse by itself."""
+    if build.arguments is None:
+        return []
+    ports = build.inputs if file_format in _TAKE_ANY_SHAPE else ()
+    tests = [all_of(test for port in ports for test in _shape_tests(port))]
+    if file_format in _TAKE_ANY_MEMORY:
+        tests.append(all_of(f"{port.name}.dtype == torch.{port.dtype}" for port in ports if not port.cast))
+        tests += [f"{port.name}.stride() == {port.strides}" for port in ports if port.strides]
+    if build.domain:
+        tests += [*build.domain.size_tests, *(one.test for one in build.domain.ranges)]
+    variables = {port.name: _variable(port, build) for port in build.inputs}
+    return [re.sub(r"\w+(?=\.(shape|ndim|dtype|stride|min|max)\b)", lambda m: variables[m[0]], t) for t in tests if t]
+
+
+def _shape_tests(port: Port) -> list[str]:
+    if None not in port.shape:
+        return [f"{port.name}.shape == {port.shape}"]
+    fixed = (f"{port.name}.shape[{axis}] == {size}" for axis, size in enumerate(port.shape) if size is not None)
+    return [f"{port.name}.ndim == {len(port.shape)}", *fixed]
 
 
 def _onnx(folder: PurePath, build: Build, manifest: Manifest) -> list[str]:
@@ -59,7 +99,7 @@ def _in_torch(loading: str) -> Callable[[PurePath, Build, Manifest], list[str]]:
             f"model = {loading.format(_quoted(folder / build.file))}",
             *optimized,
             "with torch.no_grad():",
-            f"    outputs = model({_keywords(build)})",
+            f"    outputs = model({_keywords(build, manifest)})",
         ]
 
     return lines
@@ -69,10 +109,11 @@ def _weights(folder: PurePath, build: Build, manifest: Manifest) -> list[str]:
     edits = {edit["edit"]: edit for edit in build.options["edits"]}
     layouts = sorted({port.layout for port in build.inputs} - {"contiguous_format"})
     is_plain = edits.keys() <= {"cast", "autocast", "channels_last"} and len(edits) == len(build.options["edits"])
+    is_plain = is_plain and not build.options.get("attributes")
     if not is_plain or not build.options["is_module"] or ("channels_last" in edits and len(layouts) != 1):
         # No library rebuilds its quantised layers from a file just as they were measured.
         loading = f"model = pytest_alma.load({_quoted(folder)}, model)"
-        return ["import pytest_alma", loading, f"outputs = model({_measured_call(build)})"]
+        return ["import pytest_alma", loading, f"outputs = model({_measured_call(build, manifest)})"]
     changes, contexts = [] if manifest.device == "cpu" else [_literal(manifest.device)], ["torch.no_grad()"]
     if "cast" in edits:
         changes.append(f"torch.{edits['cast']['dtype']}")
@@ -81,12 +122,14 @@ def _weights(folder: PurePath, build: Build, manifest: Manifest) -> list[str]:
     if "autocast" in edits:
         contexts.append(f"torch.autocast({_literal(manifest.device)}, torch.{edits['autocast']['dtype']})")
     return [
-        "import safetensors.torch, torch",
+        "import operator, safetensors.torch, torch",
         f"torch.set_num_threads({manifest.threads})",
         f"model = model.eval().to({', '.join(changes)})" if changes else "model = model.eval()",
-        f"model.load_state_dict(safetensors.torch.load_file({_quoted(folder / build.file)}), strict=False)",
+        # `load_state_dict` would leave out the buffers that are not persistent.
+        f"for name, tensor in safetensors.torch.load_file({_quoted(folder / build.file)}).items():",
+        "    operator.attrgetter(name)(model).detach().copy_(tensor)",
         f"with {', '.join(contexts)}:",
-        f"    outputs = model({_keywords(build)})",
+        f"    outputs = model({_keywords(build, manifest)})",
     ]
 
 
@@ -157,21 +200,28 @@ def _arrays(build: Build) -> str:
     return "{" + ", ".join(f'"{name}": {value}' for name, value in values.items()) + "}"
 
 
-def _keywords(build: Build) -> str:
+def _keywords(build: Build, manifest: Manifest) -> str:
     if build.arguments is None:
-        return _measured_call(build, _tensor)
+        return _measured_call(build, manifest, _tensor)
     values = {port.name: _tensor(port, build) for port in _fed(build)}
+    if manifest.format in _TAKE_ANY_MEMORY:
+        for port in (port for port in _fed(build) if not port.strides):
+            layout = "" if port.layout == "contiguous_format" else f"memory_format=torch.{port.layout}"
+            values[port.name] += f".contiguous({layout})"
     if _takes_the_dictionary(build, list(values.values())):
         return "**inputs"
     return ", ".join(f"{name}={value}" for name, value in values.items())
 
 
-def _measured_call(build: Build, show: Callable[[Port, Build], str] = _variable) -> str:
-    """The measured call of a file that takes the original's own arguments."""
+def _measured_call(build: Build, manifest: Manifest, show: Callable[[Port, Build], str] = _variable) -> str:
+    """The measured call of a file that takes the original's own arguments. A text comes from a variable."""
     ports = {port.name: port for port in build.inputs}
 
-    def text(node: Node) -> str:
-        parts = list(map(text, node.children))
+    def text(node: Node, name: object) -> str:
+        if node.kind == "digest":
+            return re.sub(r"\W", "_", str(name))
+        keys = node.keys or range(len(node.children))
+        parts = [text(child, f"{name}_{key}") for key, child in zip(keys, node.children, strict=True)]
         if node.kind == "dict":
             return "{" + ", ".join(f"{_literal(key)}: {part}" for key, part in zip(node.keys, parts, strict=True)) + "}"
         if node.kind in ("list", "tuple"):
@@ -183,8 +233,10 @@ def _measured_call(build: Build, show: Callable[[Port, Build], str] = _variable)
     if build.example is None:
         return "*args, **kwargs"
     args, kwargs = build.example.children
-    named = (f"{name}={text(node)}" for name, node in zip(kwargs.keys, kwargs.children, strict=True))
-    return ", ".join([*map(text, args.children), *named])
+    named = (f"{name}={text(node, name)}" for name, node in zip(kwargs.keys, kwargs.children, strict=True))
+    declared = [one.name for one in manifest.parameters if one.kind.startswith("POSITIONAL")]
+    names = [*declared, *(f"args_{number}" for number in range(len(args.children)))]
+    return ", ".join([*map(text, args.children, names), *named])
 
 
 def _quoted(path: PurePath) -> str:

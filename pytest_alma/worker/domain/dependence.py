@@ -49,14 +49,15 @@ class Dependence:
         values = [torch._C._get_value_trace(tensor) for tensor in inputs]  # type: ignore[attr-defined]
         self._sources = {value.unique(): Source.VALUES for value in values}
         self._sized_by_values: set[int] = set()
-        self._graph = torch._C._get_tracing_state().graph()
-        self._last = self._graph.return_node().prev()
+        self._nodes = iter(torch._C._get_tracing_state().graph().nodes())
 
     def of(self, tensor: torch.Tensor) -> Source:
-        value = torch._C._get_value_trace(tensor)  # type: ignore[attr-defined]
-        while (node := self._last.next()).kind() != "prim::Return":
+        # This adds a node, which marks how far the graph has grown. An iterator that reached the end would stay there.
+        value = torch._C._get_value_trace(tensor.detach())  # type: ignore[attr-defined]
+        for node in self._nodes:
             self._follow(node)
-            self._last = node
+            if any(output.unique() == value.unique() for output in node.outputs()):
+                break
         return self._source(value)
 
     def _source(self, value: Any) -> Source:

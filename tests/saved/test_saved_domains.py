@@ -1,0 +1,222 @@
+"""A saved model answers as the original does, or refuses."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import pytest_alma
+from pytest_alma import ConversionError, UnsupportedInput
+from pytest_alma.saved import domain
+
+slow = pytest.mark.slow
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("torch_as_it_was")]
+
+HERE = rf"{Path(__file__).name}:\d+"
+
+
+class Net(nn.Module):
+    def __init__(self, before=lambda x: x, after=lambda hidden: hidden):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.before, self.after = nn.Linear(8, 8), before, after
+
+    def forward(self, x):
+        return self.after(self.layer(self.before(x)).tanh())
+
+
+def draw(*shape):
+    return torch.randn(*shape, 8, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+LENGTHS = [draw(2, 6), draw(3, 11), draw(2, 17)]
+
+
+@pytest.fixture
+def ship(measure, tmp_path):
+    def run(name, model, batches, **settings):
+        result = measure(name, model, batches, save=tmp_path, **settings)
+        assert result.artifact, result.notes
+        return result, pytest_alma.load(result.artifact)
+
+    return run
+
+
+def run_snippet(result, **inputs):
+    takes_arrays = re.search("onnxruntime|openvino", result.snippet)
+    scope = {name: x.numpy() if takes_arrays else x for name, x in inputs.items()}
+    exec(result.snippet, scope)
+    outputs = scope["outputs"]
+    return torch.as_tensor(next(iter(outputs.values() if hasattr(outputs, "values") else outputs)))
+
+
+def assert_right(saved, model, *inputs):
+    with torch.no_grad():
+        torch.testing.assert_close(saved(*inputs), model(*inputs), rtol=1e-4, atol=1e-4)
+
+
+def in_slow(*names):
+    return [pytest.param(name, marks=slow) for name in names]
+
+
+@pytest.mark.parametrize("name", ["ONNX_CPU", "EXPORT", *in_slow("EXPORT+AOT_INDUCTOR")])
+def test_a_branch_on_the_length_bounds_the_file_and_its_snippet(ship, name):
+    model = Net(after=lambda hidden: (hidden[:, ::2] if hidden.shape[1] > 24 else hidden).mean(1))
+    result, saved = ship(name, model, LENGTHS, dynamic_shapes=True)
+    for shape in [(1, 1), (1, 24), (9, 1), (5, 13)]:
+        assert_right(saved, model, draw(*shape))
+    refusal = rf"only where x.shape\[1\] <= 24 \(.*{HERE}\), and x is \[2, 25, 8\]. .*measure a batch of its sizes"
+    with pytest.raises(UnsupportedInput, match=refusal):
+        saved(draw(2, 25))
+    with pytest.raises(UnsupportedInput, match="no size is 0"):
+        saved(draw(0, 5))
+    assert any("for x [any, any, 8], where x.shape[1] <= 24" in note for note in result.notes)
+    strided = draw(20, 4).transpose(0, 1)
+    torch.testing.assert_close(run_snippet(result, x=strided), saved(strided))
+    with pytest.raises(AssertionError):
+        run_snippet(result, x=draw(2, 40))
+
+
+@pytest.mark.parametrize("name", ["ONNX_CPU", "JIT_TRACE", *in_slow("JIT_TRACE+OPTIMIZE_FOR_INFERENCE")])
+def test_a_traced_file_checks_its_decisions_on_values(ship, name):
+    model = Net(
+        before=lambda x: x / x.abs().max() if x.abs().max() > 10 else x,
+        after=lambda hidden: hidden if hidden.data.sum().item() < 25 else -hidden,
+    )
+    result, saved = ship(name, model, [draw(4), draw(4).flip(1)])
+    assert_right(saved, model, 2 * draw(4).flip(0))
+    with pytest.raises(UnsupportedInput, match=rf"values of x .*x.abs\(\).max\(\) > 10.* is false \(.*{HERE}\)"):
+        saved(50 * draw(4))
+    with pytest.raises(UnsupportedInput, match=r"hidden.data.sum\(\).item\(\) < 25.* is true"):
+        saved(9 * model.layer.weight.detach().pinverse().sum(1).clamp(-1, 1).expand(4, 8))
+    with pytest.raises(Exception, match=str(domain.REFUSING_SIZE)):
+        run_snippet(result, x=50 * draw(4))
+
+
+def test_a_number_that_stays_in_the_graph_is_right_for_any_input(ship):
+    model = Net(before=lambda x: x / x.abs().max().item())
+    assert_right(ship("ONNX_CPU", model, [draw(4)])[1], model, 50 * draw(4))
+
+
+def write_to_a_view(x):
+    total = torch.zeros(2)
+    total[:1] += x.sum()
+    return x if total.sum() < 50 else -x
+
+
+@pytest.mark.parametrize(
+    ("decide", "other"),
+    [
+        (write_to_a_view, draw(4, 6) + 1),
+        (lambda x: x * len(x[x > 5]) if len(x[x > 5]) else x, 9 * draw(4, 6)),
+        (lambda x: x * 2 if torch.equal(x, x.clamp(-9, 9)) else x, 9 * draw(4, 6)),
+        (lambda x: x * int(x.max() / 20 + 1), 19 * draw(4, 6)),
+        pytest.param(lambda x: x if torch.arange(x.shape[1]).max() < 24 else -x, draw(4, 40), marks=slow),
+    ],
+)
+def test_no_way_of_reading_a_tensor_escapes_the_check(ship, decide, other):
+    _, saved = ship("JIT_TRACE", Net(decide), [draw(4, 6), draw(4, 7)], dynamic_shapes=True)
+    with pytest.raises(UnsupportedInput, match=HERE):
+        saved(other)
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "message"),
+    [
+        ("JIT_TRACE", lambda x: x / float(x.abs().max()), "reads a number from a tensor"),
+        ("ONNX_CPU", lambda x: x + torch.from_numpy(np.sort(x.numpy())), "takes a tensor's values out of torch"),
+        ("EXPORT", lambda x: x if x.max() < 10 else -x, "decides on a tensor's values"),
+    ],
+)
+def test_what_cannot_be_checked_fails_the_item_with_its_line(measure, name, before, message):
+    with pytest.raises(ConversionError, match=rf"{HERE}: in `.*`, the model {message}"):
+        measure(name, Net(before), [draw(1)])
+
+
+def embed(texts):
+    return torch.tensor([list(text.encode().ljust(8)) for text in texts]) / 128
+
+
+class Prompted(Net):
+    def forward(self, x, texts, mode="sum"):
+        return self.layer(x + embed(texts)) if mode == "sum" else None
+
+
+@pytest.mark.parametrize(
+    ("model", "batch", "message"),
+    [
+        (Net(embed), ["a cat", "a dog"], "the call has no tensor"),
+        (Prompted(), {"x": draw(2), "texts": ["cat", "dog"], "mode": "sum"}, "computes on texts, which a graph would"),
+        (Net(lambda x: torch.ones(2, 8)), draw(2), "does not depend on the call's tensors"),
+    ],
+)
+def test_a_graph_that_does_not_depend_on_what_was_passed_is_no_result(measure, model, batch, message):
+    with pytest.raises(ConversionError, match=message):
+        measure("ONNX_CPU", model, [batch])
+
+
+class Hashed(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.rows, self.kinds, self.factor = nn.Embedding(101, 8), nn.Embedding(3, 8), factor
+
+    def forward(self, ids, kinds):
+        return self.rows(ids * self.factor % 101) + self.kinds(kinds)
+
+
+def test_openvino_refuses_whole_numbers_that_it_would_round(ship):
+    model, kinds = Hashed(factor=1000), torch.tensor([[0, 1, 2]])
+    result, saved = ship("OPENVINO", model, [{"ids": torch.tensor([[5, 600, 77]]), "kinds": kinds}])
+    assert_right(saved, model, torch.tensor([[16_777, 16_001, -3]]), kinds)
+    with pytest.raises(UnsupportedInput, match=rf"ids holds 16,778, and must lie between .*{HERE}.* 32 bits"):
+        saved(torch.tensor([[16_778, 1, 2]]), kinds)
+    with pytest.raises(UnsupportedInput, match="kinds holds 3, and must lie between 0 and 2"):
+        saved(kinds, kinds + 1)
+    with pytest.raises(AssertionError):
+        run_snippet(result, ids=kinds + 2**24, kinds=kinds)
+
+
+def test_a_decision_on_a_size_of_one_is_kept_only_if_it_changes_the_path(ship):
+    model = Net(
+        before=lambda x: x.clamp(-99, 99) if x.shape[0] == 1 else x,
+        after=lambda hidden: hidden * (2 if hidden.shape[1] > 1 and False else 1),  # noqa: SIM223
+    )
+    _, saved = ship("ONNX_CPU", model, LENGTHS, dynamic_shapes=True)
+    assert_right(saved, model, draw(2, 1))
+    with pytest.raises(UnsupportedInput, match=r"x.shape\[0\] != 1"):
+        saved(draw(1, 5))
+
+
+def test_a_size_that_only_the_exporter_baked_in_is_found_by_trying(ship):
+    model = Net(after=lambda hidden: hidden.squeeze().mean(-1).sum(0) * (hidden.stride(0) < 200))
+    _, saved = ship("JIT_TRACE", model, LENGTHS, dynamic_shapes=True)
+    for batch in LENGTHS:
+        assert_right(saved, model, batch)
+    with pytest.raises(UnsupportedInput, match="a trial against the unconverted model"):
+        saved(draw(2, 30))
+
+
+class Keyed(Net):
+    def forward(self, x, key=None, token="SECRET_DEFAULT", dtype=torch.float32):
+        return self.layer(x).to(dtype)
+
+
+def test_a_text_is_stored_as_its_digest_and_still_tells_calls_apart(ship):
+    result, saved = ship("JIT_TRACE", Keyed(), [{"x": draw(2), "key": "SECRET_KEY", "dtype": torch.float32}])
+    assert "SECRET" not in Path(result.artifact, "manifest.json").read_text() + result.snippet
+    saved(draw(2), "SECRET_KEY", token="SECRET_DEFAULT")
+    for other in ({"key": "SECRET_OTHER"}, {"token": "SECRET_OTHER"}, {"dtype": torch.float64}):
+        with pytest.raises(UnsupportedInput, match=next(iter(other))) as refusal:
+            saved(draw(2), **{"key": "SECRET_KEY"} | other)
+        assert "SECRET" not in str(refusal.value)
+    assert json.loads(Path(result.artifact, "manifest.json").read_text())["builds"][0]["domain"] == {}
+
+
+@pytest.mark.parametrize("test", ["x.__class__", "[y for y in x.shape]", "x.shape[0] == 'a'", "(lambda: 1)()"])
+def test_a_condition_in_a_manifest_can_hold_only_arithmetic(test):
+    with pytest.raises(ValueError, match="no condition on sizes"):
+        domain.predicate(test)
