@@ -7,13 +7,13 @@ import math
 import sys
 from collections import OrderedDict, deque, namedtuple
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from hashlib import sha256
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from ..jobs import trees
+from ..results import texts
 from .forms import NoFile
 from .manifest import Node
 
@@ -69,7 +69,7 @@ def leaf_node(leaf: Any) -> Node | None:
     if isinstance(leaf, float) and not math.isfinite(leaf):
         return Node("float", str(leaf))
     if type(leaf) is str:
-        return Node("digest", sha256(leaf.encode(errors="surrogatepass")).hexdigest())
+        return Node("digest", texts.digest(leaf))
     if type(leaf) in _PLAIN:
         return Node("value", leaf)
     if isinstance(leaf, torch.dtype):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 from typing import Any
 
@@ -49,11 +49,12 @@ class Dependence:
         values = [torch._C._get_value_trace(tensor) for tensor in inputs]  # type: ignore[attr-defined]
         self._sources = {value.unique(): Source.VALUES for value in values}
         self._sized_by_values: set[int] = set()
-        self._nodes = iter(torch._C._get_tracing_state().graph().nodes())
+        self._nodes: Iterator[Any] | None = None
 
     def of(self, tensor: torch.Tensor) -> Source:
         # This adds a node, which marks how far the graph has grown. An iterator that reached the end would stay there.
         value = torch._C._get_value_trace(tensor.detach())  # type: ignore[attr-defined]
+        self._nodes = self._nodes or iter(value.node().owningBlock().nodes())
         for node in self._nodes:
             self._follow(node)
             if any(output.unique() == value.unique() for output in node.outputs()):
