@@ -1,6 +1,7 @@
 """Generated models in every format, on inputs that were not measured: no wrong answer, and no needless refusal."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -114,6 +115,7 @@ def test_a_file_answers_as_the_model_does_or_refuses(measure, tmp_path, record_p
     except (pytest_alma.ConversionError, pytest_alma.OutputMismatch) as failure:
         record_property("failed", str(failure))
         assert decides, failure  # noqa: PT017
+        assert re.search(r"test_generated_models.py:\d+|baked in the shape|not with dynamic ones", str(failure))
         return
     if result.artifact is None:
         assert decides, result.notes

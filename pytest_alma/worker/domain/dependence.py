@@ -49,12 +49,11 @@ class Dependence:
         values = [torch._C._get_value_trace(tensor) for tensor in inputs]  # type: ignore[attr-defined]
         self._sources = {value.unique(): Source.VALUES for value in values}
         self._sized_by_values: set[int] = set()
-        self._nodes: Iterator[Any] | None = None
+        self._nodes = _nodes_in(torch._C._get_tracing_state().graph())
 
     def of(self, tensor: torch.Tensor) -> Source:
         # This adds a node, which marks how far the graph has grown. An iterator that reached the end would stay there.
         value = torch._C._get_value_trace(tensor.detach())  # type: ignore[attr-defined]
-        self._nodes = self._nodes or iter(value.node().owningBlock().nodes())
         for node in self._nodes:
             self._follow(node)
             if any(output.unique() == value.unique() for output in node.outputs()):
@@ -86,7 +85,19 @@ class Dependence:
         """The graph does not show that a write to a view changes the tensor behind it."""
         while value is not None:
             self._sources[value.unique()] = max(source, self._source(value))
-            value = next(value.node().inputs(), None) if "(a)" in value.node().schema() else None
+            value = next(value.node().inputs(), None) if _is_view(value.node()) else None
+
+
+def _nodes_in(block: Any) -> Iterator[Any]:
+    """The tracer gives each call of a module a block. This also yields the nodes that are added while it waits."""
+    for node in block.nodes():
+        yield node
+        for inner in node.blocks():
+            yield from _nodes_in(inner)
+
+
+def _is_view(node: Any) -> bool:
+    return "Tensor(a" in node.schema() or node.kind() == "prim::ListUnpack"
 
 
 def _takes_size_from_values(node: Any, name: str, given: list[Any], sources: list[Source]) -> bool:
