@@ -85,14 +85,14 @@ def test_a_branch_on_the_length_bounds_the_file_and_its_snippet(ship, name):
 def test_a_traced_file_checks_its_decisions_on_values(ship, name):
     model = Net(
         before=lambda x: x / x.abs().max() if x.abs().max() > 10 else x,
-        after=lambda hidden: hidden if hidden.data.sum().item() < 25 else -hidden,
+        after=lambda hidden: hidden if hidden.data[0, 0].item() < 0.999 else -hidden,
     )
     result, saved = ship(name, model, [draw(4), draw(4).flip(1)])
     assert_right(saved, model, 2 * draw(4).flip(0))
     with pytest.raises(UnsupportedInput, match=rf"values of x .*x.abs\(\).max\(\) > 10.* is false \(.*{HERE}\)"):
         saved(50 * draw(4))
-    with pytest.raises(UnsupportedInput, match=r"hidden.data.sum\(\).item\(\) < 25.* is true"):
-        saved(9 * model.layer.weight.detach().pinverse().sum(1).clamp(-1, 1).expand(4, 8))
+    with pytest.raises(UnsupportedInput, match=r"item\(\) < 0.999.* is true"):
+        saved(9 * model.layer.weight.detach()[0].sign().expand(4, 8))
     with pytest.raises(Exception, match=str(domain.REFUSING_SIZE)):
         run_snippet(result, x=50 * draw(4))
 
@@ -192,7 +192,7 @@ def test_a_decision_on_a_size_of_one_is_kept_only_if_it_changes_the_path(ship):
 
 
 def test_a_size_that_only_the_exporter_baked_in_is_found_by_trying(ship):
-    model = Net(after=lambda hidden: hidden.squeeze().mean(-1).sum(0) * (hidden.stride(0) < 200))
+    model = Net(after=lambda hidden: hidden if hidden.stride(0) < 200 else -hidden)
     _, saved = ship("JIT_TRACE", model, LENGTHS, dynamic_shapes=True)
     for batch in LENGTHS:
         assert_right(saved, model, batch)

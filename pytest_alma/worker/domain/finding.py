@@ -70,9 +70,7 @@ class _Finder:
         ranges = [] if file_format in _CHECK_INDICES else self._integer_ranges(is_narrow=file_format == "openvino")
         self._conditions = self._captured_conditions()
         self._require_no_frozen_values()
-        for condition in list(self._conditions):
-            if guards.only_excludes_one(condition.test) and self._is_needless(condition):
-                self._conditions.remove(condition)
+        self._drop_needless_conditions()
         for sizes in self._unmeasured():
             if self._holds(self._conditions, sizes) and self._prober.is_right(sizes) is False:
                 self._conditions += [Condition(test, _PROBED) for test in self._excluding(sizes)]
@@ -109,18 +107,26 @@ class _Finder:
                 " shapes. Keep the model's work in torch's operators, or use a COMPILE_ conversion"
             )
 
-    def _is_needless(self, condition: Condition) -> bool:
-        """Whether the model takes the same path where the condition fails, and the build is right there."""
-        others = [one for one in self._conditions if not guards.only_excludes_one(one.test)]
-        failing = [
-            sizes for sizes in self._small() if not self._holds([condition], sizes) and self._holds(others, sizes)
-        ]
-        # Of the sizes that fail along the same dimensions, the least and the largest stand for all.
-        kinds: dict[tuple[Axis, ...], list[Sizes]] = {}
-        for sizes in failing:
-            kinds.setdefault(tuple(self._changed(sizes)), []).append(sizes)
-        verdicts = [self._is_alike(sizes) for same in kinds.values() for sizes in [same[0], *same[1:][-1:]]]
-        return any(verdicts) and False not in verdicts
+    def _drop_needless_conditions(self) -> None:
+        """Those against a size of 1, if the model takes the same path there and the build is right."""
+        doubted = [one for one in self._conditions if guards.only_excludes_one(one.test)]
+        # One dimension at a time first: a condition that is needed there also excludes the sizes that are all small.
+        for spans in (self._groups, [*self._groups, self._axes]):
+            kept = [one for one in self._conditions if one not in doubted]
+            verdicts = {one: self._verdicts(one, kept, spans) for one in doubted}
+            doubted = [one for one in doubted if False not in verdicts[one]]
+        self._conditions = [one for one in self._conditions if one not in doubted or True not in verdicts[one]]
+
+    def _verdicts(self, doubted: Condition, kept: list[Condition], spans: list[list[Axis]]) -> list[bool | None]:
+        """At the least and the largest of the small sizes that fail it, for each span of dimensions."""
+        found = []
+        for axes in spans:
+            small = (
+                self._with(axes, size) for size in range(1, min(self._example[axis] for axis in axes))[:_MOST_SMALL]
+            )
+            failing = [sizes for sizes in small if not self._holds([doubted], sizes) and self._holds(kept, sizes)]
+            found += [self._is_alike(sizes) for sizes in (*failing[:1], *failing[-1:])]
+        return found
 
     def _is_alike(self, sizes: Sizes) -> bool | None:
         key = tuple(sizes.values())
@@ -166,11 +172,6 @@ class _Finder:
 
     def _with(self, axes: Sequence[Axis], size: int) -> Sizes:
         return self._example | dict.fromkeys(axes, size)
-
-    def _small(self) -> Iterator[Sizes]:
-        for axes in (*self._groups, *([self._axes] if len(self._groups) > 1 else [])):
-            for size in range(1, min(_MOST_SMALL, *(self._example[axis] for axis in axes))):
-                yield self._with(axes, size)
 
     def _unmeasured(self) -> Iterator[Sizes]:
         for group in self._groups:
