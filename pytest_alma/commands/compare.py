@@ -61,7 +61,7 @@ def _judged(
 
 def _outcome(results: Sequence[Result], old: Baseline, reference: str, *, strict: bool) -> Outcome:
     outcome, lost = Outcome(strict), _lost(results, old)
-    outcome.add_lost(lost, reference)
+    outcome.add_lost(lost, reference, None)
     outcome.add_advice(results)
     outcome.add_blind_spots(results, lost)
     outcome.require_comparison(results, lost, reference, "Compare runs of the same tests on the same hardware.")

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from ..conversions.step import TOLERANCES
 from ..results import FigureChange
 from ..results.gated import GATED
-from ..worker.observations import Drift
+
+if TYPE_CHECKING:
+    from ..worker.observations import Drift
 
 # Without a limit, a figure is shown if it moved by this fraction and by this amount.
 _CLEAR = {

@@ -13,6 +13,7 @@ from .baseline.verdicts import staleness
 from .watching import WATCHED_CALLS
 
 COMPARED = ("unchanged", "faster", "slower", "inconclusive")
+ACCEPT = "If that is meant, accept it with --alma-accept=PATTERN, or with `Alma-Accept: PATTERN` in a commit message."
 _DECIDED = ("within", "worse", "inconclusive")
 _MOST_REASONS = 3
 
@@ -26,21 +27,23 @@ class Outcome:
     notices: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
-    def add_lost(self, lost: Mapping[str, str], reference: str) -> None:
+    def add_lost(self, lost: Mapping[str, str], reference: str, fix: str | None) -> None:
+        """Without a `fix`, they fail the run only in strict mode."""
         for nodeid, how in sorted(lost.items()):
             self.notices.append(f"lost: {reference} has {nodeid}, which {how}{self._excuse(nodeid)}")
-        if self.strict and (count := sum(not self._excuse(nodeid) for nodeid in lost)):
-            self.failures.append(
-                f"strict mode: {count} of the benchmarks in {reference} did not run here, or could not fail."
-            )
+        if (fix or self.strict) and (count := sum(not self._excuse(nodeid) for nodeid in lost)):
+            text = f"{count} of the benchmarks in {reference} did not run here, or could not fail."
+            self.failures.append(f"{text} {fix}" if fix else f"strict mode: {text}")
 
-    def add_caught(self, caught: Mapping[str, str]) -> None:
+    def add_caught(self, caught: Mapping[str, str], rewritten: Sequence[str] = ()) -> None:
         """`caught` has the verdict of each item that would have failed, had its test let it."""
         self.notices += [
             f"caught: {nodeid} is {how}, but its test did not fail" for nodeid, how in sorted(caught.items())
         ]
         if caught and self.strict:
             self.failures.append(f"strict mode: {len(caught)} of the tests caught the gate's failure.")
+        elif rewritten:
+            self.failures.append(f"this change rewrote {listed(rewritten)}, which caught the gate's failure. {ACCEPT}")
 
     def add_stale(self, results: Sequence[Result]) -> None:
         for result in results:

@@ -88,7 +88,7 @@ def _standing(figure: FigureChange, gated: Gated | None) -> str | None:
     if figure.limit is None:
         return None
     limit = f"{100 * figure.limit:g}%" if gated and gated.terms == "fraction" else f"{figure.limit:g}"
-    limit = f"the limit of {limit}" if gated and gated.phase else f"gate_on's {limit}"
+    limit = f"the limit of {limit}" if figure.name == "metric" or (gated and gated.phase) else f"gate_on's {limit}"
     return {
         "within": f"within {limit}",
         "worse": f"beyond {limit}",

@@ -1,5 +1,6 @@
 """The code that a run measures: its commit and its modules."""
 
+import ctypes
 import os
 import site
 import sys
@@ -8,6 +9,8 @@ from datetime import datetime, timezone
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+import psutil
 
 from ..errors import UsageError
 from ..results import Source
@@ -43,6 +46,21 @@ def module_namespaces() -> dict[str, dict[str, Any]]:
 def module_files() -> dict[str, str]:
     files = {name: namespace.get("__file__") for name, namespace in module_namespaces().items()}
     return {name: file for name, file in files.items() if isinstance(file, str) and os.path.isabs(file)}
+
+
+def libraries() -> dict[str, str]:
+    """The shared libraries in this process, however they were loaded. Each has its path for a name."""
+    if sys.platform == "darwin":
+        dyld = ctypes.CDLL(None)
+        dyld._dyld_get_image_name.restype = ctypes.c_char_p
+        files = [os.fsdecode(dyld._dyld_get_image_name(number)) for number in range(dyld._dyld_image_count())]
+    elif sys.platform == "linux":
+        # Weights are mapped too, but not as executable. psutil would count every page of them.
+        rows = (line.split(maxsplit=5) for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines())
+        files = [row[5] for row in rows if len(row) == 6 and "x" in row[1]]
+    else:
+        files = [region.path for region in psutil.Process().memory_maps() if region.path.endswith((".dll", ".pyd"))]
+    return {file: file for file in files if os.path.isabs(file)}
 
 
 def _git(folder: Path, *arguments: str) -> str | None:

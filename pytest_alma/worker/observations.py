@@ -174,17 +174,18 @@ class Draft:
 
 @dataclass(frozen=True)
 class WeightSample:
-    """`values` are float64s, spread evenly over the tensor."""
+    """`values` are float64s, spread evenly over the tensor. `again` has those from a second run of the commit."""
 
     shape: tuple[int, ...]
     values: bytes
+    again: bytes | None = None
 
 
 @dataclass(frozen=True)
 class Drift:
     """How far another commit's outputs are from this side's. `error` is None if no number says it.
 
-    `comparable` is false if there were none to compare. `borrowed` says that the weights looked random.
+    `comparable` is false if there were none to compare. `borrowed` says that random weights were lent.
     """
 
     error: float | None

@@ -310,9 +310,9 @@ class TestRunsWithoutAComparison:
         return lambda *arguments: pytester.runpytest_inprocess("-p", "alma", "--alma-baseline=base.json", *arguments)
 
     def test_the_run_fails_and_lists_what_is_gone(self, run):
-        outcome = run("--alma-strict")
+        outcome = run()
         assert outcome.ret == 1
-        outcome.stdout.fnmatch_lines(["*lost:*test_net*", "*FAILED: strict mode: 1 of*", "*nothing was compared*"])
+        outcome.stdout.fnmatch_lines(["*lost:*test_net*", "*FAILED: 1 of the benchmarks*", "*nothing was compared*"])
 
     @pytest.mark.parametrize(
         "narrowing",

@@ -1,18 +1,22 @@
 """The ref's files, and where each side's modules came from."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 from gate_helpers import Project
 
 from pytest_alma.errors import UsageError
-from pytest_alma.gate.ref import checkout
+from pytest_alma.gate.ref import building, checkout, untracked
 from pytest_alma.gate.ref.path_translation import PathTranslator
 from pytest_alma.gate.ref.provenance import Provenance
 from pytest_alma.gate.ref.repository import Repository
+from pytest_alma.gate.ref.untracked import Record
 
 
 @pytest.fixture
@@ -31,10 +35,9 @@ def project(tmp_path):
     return made
 
 
-def check_out(project, ref="HEAD"):
-    repository, folder = Repository.around(project.root), project.root.parent / "scratch"
-    folder.mkdir()
-    return checkout.create(repository, repository.commit(ref), folder)
+def check_out(project, ref="HEAD", **options):
+    repository, folder = Repository.around(project.root), Path(tempfile.mkdtemp(dir=project.root.parent))
+    return checkout.create(repository, repository.commit(ref), folder, **options)
 
 
 def test_it_has_the_refs_code_and_the_untracked_data(project):
@@ -51,10 +54,132 @@ def test_it_has_the_refs_code_and_the_untracked_data(project):
     assert project.state() == before
 
 
-def test_what_is_too_large_to_copy_is_linked(project, monkeypatch):
-    monkeypatch.setattr(checkout, "_MOST_COPIED_BYTES", 3)
-    project.write({"weights.pt": "large"})
-    assert (check_out(project).checkout / "weights.pt").resolve() == project.root / "weights.pt"
+class TestTheLimit:
+    @pytest.fixture(autouse=True)
+    def small_limits(self, monkeypatch):
+        monkeypatch.setattr(untracked, "MOST_BYTES", 100)
+        monkeypatch.setattr(untracked, "MOST_FILES", 10)
+
+    def test_what_is_beyond_it_is_left_out_whole_and_named(self, project):
+        shards = {f"shards/{number}.bin": "x" * 40 for number in range(3)}
+        images = {f"images/{number}.png": "" for number in range(11)}
+        project.write({**shards, **images, "models/best.pt": "x" * 101, "models/config.json": "{}", "z.txt": "z"})
+        redirect = check_out(project)
+        record, tree = Record.of(redirect), redirect.checkout
+        assert record.left_out == dict.fromkeys(("shards", "images", "models/best.pt"), "too large")
+        assert not any(os.path.lexists(tree / name) for name in record.left_out)
+        assert [(tree / name).read_text() for name in ("models/config.json", "z.txt")] == ["{}", "z"]
+        assert "--alma-share=models/best.pt" in record.advice_on("No such file or directory: 'models/best.pt'")
+        assert "--alma-share=images" in record.advice_on("No such file or directory: '/tmp/x/images/3.png'")
+        assert record.advice_on("No such file or directory: 'my_images.txt'") is None
+
+    def test_environments_and_caches_do_not_use_it_up(self, project, monkeypatch):
+        monkeypatch.setenv("HF_HOME", str(project.root / "hub"))
+        folders = (".venv", "node_modules", "hub", ".cache", "tagged", "data/.cache")
+        project.write({f"{folder}/a": "x" * 60 for folder in folders})
+        project.write({".venv/pyvenv.cfg": "", "tagged/CACHEDIR.TAG": "", "data/rows": "x" * 90})
+        tree = check_out(project).checkout
+        assert (tree / "data/rows").exists()
+        assert not any(os.path.lexists(tree / folder) for folder in folders)
+
+    @pytest.mark.parametrize("glob", ["data", "data/", "data/*", "data/**", "data/big", "*.pt", "**/big/*.pt"])
+    def test_what_is_shared_is_used_in_place(self, project, glob):
+        project.write({"data/big/w.pt": "x" * 101, **{f"data/{number}": "" for number in range(11)}, "notes": ""})
+        tree = check_out(project, share=[glob]).checkout
+        assert (tree / "data/big/w.pt").samefile(project.root / "data/big/w.pt")
+        assert not (tree / "notes").samefile(project.root / "notes")
+
+
+def test_no_write_through_a_link_reaches_the_users_files(project, tmp_path):
+    root = project.root
+    project.write({"cache/w.pt": "mine", ".venv/pyvenv.cfg": "mine", tmp_path / "disk/w.pt": "mine"})
+    project.write({tmp_path / "beside/rows": "rows"})
+    (tmp_path / "way back").symlink_to(root / "cache")
+    committed = {"far": root / "cache", "around": "../way back", "up": "..", "top": tmp_path, "env": root / ".venv"}
+    others = {"near": "cache", "absolute": root / "cache", "out": tmp_path / "disk", "loop": "loop", "above": ".."}
+    for name, target in (committed | others).items():
+        (root / name).symlink_to(target)
+    (tmp_path / "disk/again").symlink_to(tmp_path / "disk")
+    project.git("add", *committed)
+    project.git("commit", "-m", "links")
+    tree = check_out(project).checkout
+    assert (tree / "up/beside/rows").read_text() == "rows"
+    outer = [f"{name}/{root.name}/cache" for name in ("up", "top", "above")]
+    for folder in ("far", "around", "near", "absolute", "out", *outer):
+        assert (tree / folder / "w.pt").read_text() in ("mine", "the ref's")
+        (tree / folder / "w.pt").write_text("the ref's")
+    assert not (tree / "env/pyvenv.cfg").exists()
+    assert {(folder / "w.pt").read_text() for folder in (root / "cache", tmp_path / "disk")} == {"mine"}
+
+
+def test_nothing_is_copied_through_a_link_that_only_the_ref_has(project, tmp_path):
+    (tmp_path / "disk").mkdir()
+    (project.root / "data").symlink_to(tmp_path / "disk")
+    project.commit()
+    project.git("rm", "data")
+    project.write({"data/rows": ""})
+    check_out(project)
+    assert not list((tmp_path / "disk").iterdir())
+
+
+def test_a_file_that_a_filter_stores_elsewhere_is_a_copy(project):
+    """As with Git LFS."""
+    project.git("config", "filter.store.clean", "cat > .git/stored; echo pointer")
+    project.git("config", "filter.store.smudge", f"cat > /dev/null; cat '{project.root}/.git/stored'")
+    project.commit({".gitattributes": "*.pt filter=store\n", "w.pt": "weights"})
+    copy = check_out(project).checkout / "w.pt"
+    assert copy.read_text() == "weights"
+    copy.write_text("the ref's")
+    assert {(project.root / name).read_text() for name in ("w.pt", ".git/stored")} == {"weights"}
+
+
+class TestBuilds:
+    @pytest.fixture
+    def build(self, project, pool):
+        project.write({"a.so": "old", "b.so": "old", "a.o": "old", "cache/CMakeCache.txt": ""})
+        return lambda command, timeout=60: check_out(
+            project, build=building.Build(command, project.root, os.environ, timeout, pool)
+        )
+
+    def test_only_what_the_command_made_counts_as_built(self, project, build):
+        redirect = build(f"test ! -e a.so -a ! -e a.o -a ! -e cache && echo new > '{project.root}/a.so'")
+        assert [(tree / "a.so").read_text() for tree in (redirect.live, redirect.checkout)] == ["old", "new\n"]
+        built, copied = (str(redirect.checkout / name) for name in ("a.so", "b.so"))
+        Provenance(redirect).require({built: built}, redirect.checkout)
+        with pytest.raises(UsageError, match=r"library b\.so.*--alma-against-build"):
+            Provenance(redirect).require({copied: copied}, redirect.checkout)
+
+    def test_a_failure_shows_the_output(self, build):
+        with pytest.raises(building.BuildFailed, match=r"exited with status 3\.\nk\.c: error"):
+            build("echo k.c: error >&2; exit 3")
+        with pytest.raises(building.BuildFailed, match=r"took more than 0\.05 s"):
+            build("sleep 60", timeout=0.05)
+
+    def test_a_command_may_not_replace_the_users_install(self):
+        for command in ("pip install -e .", "uv pip install '.[dev]'", "python setup.py develop", "pip3 install -ve ."):
+            with pytest.raises(UsageError, match="replace your own install"):
+                building.refuse_installing(command)
+        for command in (
+            "pip install cython && make -C .",
+            "pip install --target=out .",
+            "python setup.py build_ext -i",
+        ):
+            building.refuse_installing(command)
+
+    def test_an_untracked_program_is_not_the_refs(self, project):
+        shutil.copy(shutil.which("true"), project.root / "decoder")
+        redirect = check_out(project)
+        assert not (redirect.checkout / "decoder").exists()
+        assert "--alma-against-build" in Record.of(redirect).advice_on("No such file or directory: './decoder'")
+
+    def test_a_library_that_the_ref_lacks_is_noticed_in_the_candidate(self, project, monkeypatch):
+        monkeypatch.setattr(untracked, "MOST_BYTES", 1)
+        project.write({"k.so": "large"})
+        library = str(project.root / "k.so")
+        with pytest.raises(UsageError, match="not rebuilt for the ref"):
+            Provenance(check_out(project)).require({library: library}, project.root)
+        shared = check_out(project, share=["k.so"])
+        Provenance(shared).require({library: library}, shared.checkout)
 
 
 def test_a_submodule_is_at_the_refs_commit(project, tmp_path):
@@ -63,7 +188,10 @@ def test_a_submodule_is_at_the_refs_commit(project, tmp_path):
     project.git("-c", "protocol.file.allow=always", "submodule", "add", str(library.root), "vendor")
     project.commit()
     Project(project.root / "vendor").commit({"layer.py": "new"})
-    assert (check_out(project).checkout / "vendor/layer.py").read_text() == "old"
+    project.write({"vendor/w.pt": "mine"})
+    tree = check_out(project).checkout
+    assert [(tree / "vendor" / name).read_text() for name in ("layer.py", "w.pt")] == ["old", "mine"]
+    assert not (tree / "vendor/w.pt").samefile(project.root / "vendor/w.pt")
 
 
 def test_a_git_hooks_variables_are_ignored(project, monkeypatch):
@@ -123,22 +251,26 @@ def test_committed_links_lead_where_they_do_in_a_clone(project, tmp_path):
 class TestAbsolutePaths:
     @pytest.fixture
     def rebase(self, project):
-        project.write({"cache/hub/model.bin": "", ".venv/pyvenv.cfg": "", "fresh.py": ""})
+        project.write({"cache/hub/model.bin": "", ".venv/pyvenv.cfg": "", "../a repository 2/x": ""})
         (project.root / "current").symlink_to("pyproject.toml")
         redirect = check_out(project)
-        return PathTranslator(redirect, Repository(project.root).names("ls-files")), redirect.checkout
+        return PathTranslator(redirect), redirect.checkout
 
-    def test_committed_files_are_the_refs(self, project, rebase):
+    def test_paths_into_the_work_tree_are_the_refs(self, project, rebase):
         translator, tree = rebase
         for form in ("{0}", "{0}/", "--cfg={0}/pyproject.toml", "-C{0}/src", "key={0}/src,{0}/examples:/usr"):
             assert translator.word(form.format(project.root)) == form.format(tree)
-        assert translator.variables({"CONFIG": f"{project.root}/current"}) == {"CONFIG": f"{tree}/pyproject.toml"}
+        for form in ("--out={0}/not yet/best.pt", "{0}/a,{0}", "sqlite:///{0}/runs.db", "make -C '{0}' -I{0}/src"):
+            assert translator.word(form.format(project.root)) == form.format(tree)
+        names = {"CONFIG": "current", "MODEL_CACHE": "cache/hub", "LD_LIBRARY_PATH": "build"}
+        given = {variable: f"{project.root}/{name}" for variable, name in names.items()}
+        assert translator.variables(given) == {variable: f"{tree}/{name}" for variable, name in names.items()}
 
     def test_all_else_stays(self, project, rebase):
         root = str(project.root)
         variables = dict.fromkeys(("HOME", "PATH", "TMPDIR", "PYTHONPATH", "PYTEST_ALMA_CACHE"), root)
-        variables |= {"HF_HOME": f"{root}/cache/hub", "VIRTUAL_ENV": f"{root}/.venv", "NEW": f"{root}/fresh.py"}
-        variables |= {"SIBLING": f"{root}2", "LONG": f"{root}/{'x' * 5000}", "URL": "https://example.invalid/a?b=c"}
+        variables |= {"HF_HOME": f"{root}/cache/hub", "VIRTUAL_ENV": f"{root}/.venv", "SPACED": f"{root} 2/x"}
+        variables |= {"SIBLING": f"{root}2", "LONG": f"/{'x' * 5000}", "URL": "https://example.invalid/a?b=c"}
         assert rebase[0].variables(variables) == variables
 
 

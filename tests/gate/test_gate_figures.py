@@ -1,18 +1,20 @@
 """The figures that gate_on names, against stored values, and the limits themselves."""
 
+import random
 from types import SimpleNamespace
 
 import pytest
 from gate_helpers import measured
 
 from pytest_alma import cli
-from pytest_alma.gate import faults
+from pytest_alma.gate import faults, metric
 from pytest_alma.gate.accepting import Acceptance, from_messages
 from pytest_alma.gate.baseline import entries, figures
 from pytest_alma.gate.outcome import Outcome
 from pytest_alma.gate.ref import limits, renames
 from pytest_alma.gate.ref.figures import OtherFigures
 from pytest_alma.gate.ref.pairs import Pair
+from pytest_alma.plugin.gating import forwarding
 from pytest_alma.results import Comparison, FigureChange, Latency, results_file
 from pytest_alma.settings import Settings, checked, from_text, resolve
 from pytest_alma.worker.observations import Facts, Memory
@@ -85,9 +87,67 @@ def test_one_hiccup_at_the_ref_clears_no_noisy_figure():
     assert in_pairs("conversion_time", values).outcome == "worse"
 
 
+@pytest.mark.parametrize(
+    ("new", "code", "is_renamed"),
+    [
+        ("t.py::test_speed[vit-8-EAGER]", "def test_speed(alma): m = Net('b'); alma(m, ones(4))", True),
+        ("u.py::TestA::test_net[vit-8-EAGER]", "class TestA:\n def test_net(s, alma): alma(Net('b'), ones(9))", True),
+        ("t.py::test_net[vit-16-bs4-EAGER]", "", True),
+        ("t.py::test_net[bert-8-EAGER]", "", False),
+        ("t.py::test_net2[vit-8-EAGER]", "def test_net2(alma): alma(Decoder('b'), ones(4))", False),
+        ("u.py::test_net[vit-8-EAGER]", "def test_net(alma): alma(Net('large'), ones(4))", False),
+    ],
+)
+def test_only_a_test_of_the_same_things_takes_the_place_of_a_removed_one(new, code, is_renamed):
+    old, before = "t.py::test_net[vit-8-EAGER]", "def test_net(alma): 'Why.'; net = Net('b'); alma(net, ones(4))"
+    found = renames.matched({new: "EAGER"}, {old: "EAGER"}, lambda _: code, lambda _: before)
+    assert found == ({new: old} if is_renamed else {})
+
+
 def test_a_new_benchmark_does_not_take_the_place_of_a_renamed_one():
     added = dict.fromkeys(["t.py::test_decoder", "t.py::test_resnet_speed"], "EAGER")
-    assert renames.matched(added, {"t.py::test_resnet": "EAGER"}) == {"t.py::test_resnet_speed": "t.py::test_resnet"}
+    sources = [lambda nodeid: f"def {nodeid.partition('::')[2]}(alma): alma(Net())"] * 2
+    found = renames.matched(added, {"t.py::test_resnet": "EAGER"}, *sources)
+    assert found == {"t.py::test_resnet_speed": "t.py::test_resnet"}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "limits_of_sides", "again", "outcome"),
+    [
+        (1.0, 0.995, [{}], None, "within"),
+        (-2.0, -2.01, [{}], None, "within"),
+        (1.0, 0.98, [{}], [1.0], "worse"),
+        (1.0, 0.98, [{}], [], "worse"),
+        (1.0, 0.98, [{"max_metric_drop": 0.05}], None, "within"),
+        (1.0, 0.5, [{}, {"max_metric_drop": 0.9}], [1.0], "worse"),
+        (1.0, 0.5, [{"max_metric_drop": 0.1}, {"gate_on": {"metric": 0.9}}], [1.0], "worse"),
+        (0.9, 0.5, [{}], [0.91, 0.89, 0.9, 0.92, 0.89, 0.9], "worse"),
+        (0.9, 0.8, [{}], [0.79], "changed"),
+        (0.9, 0.8, [{}], [0.9, 0.85, 0.93, 0.88, 0.86, 0.91], "changed"),
+        (0.9, 0.8, [{"gate_on": {"metric": 0}}], [0.79], "inconclusive"),
+    ],
+)
+def test_a_metric_is_worse_beyond_the_stricter_limit_and_its_own_noise(before, after, limits_of_sides, again, outcome):
+    settings = [Settings(**one) for one in limits_of_sides]
+    assert metric.judged(before, after, settings, again, 1, of_earlier=True).outcome == outcome
+
+
+def test_a_metric_that_is_mere_chance_seldom_fails():
+    draw = random.Random(0).gauss
+    runs = [[draw(0.5, 0.1) for _ in range(metric.MOST_RUNS + 1)] for _ in range(1000)]
+    found = [metric.judged(one[0], one[1], [Settings()], one[2:], 1, of_earlier=True).outcome for one in runs]
+    assert found.count("worse") <= 10
+
+
+def test_the_stricter_limits_apply_and_a_baseline_stores_only_the_projects():
+    before = Settings(gate_on={"p99": 0.1, "model_size": 0}, max_metric_drop=0.02)
+    after = Settings(max_regression=0.6, gate_on={"p99": 0.2, "time_per_token": 0.9}, max_metric_drop=0.5)
+    held = limits.strictest(limits.from_stored(limits.as_stored(before, ()), after, ()), after)
+    assert (held.max_regression, held.gate_on) == (0.05, {"p99": 0.1, "model_size": 0, "time_per_token": 0.05})
+    assert "max_metric_drop 0.02 -> 0.5" in limits.loosened(before, after, 1.0)
+    given = forwarding.limits_in(["-o", "alma_max_regression=0.6", "--alma-gate-on", "p99=1"])
+    assert limits.as_stored(before, given) == {"max_metric_drop": 0.02}
+    assert limits.from_stored(limits.as_stored(before, ()), after, given).max_regression == 0.6
 
 
 def test_what_a_baseline_cannot_hold_is_not_taken_for_compared():

@@ -1,6 +1,7 @@
 """The outputs of one model at two commits, where each side drew its own weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import pytest
 import torch
@@ -48,10 +49,13 @@ class Pipeline:
         return self.network(x) @ self.table
 
 
-def drift(folder, after, before):
-    ours, theirs = (models.as_module(model)[0] for model in (after, before))
+def drift(folder, after, before, again):
+    """`again` is the model of a second run of the ref."""
+    ours, theirs, second = (models.as_module(model)[0] for model in (after, before, again))
+    repeated = weights.samples(second)
+    samples = {name: replace(one, again=repeated[name].values) for name, one in weights.samples(theirs).items()}
     with torch.no_grad():
-        examples.leave(ours, [Call((torch.randn(8, 16),), {})], weights.samples(theirs), folder / "example.pt")
+        examples.leave(ours, [Call((torch.randn(8, 16),), {})], samples, folder / "example.pt")
         return examples.follow(theirs, [Call((torch.randn(8, 16),), {})], folder / "example.pt", None)
 
 
@@ -68,7 +72,7 @@ def drift(folder, after, before):
 )
 def test_unchanged_code_with_other_random_weights_gives_the_same_outputs(tmp_path, build):
     torch.manual_seed(0)
-    found = drift(tmp_path, build(), build())
+    found = drift(tmp_path, build(), build(), build())
     assert (found.error, found.borrowed) == (0, True)
 
 
@@ -82,6 +86,27 @@ def test_unchanged_code_with_other_random_weights_gives_the_same_outputs(tmp_pat
 )
 def test_a_changed_constant_is_not_borrowed_with_the_random_weights(tmp_path, after, before):
     torch.manual_seed(0)
-    found = drift(tmp_path, Scaled(after), Scaled(before))
+    found = drift(tmp_path, Scaled(after), Scaled(before), Scaled(before))
     assert found.borrowed
     assert found.error > 0.01
+
+
+def trained(seed, noise=0.0, scale=1.0):
+    weight = scale * torch.randn(16, 16, generator=torch.Generator().manual_seed(seed))
+    return partial(torch.matmul, other=weight + noise * torch.randn(16, 16))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: (trained(1), trained(0), trained(0)),
+        lambda: (trained(1, noise=0.01), trained(0, noise=0.01), trained(0, noise=0.01)),
+        lambda: (trained(1, scale=2), trained(2), trained(3)),
+    ],
+    ids=["checkpoint", "checkpoint with noise", "initialisation"],
+)
+def test_weights_that_no_second_run_explains_are_not_borrowed(tmp_path, build):
+    torch.manual_seed(0)
+    found = drift(tmp_path, *build())
+    assert not found.borrowed
+    assert found.error > 0.5

@@ -17,7 +17,7 @@ from .entries import mismatches
 def judge(measured: Measured, entry: Result | None, blank: Comparison, items: int) -> Judgement:
     job, trials = measured.trial.candidate.job, [measured.trial]
     resized = entry is not None and _search_ended_elsewhere(measured, entry)
-    limits = job.settings.gate_on or {}
+    limits = measured.experiment.settings.gate_on or {}
     if entry and resized:
         job = job.with_settings(batch_size=entry.batch_size)
     # A search for the rate puts p99 at the limit whatever the code does, so p99 is compared at the stored rate.

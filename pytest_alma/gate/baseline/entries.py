@@ -90,13 +90,16 @@ def mismatches(entry: Result, result: Result) -> dict[str, str]:
     return found | ({"arguments": changed} if changed else {})
 
 
-def update(path: Path, results: Iterable[Result]) -> int:
-    """Merge the measured results into the file, and return their number."""
+def update(path: Path, results: Iterable[Result], dropped: Iterable[Result] = ()) -> int:
+    """Merge the measured results into the file, remove the `dropped` entries, and return the number merged."""
     fresh = list(filter(is_measured, results))
     if fresh:
         with atomic.exclusive(path.resolve().parent):
             # Read again: another shard of the run may have written since it began.
-            merged = _entries_kept(path, fresh) | {_key(result): _entry(result) for result in fresh}
+            merged = _entries_kept(path, fresh)
+            for entry in dropped:
+                merged.pop(_key(entry), None)
+            merged |= {_key(result): _entry(result) for result in fresh}
             entries = ",\n".join(_text(merged[key]) for key in sorted(merged))
             atomic.write_text(path, f'{{"version": {results_file.VERSION}, "results": [\n{entries}\n]}}\n')
     return len(fresh)
@@ -124,6 +127,8 @@ def _entry(result: Result) -> dict[str, Any]:
         fields[name] = fields[name] and _rounded({part: fields[name][part] for part in ("mean", "p50", "p90", "p99")})
     fields["scenario"] = None if result.scenario == "inference" else result.scenario
     exact = {name: fields[name] for name in _OPTIONAL if fields[name] is not None}
+    if (found := result.comparison) and found.limits:
+        exact["comparison"] = {"reference": "", "max_regression": found.max_regression, "limits": found.limits}
     return {name: _rounded(fields[name]) for name in _STORED} | exact
 
 

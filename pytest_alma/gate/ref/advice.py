@@ -3,11 +3,23 @@
 from __future__ import annotations
 
 import re
+import shlex
+from collections.abc import Mapping
 
 SAME_TESTS = "To measure the ref's code with this checkout's tests, add --alma-same-tests."
 ACCEPT = "To merge this change without a comparison, add --alma-accept='*'."
+BUILD = (
+    "Name the command that builds it with --alma-against-build. If no commit changes it, as with a downloaded"
+    " library, name it with --alma-share."
+)
+BUILD_IN_PLACE = (
+    "Build it inside the work tree, and name that command with --alma-against-build. Or compare builds through"
+    " stored results: --alma-baseline=PATH."
+)
+NO_WRITING = "the ref's tests may not write to the work tree"
 
 _BY_CAUSE = {
+    NO_WRITING: "Let the test write to tmp_path, or to a path relative to the project's files.",
     r"timed out after": "Raise the timeout setting.",
     r"No module named|ModuleNotFoundError": (
         "The ref runs in this Python environment. If that module is a package that it needs, install it, or name"
@@ -18,8 +30,8 @@ _BY_CAUSE = {
         " with --alma-against-python. If this change adds it, let the test work without it too."
     ),
     r"FileNotFoundError|No such file": (
-        "The ref has its own committed files, and the work tree's untracked ones. Create that file before pytest"
-        " starts, at a path relative to the repository."
+        "The ref has its own committed files, and copies of the work tree's untracked ones. Create that file before"
+        " pytest starts. If it is too large to copy, name it with --alma-share."
     ),
     r"\bgit\b.*exit status": (
         "The ref's folder is a git repository with this clone's history, branches and tags, and no remotes."
@@ -30,6 +42,15 @@ _BY_CAUSE = {
     ),
     r"exit code|was killed|exited with": "The ref crashes. Compare with a commit that runs.",
 }
+
+
+def for_left_out(left_out: Mapping[str, str]) -> str:
+    """`left_out` says why each untracked path was not copied."""
+    name, reason = next(iter(left_out.items()))
+    return (
+        f"The ref's checkout lacks {name} ({reason}). If its tests only read that, let them use it in place with"
+        f" --alma-share={shlex.quote(name)}."
+    )
 
 
 def for_failure(reason: str) -> str:

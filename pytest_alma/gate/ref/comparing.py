@@ -13,7 +13,7 @@ from ...measure.stalls import Stalls
 from ...results import Comparison, Verdict, units
 from .. import causes, watching
 from . import verdicts
-from .figures import OtherFigures
+from .figures import Earlier, OtherFigures
 from .pairs import Incomparable, Pair, Pairs, Vetting
 from .stopping import UntilPrecise
 
@@ -23,11 +23,13 @@ _STALLS_PER_PAIR = 3
 class PairedComparison:
     """`items` counts those that share the run's false alarms."""
 
-    def __init__(self, measured: Measured, reference: Job, vet: Vetting, items: int) -> None:
+    def __init__(
+        self, measured: Measured, reference: Job, vet: Vetting, items: int, earlier: Earlier | None = None
+    ) -> None:
         self._measured = measured
         self._settings = measured.experiment.settings
         self._pairs = Pairs(measured, reference, vet)
-        self._others = OtherFigures(measured, self._pairs, items)
+        self._others = OtherFigures(measured, self._pairs, items, earlier)
         timing = measured.trial.candidate.timing
         self._watched = stalls.found_in(timing.all_turns if timing else ())
         self._stalls = self._watched if watching.matter(self._watched, self._settings.max_regression) else None

@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
+from typing import NamedTuple
 
+from ...errors import AlmaError, one_line
+from ...jobs.job import Job
 from ...measure.judging import Measured
 from ...measure.measurement import Measurement
 from ...measure.measuring import Probe
 from ...results import FigureChange, FigureOutcome, Interval, metrics, statistics
 from ...results.gated import GATED, decisions
-from .. import figures, overloads
-from . import verdicts
+from ...worker.observations import Drift
+from .. import figures, metric, overloads
+from ..reruns import Reruns
+from . import drift, verdicts
 from .pairs import Incomparable, Pair, Pairs
 
 _MEMORIES = ("peak_memory", "peak_device_memory")
@@ -28,11 +33,20 @@ _LONG_DECODING = 0.5
 _PRECISIONS = {"torch.float16": "fp16", "torch.bfloat16": "bf16"}
 
 
+class Earlier(NamedTuple):
+    """`former` is what the ref's own version of the test packed, and `reruns` repeats the test that is compared."""
+
+    former: Job
+    reruns: Reruns
+
+
 class OtherFigures:
     """Says what the next pair must measure, and decides each gated figure as soon as the pairs allow."""
 
-    def __init__(self, measured: Measured, pairs: Pairs, items: int) -> None:
+    def __init__(self, measured: Measured, pairs: Pairs, items: int, earlier: Earlier | None = None) -> None:
         self._measured = measured
+        self._items = items
+        self._earlier = earlier
         self._pairs = pairs
         settings, phases = measured.experiment.settings, measured.result.phases
         # Either part can be so small a share of a call that throughput would hide its change.
@@ -81,8 +95,7 @@ class OtherFigures:
 
     def _untimed_probes(self) -> list[Probe]:
         if not self._seen:
-            # The metric needs to know whether the weights are random.
-            wanted = self._measured.experiment.settings.check or self._limits.keys() & {"outputs", "metric"}
+            wanted = self._measured.experiment.settings.check or "outputs" in self._limits
             return [Probe.DRIFT] if wanted else []
         # Never in the first pair, where only the ref's process holds what converting left behind.
         return [Probe.MEMORY] if len(self._seen) == 1 or any(name in self._open for name in _MEMORIES) else []
@@ -111,25 +124,37 @@ class OtherFigures:
         for name in (*_EXACT, *(name for name in _MEMORIES if name not in found)):
             after, before = (_value(name, side) for side in (first if name in _EXACT else self._seen[1]))
             found[name] = figures.from_values(name, before, after, self._limits.get(name))
-        if drift := first.reference.drift:
-            precision = _PRECISIONS.get(self._measured.result.data_dtype or "")
-            if self._measured.experiment.conversion.is_eager:
-                precision = self._measured.result.precision
-            found["outputs"] = figures.from_drift(drift, self._limits.get("outputs"), precision)
-        if "metric" in self._limits:
-            found["metric"] = self._metric(self._limits["metric"], is_random=bool(drift and drift.borrowed))
+        if first.reference.drift:
+            found["outputs"] = self._outputs(first.reference.drift)
+        if self._earlier:
+            found["metric"] = self._metric(*self._earlier)
         return tuple(figure for name in GATED if (figure := found.get(name)))
 
-    def _metric(self, limit: float, *, is_random: bool) -> FigureChange | None:
-        now = self._measured.result.metric
+    def _outputs(self, seen: Drift) -> FigureChange | None:
+        result, limit = self._measured.result, self._limits.get("outputs")
+        is_eager = self._measured.experiment.conversion.is_eager
+        precision = result.precision if is_eager else _PRECISIONS.get(result.data_dtype or "")
+        found = figures.from_drift(seen, limit, precision)
+        if not (found and found.outcome in ("changed", "worse") and self._earlier):
+            return found
         try:
-            found = figures.from_values("metric", self._pairs.metric_at_reference(), now, limit)
+            borrowed = drift.with_borrowed_weights(self._pairs.jobs[0], self._pairs.jobs[1], self._earlier.reruns)
+        except AlmaError as error:
+            return replace(found, reason=f"and the weights could not be compared: {one_line(error)}")
+        return figures.from_drift(borrowed, limit, precision) if borrowed else found
+
+    def _metric(self, former: Job, reruns: Reruns) -> FigureChange | None:
+        now, limit = self._measured.result.metric, self._limits.get("metric")
+        if now is None and limit is None:
+            return None
+        try:
+            before = self._pairs.metric_at_reference()
         except Incomparable as error:
             return FigureChange("metric", "incomparable", limit, after=now, reason=str(error))
-        # A checkpoint that was trained anew looks random too, and is just what this limit is for.
-        if found and found.outcome == "worse" and is_random:
-            return replace(found, reason="with unrelated weights on the two sides. If they are random, seed torch")
-        return found
+        if before is None or now is None:
+            return figures.from_values("metric", before, now, limit)
+        settings = [self._measured.experiment.settings, *[former.settings] * former.has_metric]
+        return metric.judged(before, now, settings, reruns.metrics(self._pairs.jobs[1]), self._items, of_earlier=True)
 
     def _decided(self, name: str, values: Sequence[tuple[float, float]], last: bool) -> FigureChange | None:
         gated, limit = GATED[name], self._limits[name]

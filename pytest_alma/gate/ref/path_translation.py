@@ -4,51 +4,48 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
+from . import places
 from .redirect import Redirect
 
-_SEPARATORS = ("=", os.pathsep, ",", " ")
-# These place programs, caches and scratch files, which both sides share. Imports are redirected by other means.
-_LEFT_ALONE = re.compile(r"HOME|PATH|TMPDIR|TEMP|TMP|_|(PYTHON|LD_|DYLD_|XDG_|GIT_).*|.*CACHE.*")
+_SEPARATOR = rf"""[=,;'"\s{re.escape(os.pathsep)}]"""
+# After a separator or a short flag, or as the path of a URL such as sqlite:////data/runs.db.
+_START = re.compile(rf"(?:(?<={_SEPARATOR})|(?<=^-\w)|(?<=\s-\w)|(?<=//))(?=/[^/])")
+# These place programs. Imports are redirected by other means.
+_LEFT_ALONE = re.compile(r"HOME|PATH|_|LD_PRELOAD|(PYTHON|GIT_).*")
 
 
 class PathTranslator:
-    """Only what the ref has committed moves. The rest, such as a cache, is the same for both sides."""
+    """A path moves whether or not it exists, since it may name a file that the test is going to write."""
 
-    def __init__(self, redirect: Redirect, committed: Iterable[str]) -> None:
+    def __init__(self, redirect: Redirect) -> None:
         self._redirect = redirect
-        self._entries = {redirect.checkout / name for name in committed}
-        self._folders = {redirect.checkout, *(folder for entry in self._entries for folder in entry.parents)}
 
     def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
         return {
-            name: value if _LEFT_ALONE.fullmatch(name) else self._text(value) for name, value in environment.items()
+            name: value if _LEFT_ALONE.fullmatch(name) or places.COMMON_VARIABLES.fullmatch(name) else self.word(value)
+            for name, value in environment.items()
         }
 
     def word(self, word: str) -> str:
-        flag = word[:2] if re.match(r"-\w", word) else ""
-        return flag + self._text(word.removeprefix(flag))
+        return "".join(map(self._piece, _START.split(word)))
 
-    def _text(self, text: str, separators: tuple[str, ...] = _SEPARATORS) -> str:
-        if moved := self._moved(text):
-            return moved
-        if not separators:
+    def _piece(self, text: str) -> str:
+        """The text starts with its only path, which may end at any separator."""
+        if not os.path.isabs(text):
             return text
-        return separators[0].join(self._text(part, separators[1:]) for part in text.split(separators[0]))
+        heads = [*(text[: found.start()] for found in re.finditer(_SEPARATOR, text)), text]
+        longest = max(map(len, filter(os.path.lexists, heads)), default=0)
+        for head in heads:
+            if len(head) >= longest and (moved := self._moved(head)):
+                return moved + text.removeprefix(head)
+        return text
 
     def _moved(self, text: str) -> str | None:
-        if not os.path.isabs(text):
+        try:
+            moved = self._redirect.moved(text)
+        except (OSError, RuntimeError):  # too long for a path, or a loop of links
             return None
-        for spelling in (text, os.path.realpath(text)):
-            if os.path.islink(spelling) and not os.path.exists(spelling):
-                return None  # it may be a loop, which cannot be resolved
-            moved = self._redirect.moved(spelling)
-            if moved != Path(spelling) and self._is_committed(moved) and os.path.exists(moved):
-                return f"{moved}{os.sep * text.endswith(os.sep)}"
-        return None
-
-    def _is_committed(self, path: Path) -> bool:
-        # An entry may be a submodule or a link to a folder.
-        return path in self._folders or not self._entries.isdisjoint((path, *path.parents))
+        return None if moved == Path(text) else f"{moved}{os.sep * text.endswith(os.sep)}"

@@ -8,7 +8,7 @@ import os
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from importlib import metadata
@@ -19,15 +19,16 @@ from packaging.utils import canonicalize_name
 
 from ...errors import UsageError
 from ...system import machine
+from . import advice, compiled, places
 from .redirect import Redirect, is_extension, library_folder
 from .repository import Repository
+from .untracked import Record
 
 _OURS = (__name__.partition(".")[0], "__main__", "__mp_main__")
 _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _PROJECT_FILES = ("pyproject.toml", "setup.cfg", "setup.py")
 _PROJECT_NAME = re.compile(r"""(?:^|setup\()\s*name\s*=\s*["']?([\w.-]+)""", re.MULTILINE)
 _USE_EDITABLE = "Install the project from this work tree with `pip install -e`, or put it on pytest's pythonpath."
-_USE_BASELINE = "Compare builds through stored results: --alma-baseline=PATH."
 
 
 class SharedCode(UsageError):
@@ -37,30 +38,50 @@ class SharedCode(UsageError):
 class Provenance:
     def __init__(self, redirect: Redirect) -> None:
         self._redirect = redirect
+        self._untracked = Record.of(redirect)
         self._installed: dict[Path, set[Path]] = {}
         self._cleared: set[tuple[str, str, Path]] = set()
 
     def require(self, modules: Mapping[str, str], home: Path) -> None:
-        """Raise SharedCode if one of the project's modules was loaded from anywhere but `home`."""
-        caches = self._caches()
+        """Raise SharedCode if one of the project's modules was loaded from anywhere but `home`.
+
+        A shared library that is no module has its path for a name.
+        """
+        caches, imported = self.caches(), {file for name, file in modules.items() if name != file}
         for name, file in modules.items():
             top = name.partition(".")[0]
             if top in _OURS or (name, file, home) in self._cleared:
                 continue
-            if self._is_generated(name, Path(file), caches):
+            if self._is_generated(name, Path(file), caches) or (name == file and file in imported):
                 continue
-            if fault := self._fault(name, Path(file), Path(modules.get(top, file)), home):
+            fault = self._unbuilt(Path(file), home) if name == file or is_extension(Path(file)) else None
+            if name != file:
+                fault = fault or self._fault(name, Path(file), Path(modules.get(top, file)), home)
+            if fault:
+                what = f"the library {Path(file).name}" if name == file else f"the module {name}"
                 raise SharedCode(
-                    f"the module {name} cannot be made to come from each commit, so both sides would run the same"
-                    f" code: {fault}"
+                    f"{what} cannot be made to come from each commit, so both sides would run the same code: {fault}"
                 )
             self._cleared.add((name, file, home))
 
-    def _caches(self) -> list[Path]:
+    def compiled(self, files: Iterable[str]) -> list[Path]:
+        """Those that are the project's compiled code, in the work tree or in the checkout."""
+        redirect, caches = self._redirect, self.caches()
+        real = {Path(file).resolve() for file in files if not library_folder(Path(file))}
+        ours = (
+            file
+            for file in real
+            if file.is_relative_to(redirect.checkout)
+            or (redirect.is_live(file) and not any(map(file.is_relative_to, caches)))
+        )
+        return sorted(filter(compiled.is_compiled, ours))
+
+    def caches(self) -> list[Path]:
         """The work tree's folders that compilers write modules to, but none that holds the project's own."""
         live = self._redirect.live
         given = [str(machine.cache_folder()), tempfile.gettempdir()]
         given += [os.environ[name] for name in _CACHE_VARIABLES if os.environ.get(name)]
+        given += map(str, places.common_folders(live))
         inside = [folder for folder in (Path(path).resolve() for path in given) if live in folder.parents]
         sources = [file for file in self._tracked if file.suffix == ".py"] if inside else []
         return [folder for folder in inside if not any(f.is_relative_to(folder.relative_to(live)) for f in sources)]
@@ -72,6 +93,24 @@ class Provenance:
         # The checkout is in the temporary folder too.
         return self._redirect.is_live(real) and any(map(real.is_relative_to, caches)) and not self._is_copy(name, real)
 
+    def _unbuilt(self, file: Path, home: Path) -> str | None:
+        """What is wrong with compiled code that the ref has no build of its own of."""
+        redirect, real = self._redirect, file.resolve()
+        if real.is_relative_to(redirect.checkout):
+            name = real.relative_to(redirect.checkout)
+            copied = self._untracked.libraries.get(name.as_posix())
+            is_shared = copied is not None and copied == real.stat().st_mtime_ns
+        elif not redirect.is_live(real) or self._untracked.shares(name := real.relative_to(redirect.live)):
+            return None
+        elif home == redirect.live:
+            # Where the ref lacks it, it may have fallen back on slower code.
+            is_shared = any(map(name.is_relative_to, self._untracked.left_out)) and not redirect.moved(real).exists()
+        else:
+            return f"it was loaded from the work tree, {real}. Load it by a path relative to the project's files."
+        if is_shared:
+            return f"{name} is a compiled extension or library that was not rebuilt for the ref. {advice.BUILD}"
+        return None
+
     def _fault(self, name: str, file: Path, package: Path, home: Path) -> str | None:
         library = library_folder(file)
         real = file if library else file.resolve()
@@ -82,8 +121,10 @@ class Provenance:
                 if built
                 else None
             )
-        if is_extension(file) and (self._redirect.is_live(real) or package.is_relative_to(home)) and not library:
-            return f"{real} is a compiled extension, which is not rebuilt for the ref. {_USE_BASELINE}"
+        if self._redirect.is_live(real) and self._untracked.shares(real.relative_to(self._redirect.live)):
+            return None
+        if is_extension(file) and package.is_relative_to(home) and not library:
+            return f"{real} is a compiled extension, which is not rebuilt for the ref. {advice.BUILD_IN_PLACE}"
         if not library and file.is_relative_to(home):
             return None  # shared on purpose, through a link
         if self._redirect.is_live(real):
@@ -91,7 +132,7 @@ class Provenance:
         split_off = package.is_relative_to(home) and not library_folder(package) and is_extension(file)
         if split_off or (library and file in self._installed_in(library)) or self._is_copy(name, file):
             if is_extension(file):
-                return f"{file} is a compiled extension, which is not rebuilt for the ref. {_USE_BASELINE}"
+                return f"{file} is a compiled extension, which is not rebuilt for the ref. {advice.BUILD_IN_PLACE}"
             return f"it was loaded from an installed copy, {file}. {_USE_EDITABLE}"
         return None
 

@@ -39,14 +39,14 @@ class CannotRun(Exception):
 @contextmanager
 def tests_at(commit: str, config: pytest.Config, pool: Pool, repository: Repository) -> Iterator[CommitTests]:
     with pool.folder("commit") as folder:
-        tree = Tree.of(repository, commit, folder)
+        tree = Tree.of(repository, commit, folder, config, pool)
         tree = tree.with_files(tree.differing_tests(config))
         tests = CommitTests(config, pool, tree, sys.executable, commit_tests.original_variables(config))
         try:
             yield tests
-            tests.process.finish()
+            tests.finish()
         finally:
-            tests.process.kill()
+            tests.kill()
 
 
 def compare(
@@ -77,7 +77,8 @@ def compare(
 def _job(tests: CommitTests, nodeid: str, settings: Mapping[str, object]) -> Iterator[Job]:
     with tests.process.offer(nodeid, dict(settings), tests.patience()) as offer:
         if isinstance(offer, str):
-            raise CannotRun(f"at {tests.tree.commit[:10]}, {offer}")
+            fix = tests.tree.untracked.advice_on(offer)
+            raise CannotRun(f"at {tests.tree.commit[:10]}, {offer}" + (f". {fix}" if fix else ""))
         tests.provenance.require(offer.modules, tests.tree.redirect.checkout)
         yield offer.job.with_settings(batch_size=None) if offer.job.settings.batch_size == "auto" else offer.job
 

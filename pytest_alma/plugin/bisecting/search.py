@@ -10,6 +10,7 @@ import pytest
 from ...errors import UsageError
 from ...gate import bisection, faults
 from ...gate.bisection import Answer, Found
+from ...gate.ref.building import BuildFailed
 from ...gate.ref.repository import Repository
 from ...processes.pool import Pool
 from ...reports.text import printable
@@ -90,8 +91,8 @@ class Search:
         try:
             with self._at(commit) as tests:
                 verdict, comparison = commits.compare(self._nodeid, tests, good, self._pool, limit=self._threshold)
-        except CannotRun as error:
-            _say(f"  skipped {self._title(commit)}: {error}")
+        except (CannotRun, BuildFailed) as error:
+            _say(f"  skipped {self._title(commit)}: {str(error).splitlines()[0]}")
             return None
         is_slow = verdict == "slower" or (verdict == "inconclusive" and (comparison.change or 0) < -self._threshold)
         unsure = ", by a narrow margin" * (verdict == "inconclusive")
@@ -106,7 +107,7 @@ class Search:
                 step = commits.compare(
                     self._nodeid, newer, older, self._pool, limit=self._threshold / 2, explained=True
                 )[1]
-        except CannotRun as error:
+        except (CannotRun, BuildFailed) as error:
             yield (f"The commit could not be compared with the one before it: {error}")
         else:
             yield (f"Against {before[:10]}, which comes before it, the commit changes throughput by {_change(step)}.")

@@ -12,6 +12,7 @@ import pytest
 
 from ...gate.outcome import Outcome, listed
 from ...gate.ref import advice, renames, sharing
+from ...gate.ref.provenance import SharedCode
 from ...gate.ref.redirect import Redirect
 from ...gate.ref.repository import Repository
 from ...gate.watching import UntilRoughlyWatched
@@ -22,6 +23,7 @@ from .commit_tests import CommitTests, Tree
 from .gate import Gate
 
 if TYPE_CHECKING:
+    from ...jobs.job import Job
     from ...measure.judging import Judgement, Measured
 
 _SHARED = "alma_against"
@@ -36,7 +38,7 @@ class RefGate(Gate):
         self._shared: Mapping[str, Any] = getattr(config, "workerinput", {}).get(_SHARED, {})
         self._commit: str = self._shared.get("commit") or self._repository.commit(config.option.alma_against)
         self._refs: list[CommitTests] = []
-        self._former_names: dict[str, str] = {}
+        self._source = renames.files_at(config.rootpath, lambda _: self._commit)
         messages = self._repository.messages_since(self._commit)
         super().__init__(config, config.option.alma_against, messages, UntilRoughlyWatched)
 
@@ -62,24 +64,38 @@ class RefGate(Gate):
             return (yield)
         except KeyboardInterrupt:
             for ref in self._refs:
-                ref.process.kill()
+                ref.kill()
             raise
         finally:
             for ref in self._refs:
-                ref.process.finish()
+                ref.finish()
 
     def compare(self, measured: Measured, blank: Comparison) -> Judgement:
+        judgement = self._compare(measured, blank)
+        found, untracked = judgement.comparison, self._trees[0].untracked
+        if judgement.error or judgement.verdict not in ("incomparable", "new"):
+            return judgement
+        # The ref may have failed for want of a file that was not copied.
+        if fix := untracked.advice_on(found.reason or ""):
+            error = SharedCode(f"{found.reason}. {fix}") if fix == advice.BUILD else None
+            return replace(judgement, comparison=replace(found, advice=fix), error=error)
+        if found.advice and self.config.option.alma_same_tests:
+            found = replace(found, advice=found.advice.replace(advice.SAME_TESTS, advice.ACCEPT))
+        return replace(judgement, comparison=found)
+
+    def _compare(self, measured: Measured, blank: Comparison) -> Judgement:
         from ...measure.judging import Judgement
         from . import offers
 
         own, nodeid = self._refs[0], measured.result.nodeid
-        former = self._former_names.get(nodeid, nodeid)
+        former = self.former_names.get(nodeid, nodeid)
         obstacle = None
         if len(self._refs) > 1:
-            judgement = offers.compare(measured, self._refs[1], nodeid, blank, self.items)
+            judgement = offers.compare(
+                measured, self._refs[1], nodeid, blank, self.items, self._former_job(former, measured)
+            )
             if judgement.verdict != "incomparable" or judgement.error:
-                loosened = () if own.process.lacks(former) else offers.loosened_since(measured, own, former)
-                return replace(judgement, comparison=replace(judgement.comparison, loosened=loosened))
+                return judgement
             obstacle = judgement.comparison
         if own.process.lacks(former):
             why = f", and cannot run this one: {obstacle.reason}" if obstacle else ""
@@ -90,34 +106,47 @@ class RefGate(Gate):
             found = replace(found, reason=obstacle.reason, advice=obstacle.advice)
         elif obstacle:
             self.notices.append(f"{nodeid} was compared with the ref's own test, since ours fails: {obstacle.reason}")
-        if found.advice and self.config.option.alma_same_tests:
-            found = replace(found, advice=found.advice.replace(advice.SAME_TESTS, advice.ACCEPT))
         return replace(judgement, comparison=found)
+
+    def _former_job(self, nodeid: str, measured: Measured) -> Job | None:
+        """For its limits. Its files are gone."""
+        with self._refs[0].process.offer(nodeid, {}, measured.bench.deadline) as offer:
+            return None if isinstance(offer, str) else offer.job
 
     def vanished(self, selected: Sequence[pytest.Item]) -> list[str]:
         own, selection = self._refs[0].process, self.selection
         inventory = own.inventory
+        then = selection.options_with(inventory.addopts, self.command_line)
         gone = {
             nodeid: conversion
             for nodeid, (conversion, marks) in inventory.benchmarks.items()
-            if self._was_in_reach(nodeid) and selection.misses(nodeid, conversion, marks)
+            if self._was_in_reach(nodeid) and selection.misses(nodeid, conversion, marks, then)
         }
         cases = {collection.stable_id(item): case for item in selected if (case := collection.case_of(item))}
         added = {nodeid: case.conversion.name for nodeid, case in cases.items() if own.lacks(nodeid)}
-        if len(self._refs) > 1:
-            self._former_names = renames.matched(added, gone)
-            self.notices += [f"{new} is taken for the new name of {old}" for new, old in self._former_names.items()]
+        self._note_left_out()
+        lost = self.find_renamed(added, gone, self._source)
         # What a file holds that does not import is unknown, so a run without it cannot count as the first.
-        unknown = [name for name in inventory.broken if self._was_in_reach(name)]
-        self.overlaps = len(added) < len(cases) or any(own.mentions(name, r"\balma\b") for name in unknown)
-        lost = [nodeid for nodeid in gone if nodeid not in self._former_names.values()]
+        unknown = [name for name in inventory.broken if self._was_in_reach(name) and own.mentions(name, r"\balma\b")]
+        self.overlaps = len(added) < len(cases) or bool(unknown)
         return lost + [name for name in unknown if not selection.file_of(name).exists()]
+
+    def _note_left_out(self) -> None:
+        if large := sorted(name for name, why in self._trees[0].untracked.left_out.items() if why == "too large"):
+            self.notices.append(
+                f"the ref's tests ran without {listed(large)}, which is beyond the limit for copies. If they read"
+                " that, name it with --alma-share."
+            )
+
+    def is_rewritten(self, nodeid: str) -> bool:
+        now = renames.files_under(self.config.rootpath)
+        return renames.is_rewritten(nodeid, self.former_names.get(nodeid, nodeid), now, self._source)
 
     def ran_at_reference(self, result: Result) -> bool:
         from ...measure.measuring import Bench
         from . import offers
 
-        own, nodeid = self._refs[0].process, self._former_names.get(result.nodeid, result.nodeid)
+        own, nodeid = self._refs[0].process, self.former_names.get(result.nodeid, result.nodeid)
         if own.lacks(nodeid):
             return False
         bench = Bench(self.workplace.pool, self._refs[0].patience())
@@ -174,7 +203,11 @@ class RefGate(Gate):
         if "trees" in self._shared:
             return [Tree(Redirect(root, Path(place)), commit, tuple(names)) for place, names in self._shared["trees"]]
         with options.as_usage_error("--alma-against: "):
-            own = Tree.of(self._repository, commit, self.workplace.pool.new_folder("ref"))
+            own = self._check_out()
             if self.config.option.alma_same_tests and (names := own.differing_tests(self.config)):
-                return [own, Tree.of(self._repository, commit, self.workplace.pool.new_folder("ref")).with_files(names)]
+                return [own, self._check_out().with_files(names)]
         return [own]
+
+    def _check_out(self) -> Tree:
+        pool = self.workplace.pool
+        return Tree.of(self._repository, self._commit, pool.new_folder("ref"), self.config, pool)

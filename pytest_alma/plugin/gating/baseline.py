@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import pytest
 
 from ...errors import UsageError
+from ...gate import metric
 from ...gate.baseline import entries
 from ...gate.baseline.verdicts import disturbances_of
-from ...gate.outcome import Outcome, listed
+from ...gate.outcome import ACCEPT, Outcome, listed
+from ...gate.ref import limits, renames
 from ...gate.ref.repository import Repository
 from ...gate.watching import UntilWatched
 from ...results import Comparison, Result, results_file
 from ...system import atomic, machine
+from .. import collection
 from ..running import REJECTED_ATTRIBUTE
+from . import commit_tests, forwarding
 from .gate import Gate
 
 if TYPE_CHECKING:
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
 
 class BaselineGate(Gate):
     fails_when_strict = (*Gate.fails_when_strict, "new")
+    fix_for_lost = f"{ACCEPT} Together with --alma-update-baseline, that removes the entry."
 
     def __init__(self, config: pytest.Config) -> None:
         super().__init__(config, config.option.alma_baseline, _latest_messages(config), UntilWatched)
@@ -41,7 +46,32 @@ class BaselineGate(Gate):
     def compare(self, measured: Measured, blank: Comparison) -> Judgement:
         from ...gate.baseline import confirming
 
-        return confirming.judge(measured, self._baseline.nearest(measured.result), blank, self.items)
+        result, before = measured.result, measured.experiment.settings
+        entry = self._baseline.nearest(replace(result, nodeid=self.former_names.get(result.nodeid, result.nodeid)))
+        if entry is None or self._updating:
+            return confirming.judge(measured, entry, blank, self.items)
+        if entry.comparison:
+            before = limits.from_stored(entry.comparison.limits, before, forwarding.limits_in(self.command_line))
+        measured, blank = limits.under(before, measured, blank, had_metric=entry.metric is not None)
+        judgement = confirming.judge(measured, entry, blank, self.items)
+        found = judgement.comparison
+        if found.change is None or entry.metric is None or result.metric is None:
+            return judgement
+        # The stored commit cannot run again, so this one shows how much the metric varies.
+        job = measured.trial.candidate.job
+        again = self._twins.reruns(result.nodeid, {"device": job.device}, measured.bench).metrics(job)
+        settings = before, measured.experiment.settings
+        figure = metric.judged(entry.metric, result.metric, settings, again, self.items, of_earlier=False)
+        others = (one for one in found.figures if one.name != "metric")
+        return replace(judgement, comparison=replace(found, figures=(*others, figure)))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        self._twins = commit_tests.twins_of_the_work_tree(self.config, self.workplace.pool)
+        self.config.add_cleanup(self._twins.kill)
+        finished = yield
+        self._twins.finish()
+        return finished
 
     def observe(self, result: Result, report: pytest.TestReport) -> None:
         super().observe(result, report)
@@ -50,14 +80,21 @@ class BaselineGate(Gate):
             self._rejected.add(result.nodeid)
 
     def vanished(self, selected: Sequence[pytest.Item]) -> list[str]:
-        return [
-            nodeid
+        gone = {
+            nodeid: entry.conversion
             for nodeid, entry in self._expected.items()
             if self.selection.is_targeted(nodeid) and self.selection.misses(nodeid, entry.conversion)
-        ]
+        }
+        cases = {collection.stable_id(item): case for item in selected if (case := collection.case_of(item))}
+        added = {nodeid: case.conversion.name for nodeid, case in cases.items() if nodeid not in self._expected}
+        return self.find_renamed(added, gone, renames.files_at(self.config.rootpath, self._commit_of))
 
     def ran_at_reference(self, result: Result) -> bool:
-        return result.nodeid in self._expected
+        return self.former_names.get(result.nodeid, result.nodeid) in self._expected
+
+    def _commit_of(self, nodeid: str) -> str | None:
+        source = self._expected[nodeid].source
+        return source.commit if source else None
 
     def conclude(self, results: Sequence[Result], found: Outcome) -> None:
         if self._updating:
@@ -84,11 +121,15 @@ class BaselineGate(Gate):
             else result
             for result in results
         ]
+        renamed = [self.former_names.get(result.nodeid) for result in results if entries.is_measured(result)]
+        dropped = sorted(filter(None, {*renamed, *filter(self.acceptance_of, self.lost)}))
         try:
-            count = entries.update(self._path, results)
+            count = entries.update(self._path, results, [self._expected[nodeid] for nodeid in dropped])
         except (OSError, UsageError) as error:
             found.failures.append(f"{self.reference} was not updated: {error}")
             return
+        if count and dropped:
+            found.notices.append(f"removed from {self.reference}: {listed(dropped)}")
         if busy := [r.nodeid for r in results if entries.is_measured(r) and disturbances_of([r])]:
             found.notices.append(
                 f"the machine was busy while it measured {listed(busy)}. Such an entry can show a slowdown, but cannot"

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import os
-import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ...gate.ref import checkout, same_tests, sharing
+from ...gate.ref import building, checkout, same_tests, sharing
+from ...gate.ref.building import Build
 from ...gate.ref.path_translation import PathTranslator
 from ...gate.ref.provenance import Provenance
-from ...gate.ref.redirect import Redirect
+from ...gate.ref.redirect import Redirect, is_extension
 from ...gate.ref.repository import Repository
 from ...gate.ref.same_tests import TestFiles
+from ...gate.ref.untracked import Record
 from ...processes.deadline import Deadline
 from ...processes.pool import Pool
 from ...settings import Settings
@@ -27,6 +29,11 @@ from . import forwarding
 from .messages import Plan
 from .ref_process import RefProcess
 from .selection import Selection
+from .twins import Twins
+
+if TYPE_CHECKING:
+    from ...gate.reruns import Reruns
+    from ...measure.measuring import Bench
 
 
 @dataclass(frozen=True)
@@ -38,8 +45,18 @@ class Tree:
     overlaid: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, repository: Repository, commit: str, folder: Path) -> Tree:
-        return cls(checkout.create(repository, commit, folder), commit)
+    def of(cls, repository: Repository, commit: str, folder: Path, config: pytest.Config, pool: Pool) -> Tree:
+        command, build = config.option.alma_against_build, None
+        if command.strip():
+            if config.option.alma_against_python is None:
+                building.refuse_installing(command)
+            build = Build(command, config.rootpath, original_variables(config), _timeout(config), pool)
+        share = [glob for one in config.option.alma_share for glob in _from_root(one, repository.root, config)]
+        return cls(checkout.create(repository, commit, folder, share, build), commit)
+
+    @cached_property
+    def untracked(self) -> Record:
+        return Record.of(self.redirect)
 
     def differing_tests(self, config: pytest.Config) -> list[str]:
         named = [path for path, _ in Selection(config).targets()] + [config.inipath] * bool(config.inipath)
@@ -60,48 +77,89 @@ class CommitTests:
         self.tree = tree
         self._config = config
         self._versioned = {*Repository(tree.redirect.live).files(tree.commit), *tree.overlaid}
-        translator = PathTranslator(tree.redirect, self._versioned)
-        words = [*shlex.split(variables.get("PYTEST_ADDOPTS", "")), *map(str, config.invocation_params.args)]
-        plan = self._plan(list(map(translator.word, words)))
+        translator = PathTranslator(tree.redirect)
+        plan = _plan(config, tree.redirect, list(map(translator.word, forwarding.command_line(config, variables))))
+        plan = replace(plan, arguments=("-p", f"{__package__}.guarding", *plan.arguments))
         self.process = RefProcess(pool, python, plan, translator.variables(variables), self.patience())
-        config.add_cleanup(self.process.kill)
+        self._twins = Twins(pool, python, plan, translator.variables(variables), _timeout(config))
+        config.add_cleanup(self.kill)
+
+    @property
+    def twin(self) -> RefProcess:
+        """A second pytest in the same tree, started when it is first needed."""
+        return self._twins.lasting
+
+    def reruns(self, nodeid: str, settings: dict[str, Any], bench: Bench) -> Reruns:
+        return self._twins.reruns(nodeid, settings, bench)
+
+    def finish(self) -> None:
+        self._twins.finish()
+        self.process.finish()
+
+    def kill(self) -> None:
+        self._twins.kill()
+        self.process.kill()
 
     @cached_property
     def provenance(self) -> Provenance:
         return Provenance(self.tree.redirect)
 
     def patience(self) -> Deadline:
-        layers = self._config.stash[options.LAYERS]
-        return Deadline({**layers.ini, **layers.command_line}.get("timeout", Settings.timeout))
+        return Deadline(_timeout(self._config))
 
     def generated_code(self, modules: Mapping[str, str]) -> set[str]:
-        return sharing.generated_code(modules.values(), self.tree.redirect, self._versioned)
+        redirect, files = self.tree.redirect, [file for name, file in modules.items() if name != file]
+        ignored = sharing.generated_code(files, redirect, self._versioned)
+        in_place = (file for file in map(Path, modules.values()) if redirect.is_live(file))
+        linked = {file.relative_to(redirect.live) for file in in_place}
+        # A compiled extension that is not shared is the ref's own build.
+        ignored = {name for name in ignored if not is_extension(Path(name))}
+        return ignored | {name.as_posix() for name in linked if self.tree.untracked.shares(name)}
 
-    def _plan(self, words: Sequence[str]) -> Plan:
-        config, redirect = self._config, self.tree.redirect
-        root, folder = redirect.moved(config.rootpath), redirect.moved(config.invocation_params.dir)
-        for needed in (root, folder):
-            needed.mkdir(parents=True, exist_ok=True)  # the ref may be older than the project's folder
-        ours = [str(redirect.moved(entry)) for entry in sys.path if redirect.moved(entry) != Path(entry)]
-        return Plan(
-            replace(redirect, roots=(*ours, str(root), str(root / "src"))),
-            root,
-            folder,
-            (f"--rootdir={root}", *forwarding.for_pytest(words, redirect, config), *self._ref_targets()),
-            tuple(words),
-            # `python -m pytest` puts the current folder first.
-            folder_on_path=any(entry in ("", str(config.invocation_params.dir)) for entry in sys.path),
-        )
 
-    def _ref_targets(self) -> list[str]:
-        if self._config.args_source is not pytest.Config.ArgsSource.ARGS:
-            return []
-        found = []
-        for argument, (path, _) in zip(self._config.args, Selection(self._config).targets(), strict=True):
-            moved = self.tree.redirect.moved(path)
-            nearest = next(place for place in (moved, *moved.parents) if place.exists())
-            found.append(str(nearest) if path.exists() else argument.partition("::")[0])
-        return list(dict.fromkeys(found))
+def twins_of_the_work_tree(config: pytest.Config, pool: Pool) -> Twins:
+    variables = original_variables(config)
+    root = config.rootpath.resolve()
+    plan = _plan(config, Redirect(root, root), forwarding.command_line(config, variables))
+    return Twins(pool, sys.executable, plan, variables, _timeout(config))
+
+
+def _plan(config: pytest.Config, redirect: Redirect, words: Sequence[str]) -> Plan:
+    root, folder = redirect.moved(config.rootpath), redirect.moved(config.invocation_params.dir)
+    for needed in (root, folder):
+        needed.mkdir(parents=True, exist_ok=True)  # the ref may be older than the project's folder
+    ours = [str(redirect.moved(entry)) for entry in sys.path if redirect.moved(entry) != Path(entry)]
+    return Plan(
+        replace(redirect, roots=(*ours, str(root), str(root / "src"))),
+        root,
+        folder,
+        (f"--rootdir={root}", *forwarding.for_pytest(words, redirect, config), *_targets(config, redirect)),
+        tuple(words),
+        # `python -m pytest` puts the current folder first.
+        folder_on_path=any(entry in ("", str(config.invocation_params.dir)) for entry in sys.path),
+    )
+
+
+def _targets(config: pytest.Config, redirect: Redirect) -> list[str]:
+    if config.args_source is not pytest.Config.ArgsSource.ARGS:
+        return []
+    found = []
+    for argument, (path, _) in zip(config.args, Selection(config).targets(), strict=True):
+        moved = redirect.moved(path)
+        nearest = next(place for place in (moved, *moved.parents) if place.exists())
+        found.append(str(nearest) if path.exists() else argument.partition("::")[0])
+    return list(dict.fromkeys(found))
+
+
+def _timeout(config: pytest.Config) -> float:
+    layers = config.stash[options.LAYERS]
+    return float({**layers.ini, **layers.command_line}.get("timeout", Settings.timeout))
+
+
+def _from_root(glob: str, root: Path, config: pytest.Config) -> set[str]:
+    """A glob may start at the repository, at pytest's rootdir or at the current folder."""
+    starts = (root, config.rootpath.resolve(), config.invocation_params.dir.resolve())
+    return {Path(os.path.relpath(start / glob, root)).as_posix() for start in starts if glob}
 
 
 def original_variables(config: pytest.Config, given: Mapping[str, str] | None = None) -> dict[str, str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
@@ -23,9 +24,19 @@ _PYTESTS: Arities = {
     **dict.fromkeys(("-p", "-o", "--override-ini", "--import-mode"), 1),
     **dict.fromkeys(("--noconftest", "--pyargs", "--disable-plugin-autoload"), 0),
 }
-_LIMITS = ("max_regression", "gate_on")
+_LIMITS = ("max_regression", "gate_on", "max_metric_drop")
 _MARK_FLAG = re.compile("-[lqsvx]*m")
 _TAKE_NO_VALUE = ("store_true", "store_false", "store_const", "append_const", "count")
+
+
+def command_line(config: pytest.Config, variables: Mapping[str, str]) -> list[str]:
+    """All that does not come from the project's own files."""
+    return [*shlex.split(variables.get("PYTEST_ADDOPTS", "")), *map(str, config.invocation_params.args)]
+
+
+def limits_in(words: Sequence[str]) -> set[str]:
+    """The gate's limits that these words set, by a flag or with -o."""
+    return {name for name in _LIMITS if any(re.search(f"alma.{name.replace('_', '.')}(=|$)", word) for word in words)}
 
 
 def for_pytest(words: Sequence[str], redirect: Redirect, config: pytest.Config) -> Iterator[str]:

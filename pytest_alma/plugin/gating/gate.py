@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
@@ -10,15 +11,16 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ...errors import LimitExceeded
-from ...gate import accepting, faults
-from ...gate.outcome import Outcome
+from ...gate import accepting, faults, metric
+from ...gate.outcome import ACCEPT, Outcome
+from ...gate.ref import limits, renames
 from ...measure.stability import Rule
 from ...results import Comparison, Result, Verdict, counted_in, results_file
-from .. import RESULT_ATTRIBUTE, collection
+from .. import RESULT_ATTRIBUTE, collection, options
 from ..recorder import recorder
 from ..running import install
 from ..workplace import Workplace
-from . import announcing
+from . import announcing, forwarding
 from .selection import Selection
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 
 _LOST = "alma_lost"
 _OVERLAPS = "alma_overlaps"
+_RENAMED = "alma_renamed"
 _NOTICES = "alma_notices"
 _RAN_TO_THE_END = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 
@@ -34,9 +37,11 @@ class Gate(ABC):
     """`reference` names the ref or the file. `lost` says, by node id, what became of each lost benchmark.
 
     `overlaps` says whether the ref has any of the selected benchmarks. `notices` are for the end of the run.
+    `former_names` has the reference's node id for each benchmark that was renamed.
     """
 
     fails_when_strict: tuple[Verdict, ...] = ("inconclusive", "incomparable")
+    fix_for_lost = ACCEPT
 
     def __init__(self, config: pytest.Config, reference: str, messages: Mapping[str, str], rule: Rule) -> None:
         """`messages` are those of the commits that may accept a change."""
@@ -47,6 +52,8 @@ class Gate(ABC):
         self.selection = Selection(config)
         self.items = 1
         self.lost: dict[str, str] = {}
+        self.former_names: dict[str, str] = {}
+        self.command_line = forwarding.command_line(config, config.stash.get(options.ENVIRONMENT, os.environ))
         self.overlaps = False
         self.notices: list[str] = []
         self._muted: dict[tuple[str, object], tuple[str, str]] = {}
@@ -73,11 +80,24 @@ class Gate(ABC):
     def conclude(self, results: Sequence[Result], found: Outcome) -> None:
         """Add what there is to say about the whole run. Only the controller does."""
 
+    def is_rewritten(self, nodeid: str) -> bool:
+        """Whether the change is known to have edited the item's test."""
+        return False
+
+    def acceptance_of(self, nodeid: str) -> str | None:
+        return accepting.source_for(nodeid, self._acceptances)
+
+    def find_renamed(self, added: Mapping[str, str], gone: Mapping[str, str], before: renames.Source) -> list[str]:
+        """Return those that are `gone` for good. Both mappings give each node id's conversion."""
+        self.former_names = renames.matched(added, gone, renames.files_under(self.config.rootpath), before)
+        self.notices += [f"{new} is taken for the new name of {old}" for new, old in self.former_names.items()]
+        return [nodeid for nodeid in gone if nodeid not in self.former_names.values()]
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self.items = sum(collection.case_of(item) is not None for item in session.items)
         self.lost.update(
-            dict.fromkeys(self.vanished(session.items), "was removed or renamed, or is no longer collected")
+            dict.fromkeys(self.vanished(session.items), "was removed, or is no longer collected or selected")
         )
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -106,18 +126,19 @@ class Gate(ABC):
         output = getattr(node, "workeroutput", {})
         self.lost.update(output.get(_LOST, {}))
         self.overlaps |= output.get(_OVERLAPS, False)
+        self.former_names.update(output.get(_RENAMED, {}))
         self.notices += output.get(_NOTICES, [])
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._is_worker:
-            output = {_LOST: self.lost, _OVERLAPS: self.overlaps, _NOTICES: self.notices}
+            output = {_LOST: self.lost, _OVERLAPS: self.overlaps, _NOTICES: self.notices, _RENAMED: self.former_names}
             getattr(self.config, "workeroutput").update(output)  # noqa: B009
         elif session.exitstatus in _RAN_TO_THE_END:
             self._account_for_muted()
             results = recorder(self.config).results
             self._outcome.notices += dict.fromkeys(self.notices)
-            self._outcome.add_lost(self.lost, self.reference)
+            self._outcome.add_lost(self.lost, self.reference, self.fix_for_lost if self.enforced else None)
             if self.enforced:
                 self._outcome.add_advice(results)
                 self._outcome.add_blind_spots(results, self.lost)
@@ -140,7 +161,7 @@ class Gate(ABC):
                 caught[nodeid] = verdict
             else:
                 self.lost[nodeid] = f"is {verdict}, but was {ending}"
-        self._outcome.add_caught(caught)
+        self._outcome.add_caught(caught, sorted(filter(self.is_rewritten, caught)))
 
     def _fault(self, verdict: Verdict, comparison: Comparison) -> LimitExceeded | None:
         strict_about = self.fails_when_strict if self.strict else ()
@@ -152,10 +173,16 @@ class Gate(ABC):
             self.lost[result.nodeid] = f"{how} ({result.reason})"
 
     def _judge(self, measured: Measured) -> Judgement:
-        limit = measured.experiment.settings.max_regression
-        judgement = self.compare(measured, Comparison(self.reference, limit, counted=counted_in(measured.result)))
+        settings = measured.experiment.settings
+        own = limits.as_stored(settings, forwarding.limits_in(self.command_line))
+        blank = Comparison(self.reference, settings.max_regression, counted=counted_in(measured.result), limits=own)
+        judgement = self.compare(measured, blank)
         verdict, comparison = judgement.verdict, judgement.comparison
         if comparison.throughput is None:
             comparison = replace(comparison, throughput=measured.result.throughput)
-        comparison = replace(comparison, accepted=accepting.source_for(measured.result.nodeid, self._acceptances))
-        return replace(judgement, comparison=comparison, error=judgement.error or self._fault(verdict, comparison))
+        if limits.METRIC_REMOVED in comparison.loosened:
+            others = (figure for figure in comparison.figures if figure.name != "metric")
+            comparison = replace(comparison, figures=(*others, metric.REMOVED))
+        comparison = replace(comparison, accepted=self.acceptance_of(measured.result.nodeid))
+        error = None if comparison.accepted else judgement.error or self._fault(verdict, comparison)
+        return replace(judgement, comparison=comparison, error=error)

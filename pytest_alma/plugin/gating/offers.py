@@ -11,6 +11,7 @@ from ...errors import AlmaError, UsageError
 from ...gate import causes
 from ...gate.ref import advice, limits
 from ...gate.ref.comparing import PairedComparison
+from ...gate.ref.figures import Earlier
 from ...gate.ref.pairs import Incomparable
 from ...gate.ref.provenance import SharedCode
 from ...jobs.job import Job
@@ -34,19 +35,18 @@ def common_settings(measured: Measured) -> dict[str, object]:
     return common | ({"batch_size": job.settings.batch_size} if searched else {})
 
 
-def compare(measured: Measured, ref: CommitTests, nodeid: str, blank: Comparison, items: int) -> Judgement:
-    """`nodeid` is the item's name at the ref."""
-    with ref.process.offer(nodeid, common_settings(measured), measured.bench.deadline) as offer:
+def compare(
+    measured: Measured, ref: CommitTests, nodeid: str, blank: Comparison, items: int, former: Job | None = None
+) -> Judgement:
+    """`nodeid` is the item's name at the ref. `former` has the ref's limits, if `ref` does not run its own tests."""
+    common = common_settings(measured)
+    with ref.process.offer(nodeid, common, measured.bench.deadline) as offer:
         if isinstance(offer, str):
             reason = f"at {blank.reference}, {offer}"
             return Judgement("incomparable", replace(blank, reason=reason, advice=advice.for_failure(offer)))
-        loosened = limits.loosened(offer.job.settings, measured.experiment.settings)
-        return _time_against(offer, measured, ref, replace(blank, loosened=loosened), items)
-
-
-def loosened_since(measured: Measured, ref: CommitTests, nodeid: str) -> tuple[str, ...]:
-    with ref.process.offer(nodeid, {}, measured.bench.deadline) as offer:
-        return () if isinstance(offer, str) else limits.loosened(offer.job.settings, measured.experiment.settings)
+        earlier = Earlier(former or offer.job, ref.reruns(nodeid, common, measured.bench))
+        measured, blank = limits.held_to(earlier.former, measured, blank)
+        return _time_against(offer, measured, ref, blank, items, earlier)
 
 
 def passes(job: Job, bench: Bench) -> bool:
@@ -60,7 +60,9 @@ def passes(job: Job, bench: Bench) -> bool:
     return True
 
 
-def _time_against(offer: Offer, measured: Measured, ref: CommitTests, blank: Comparison, items: int) -> Judgement:
+def _time_against(
+    offer: Offer, measured: Measured, ref: CommitTests, blank: Comparison, items: int, earlier: Earlier
+) -> Judgement:
     redirect, shared = ref.tree.redirect, _layers_in_tests(measured, ref)
 
     def vet(candidate: Mapping[str, str], reference: Mapping[str, str]) -> None:
@@ -75,7 +77,7 @@ def _time_against(offer: Offer, measured: Measured, ref: CommitTests, blank: Com
         reference = reference.with_settings(batch_size=measured.result.batch_size)
     try:
         vet(source.module_files(), offer.modules)
-        paired = PairedComparison(measured, reference, vet, items)
+        paired = PairedComparison(measured, reference, vet, items, earlier)
         verdict, comparison = paired.run(blank)
     except Incomparable as error:
         reason = f"against {blank.reference}, {error}"

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Generator
+from argparse import Namespace
+from collections.abc import Collection, Generator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import pytest
 
 from ...conversions import selectors
 from ...system import private_apis
-from .. import ini
+from .. import collection, ini
 
 
 class Selection:
@@ -20,6 +21,13 @@ class Selection:
         self._config = config
         self._collected: set[str] = set()
         self._opened: set[Path] = set()
+        self._deselected: dict[str, pytest.Item] = {}
+
+    def pytest_addoption(self, parser: pytest.Parser) -> None:
+        self._parser = parser
+
+    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
+        self._deselected |= {collection.stable_id(item): item for item in items}
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_make_collect_report(
@@ -49,24 +57,43 @@ class Selection:
             for path, inside in self.targets()
         )
 
-    def misses(self, nodeid: str, conversion: str, marks: Collection[str] | None = None) -> bool:
-        """Whether the item was not collected, and no filter would have dropped it. `marks` may be unknown."""
-        return not (
-            nodeid in self._collected or self._is_ignored(nodeid) or self._is_deselected(nodeid, conversion, marks)
-        )
+    def misses(
+        self, nodeid: str, conversion: str, marks: Collection[str] | None = None, then: Namespace | None = None
+    ) -> bool:
+        """Whether the item does not run, although the filters that applied `then` would have kept it.
 
-    def _is_ignored(self, nodeid: str) -> bool:
-        option, file = self._config.option, self.file_of(nodeid)
-        if getattr(option, "lf", False) and file.exists() and file not in self._opened:
-            return True
+        `marks` are those that it had then, and may be unknown.
+        """
+        now = self._config.option
+        if self._is_ignored(nodeid, then or now) or self._is_deselected(nodeid, conversion, marks, then or now):
+            return False
+        if nodeid not in self._collected:
+            return not self._has_passed_before(nodeid)
+        # Other plugins deselect too, as for a shard, and that is no loss.
+        item = self._deselected.get(nodeid)
+        if item is None or then is None:
+            return False
+        return self._is_deselected(nodeid, conversion, [mark.name for mark in item.iter_markers()], now)
+
+    def options_with(self, addopts: Sequence[str], command_line: Sequence[str]) -> Namespace:
+        """The filters as they would be with another ini file."""
+        if list(addopts) == self._config.getini("addopts"):
+            return self._config.option
+        return self._parser.parse_known_args([*addopts, *command_line])
+
+    def _has_passed_before(self, nodeid: str) -> bool:
+        file = self.file_of(nodeid)
+        return getattr(self._config.option, "lf", False) and file.exists() and file not in self._opened
+
+    def _is_ignored(self, nodeid: str, option: Namespace) -> bool:
+        file = self.file_of(nodeid)
         return any(file.is_relative_to(self._absolute(path)) for path in option.ignore or ()) or any(
             fnmatch(str(path), str(self._absolute(glob)))
             for glob in option.ignore_glob or ()
             for path in (file, *file.parents)
         )
 
-    def _is_deselected(self, nodeid: str, conversion: str, marks: Collection[str] | None) -> bool:
-        option = self._config.option
+    def _is_deselected(self, nodeid: str, conversion: str, marks: Collection[str] | None, option: Namespace) -> bool:
         if option.alma_skip or nodeid.startswith(tuple(option.deselect or ())):
             return True
         wanted = ["*"] if option.alma_select is None else ini.split_selectors(option.alma_select)

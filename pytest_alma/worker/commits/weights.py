@@ -18,10 +18,10 @@ from .. import models
 from ..observations import WeightSample
 
 _SAMPLED = 4096
-# In fewer values, chance alone gives any correlation.
+# In fewer values, chance alone gives any spread.
 _TELLING = 64
-# A row of draws this long is never in order.
-_ORDERED = 12
+# As a multiple of the distance between two runs of one commit.
+_FARTHEST = 5
 _LIBRARIES = library_folders()
 
 
@@ -53,20 +53,13 @@ def are_partly_packed(model: nn.Module) -> bool:
 
 
 def drawn_otherwise(model: nn.Module, theirs: Mapping[str, WeightSample]) -> dict[str, torch.Tensor]:
-    """Our tensors that look like another draw of the other side's, under that side's names."""
-    ours = tensors(model)
-    differing = {}
-    for name, tensor in _matched(ours, theirs).items():
-        mine, other = _sample(tensor), np.frombuffer(theirs[name].values)
-        if not np.array_equal(mine, other, equal_nan=True):
-            differing[name] = tensor, mine, other
-    large = {name: _are_draws(*values) for name, (_, *values) in differing.items() if len(values[0]) >= _TELLING}
-    # A small tensor is taken for random if the large ones are. With none to go by, only a parameter is.
-    has_large = any(tensor.numel() >= _TELLING and _sample(tensor).std() for tensor in ours.values())
+    """Our tensors that could be one more draw of the other side's random ones, under that side's names."""
+    if all(one.again is None for one in theirs.values()):
+        return {}
     return {
         name: tensor.detach().cpu()
-        for name, (tensor, mine, other) in differing.items()
-        if large.get(name, (any(large.values()) or not has_large) and _may_be_draws(tensor, mine, other))
+        for name, tensor in _matched(tensors(model), theirs).items()
+        if _is_another_draw(_sample(tensor), theirs[name])
     }
 
 
@@ -94,29 +87,17 @@ def _matched(ours: Mapping[str, torch.Tensor], theirs: Mapping[str, WeightSample
     return found
 
 
-def _are_draws(mine: np.ndarray[Any, Any], other: np.ndarray[Any, Any]) -> bool:
-    """Weights that were tuned, scaled or negated still correlate with what they were."""
-    if not (np.isfinite(mine).all() and np.isfinite(other).all() and mine.std() and other.std()):
+def _is_another_draw(mine: np.ndarray[Any, Any], theirs: WeightSample) -> bool:
+    if theirs.again is None or theirs.again == theirs.values or len(theirs.again) != len(theirs.values):
         return False
-    chance = 5 / math.sqrt(len(mine))
-    alike = abs(math.log(mine.std() / other.std())) < max(0.2, chance)
-    return alike and abs(float(np.corrcoef(mine, other)[0, 1])) < max(0.2, chance)
-
-
-def _may_be_draws(tensor: torch.Tensor, mine: np.ndarray[Any, Any], other: np.ndarray[Any, Any]) -> bool:
-    if _is_constant(mine, tensor.dtype) and _is_constant(other, tensor.dtype):
-        return False
-    return bool(mine.std() and other.std()) if len(mine) > 1 else isinstance(tensor, nn.Parameter)
-
-
-def _is_constant(values: np.ndarray[Any, Any], dtype: torch.dtype) -> bool:
-    """Whether someone typed these, as for a normalisation, or a formula gave them in order, as for frequencies."""
-    are_short = all(math.isclose(value, float(f"{value:.3g}"), rel_tol=1e-7) for value in values)
-    # Random signs and masks are short too, but whole.
-    if are_short and dtype in (torch.float32, torch.float64) and (len(values) == 1 or (values % 1).any()):
+    first, second = np.frombuffer(theirs.values), np.frombuffer(theirs.again)
+    if len(mine) < _TELLING or not np.isfinite([mine, first, second]).all():
         return True
-    steps = np.diff(values)
-    return len(values) >= _ORDERED and bool((steps > 0).all() or (steps < 0).all())
+    # Another initialisation has another spread, and a little noise on a checkpoint does not excuse a new checkpoint.
+    chance = max(0.2, 5 / math.sqrt(len(mine)))
+    spreads = np.log(np.maximum([mine.std(), first.std(), second.std()], 1e-300))
+    is_alike = abs(spreads[0] - spreads[1]) < chance + 3 * abs(spreads[1] - spreads[2])
+    return bool(is_alike and np.linalg.norm(mine - first) <= _FARTHEST * np.linalg.norm(second - first))
 
 
 def _sample(tensor: torch.Tensor) -> np.ndarray[Any, Any]:

@@ -1,0 +1,242 @@
+"""Give a checkout copies of the work tree's untracked files, so that no write reaches the originals."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from typing import Literal, NamedTuple
+
+from ...system import copying
+from . import advice, compiled, places
+from .redirect import Redirect, is_environment, library_folder
+from .repository import Repository
+
+MOST_BYTES = 4 * 2**30
+MOST_FILES = 50_000
+
+_NEVER = {".git", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
+_OF_TOOLS = {"node_modules", ".tox", ".nox", ".pixi", ".eggs"}
+_CACHE = re.compile(r"(^|[\W_])caches?($|[\W_])", re.IGNORECASE)
+
+Reason = Literal["too large", "an environment or a tool's cache", "compiled code", "unreadable"]
+
+
+@dataclass
+class Record:
+    """What became of the untracked files, by their paths in the repository.
+
+    `libraries` has the modification time of each compiled library that is a mere copy.
+    """
+
+    left_out: dict[str, Reason] = field(default_factory=dict)
+    shared: list[str] = field(default_factory=list)
+    libraries: dict[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, redirect: Redirect) -> Record:
+        return cls(**json.loads(_record_file(redirect).read_bytes()))
+
+    def keep(self, redirect: Redirect) -> None:
+        _record_file(redirect).write_text(json.dumps(asdict(self)))
+
+    def shares(self, name: PurePosixPath | Path) -> bool:
+        return any(map(name.is_relative_to, self.shared))
+
+    def missed_in(self, error: str) -> dict[str, Reason]:
+        """What was left out and is named in an error."""
+        return {
+            name: reason
+            for name, reason in self.left_out.items()
+            if re.search(rf"(?<![\w.-]){re.escape(PurePosixPath(name).name)}(?![\w-]|\.\w)", error)
+        }
+
+    def advice_on(self, error: str) -> str | None:
+        missed = self.missed_in(error)
+        if "compiled code" in missed.values():
+            return advice.BUILD
+        return advice.for_left_out(missed) if missed else None
+
+
+class _Entry(NamedTuple):
+    path: Path
+    kind: Literal["folder", "file", "library", "link"]
+    size: int = 0
+
+
+class _Unit(NamedTuple):
+    """What git lists as one untracked path. Half of a data set would pass for all of it, so it comes whole or not."""
+
+    path: Path
+    entries: list[_Entry]
+    size: int
+
+
+class Copier:
+    """`share` has globs on the paths in the repository. With `builds`, the checkout gets a build of its own."""
+
+    def __init__(self, redirect: Redirect, share: Sequence[str], *, builds: bool) -> None:
+        self.record = Record()
+        self._redirect = redirect
+        self._share = [glob for one in share for glob in _spellings(one)]
+        self._builds = builds
+        self._common = places.common_folders(redirect.live)
+        self._bytes = min(MOST_BYTES, shutil.disk_usage(redirect.checkout).free // 2)
+        self._files = MOST_FILES
+        self._of_the_change: set[Path] = set()
+        self._pending: list[Path] = []
+        self._libraries: list[_Entry] = []
+
+    def copy_data(self, repositories: Iterable[Repository]) -> None:
+        self._pending = [path for repository in repositories for path in self._listed(repository)]
+        units = []
+        while self._pending:
+            units += filter(None, [self._unit(self._pending.pop())])
+        # The small ones first, so that one large folder cannot crowd out the rest.
+        for unit in sorted(units, key=self._rank):
+            if unit.size > self._bytes or len(unit.entries) > self._files:
+                self._leave_out(unit.path, "too large")
+                continue
+            self._bytes -= unit.size
+            self._files -= len(unit.entries)
+            self._libraries += [entry for entry in unit.entries if entry.kind == "library"]
+            for entry in unit.entries:
+                if entry.kind != "library":
+                    self._place(entry)
+
+    def copy_libraries(self) -> None:
+        """Those that no build made. Without them the ref might fall back on other code, and nothing would show it."""
+        for entry in self._libraries:
+            if target := self._place(entry):
+                self.record.libraries[self._name(entry.path)] = target.stat().st_mtime_ns
+
+    def _listed(self, repository: Repository) -> list[Path]:
+        # Python files that are not committed yet belong to the candidate. Ignored ones are generated.
+        fresh = repository.names("ls-files", "--others", "--exclude-standard", "--", "*.py")
+        self._of_the_change.update(repository.root / name for name in fresh)
+        entries = repository.names("status", "--porcelain", "--no-renames", "--ignored=matching", "-unormal")
+        paths = {repository.root / entry[3:] for entry in entries if entry.startswith(("?? ", "!! "))}
+        return sorted(path for path in paths if paths.isdisjoint(path.parents))
+
+    def _unit(self, path: Path) -> _Unit | None:
+        entries, size, walk = [], 0, self._walk(path, ())
+        for entry in walk:
+            entries.append(entry)
+            size += entry.size
+            if size > self._bytes or len(entries) > self._files:
+                self._leave_out(path, "too large")
+                for _ in walk if self._share else ():
+                    pass  # it links the shared paths that it meets
+                return None
+        return _Unit(path, entries, size)
+
+    def _walk(self, path: Path, above: tuple[str, ...]) -> Iterator[_Entry]:
+        """A link that leaves the work tree is followed, since what it leads to is the user's too."""
+        if path.name in _NEVER or path in self._of_the_change or self._redirect.checkout.is_relative_to(path):
+            return
+        if self._is_shared(path) and not self._target(path).is_dir():
+            if target := self._vacancy(path):
+                target.symlink_to(path, path.is_dir())
+                self.record.shared.append(self._name(path))
+            return
+        try:
+            if path.is_symlink() and self._leads_back(path):
+                yield _Entry(path, "link")
+            elif path.is_dir() and os.path.realpath(path) not in above:
+                yield from self._folder(path, above)
+            elif path.is_file():
+                yield from self._file(path)
+        except OSError:
+            self._leave_out(path, "unreadable")
+
+    def _folder(self, path: Path, above: tuple[str, ...]) -> Iterator[_Entry]:
+        if is_environment(path) or library_folder(path) or path.name in _OF_TOOLS or path in self._common:
+            self._leave_out(path, "an environment or a tool's cache")
+        elif above and _is_cache(path) and not path.is_symlink():
+            self._pending.append(path)
+        elif not (self._builds and compiled.is_configured_build(path)):
+            yield _Entry(path, "folder")
+            inside = (*above, os.path.realpath(path))
+            for child in path.iterdir():
+                yield from self._walk(child, inside)
+
+    def _file(self, path: Path) -> Iterator[_Entry]:
+        size = path.stat().st_size
+        if size > self._bytes:
+            self._leave_out(path, "too large")
+        elif compiled.is_library(path):
+            yield _Entry(path, "library", size)
+        elif compiled.is_compiled(path):
+            self._leave_out(path, "compiled code")
+        else:
+            yield _Entry(path, "file", size)
+
+    def _place(self, entry: _Entry) -> Path | None:
+        try:
+            if (target := self._vacancy(entry.path)) is None:
+                return None
+            if entry.kind == "folder":
+                target.mkdir()
+            elif entry.kind == "link":
+                # Links into the work tree are bent to the checkout afterwards, with the committed ones.
+                target.symlink_to(os.path.realpath(entry.path), entry.path.is_dir())
+            else:
+                copying.copy(entry.path, target)
+        except (PermissionError, FileNotFoundError):
+            self._leave_out(entry.path, "unreadable")
+            return None
+        return target
+
+    def _vacancy(self, path: Path) -> Path | None:
+        """None where the commit has something of its own, or a link of its own on the way."""
+        target = self._target(path)
+        if os.path.lexists(target) or os.path.realpath(target.parent) != str(target.parent):
+            return None
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+        except (FileExistsError, NotADirectoryError):
+            return None
+        return target
+
+    def _leads_back(self, link: Path) -> bool:
+        real, live = Path(os.path.realpath(link)), self._redirect.live
+        return real.is_relative_to(live) or live.is_relative_to(real)
+
+    def _is_shared(self, path: Path) -> bool:
+        name = path.relative_to(self._redirect.live)
+        return any(fnmatchcase(one.as_posix(), glob) for glob in self._share for one in (name, *name.parents[:-1]))
+
+    def _rank(self, unit: _Unit) -> tuple[bool, float]:
+        is_cache = any(
+            _is_cache(path) for path in (unit.path, *unit.path.parents) if self._redirect.live in path.parents
+        )
+        return is_cache, unit.size / MOST_BYTES + len(unit.entries) / MOST_FILES
+
+    def _leave_out(self, path: Path, reason: Reason) -> None:
+        self.record.left_out[self._name(path)] = reason
+
+    def _name(self, path: Path) -> str:
+        return path.relative_to(self._redirect.live).as_posix()
+
+    def _target(self, path: Path) -> Path:
+        return self._redirect.checkout / path.relative_to(self._redirect.live)
+
+
+def _is_cache(path: Path) -> bool:
+    """It may hold a downloaded model, so it gets what the other files leave of the limit."""
+    return bool(_CACHE.search(path.name)) or os.path.exists(path / "CACHEDIR.TAG")
+
+
+def _spellings(glob: str) -> set[str]:
+    """One link serves a whole folder, and `**/` may stand for no folder."""
+    whole = re.sub(r"(/\**)+$", "", glob)
+    return {whole, whole.replace("**/", "")}
+
+
+def _record_file(redirect: Redirect) -> Path:
+    return redirect.checkout.parents[1] / "untracked.json"

@@ -1,0 +1,75 @@
+"""Run one commit's test again, to tell what is random from what a change did."""
+
+from __future__ import annotations
+
+import filecmp
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+
+from ..conversions.selectors import parse
+from ..errors import AlmaError
+from ..jobs.job import METRIC_FILE, MODEL_FILE, Job
+from ..measure import reference_metric
+from ..measure.measurement import raise_any_error
+from ..measure.measuring import Bench, Probe, measure
+from ..worker.observations import WeightSample
+from ..worker.protocol import Side
+from . import metric
+
+# A metric may draw random numbers of its own, and give the same value twice by chance.
+_SCORINGS = 2
+
+
+@dataclass(frozen=True)
+class Reruns:
+    """`job(fresh)` runs the test in a second pytest process, or in one that is `fresh`. None means that it failed."""
+
+    job: Callable[[bool], AbstractContextManager[Job | None]]
+    bench: Bench
+
+    def weight_samples(self) -> dict[str, WeightSample]:
+        with self._aside() as bench, self.job(False) as job, suppress(AlmaError):
+            if job:
+                with bench.pool.worker(job.as_eager().with_settings(batch_size=None), bench.deadline) as worker:
+                    worker.ask(Side.load)
+                    return worker.ask(Side.weight_samples)
+        return {}
+
+    def metrics(self, first: Job) -> Iterator[float]:
+        """The metric of each further run. Session fixtures and modules draw their numbers once in a process."""
+        for number in range(metric.MOST_RUNS - 1):
+            values: list[float] = []
+            with self._aside() as bench, self.job(number > 0) as job, suppress(AlmaError):
+                if job is None or not job.has_metric:
+                    return
+                job = job.with_settings(batch_size=first.settings.batch_size)
+                is_same = _packed_alike(job, first)
+                values = [_score(job, bench) for _ in range(_SCORINGS if is_same else 1)]
+            yield from values
+            if not values or (is_same and len(set(values)) == 1):
+                return
+
+    @contextmanager
+    def _aside(self) -> Iterator[Bench]:
+        """The item's timeout is for its own work."""
+        deadline = self.bench.deadline
+        with deadline.excused("running the test again"):
+            yield Bench(self.bench.pool, deadline.beside(deadline.timeout))
+
+
+def _score(job: Job, bench: Bench) -> float:
+    job = reference_metric.added_to(job, bench)
+    assert job.reference_metric is not None
+    if parse(job.conversion).is_eager:
+        return job.reference_metric
+    (side,) = measure([job], None, bench, [Probe.METRIC])
+    raise_any_error([side])
+    assert side.score is not None
+    return side.score.value
+
+
+def _packed_alike(one: Job, other: Job) -> bool:
+    files = [MODEL_FILE, METRIC_FILE]
+    states = [{(carried.slot, carried.fingerprint) for carried in job.carried} for job in (one, other)]
+    return states[0] == states[1] and filecmp.cmpfiles(one.folder, other.folder, files, shallow=False)[0] == files
