@@ -48,7 +48,9 @@ def lines(result: Result) -> list[str]:
 
 def clauses(results: Sequence[Result]) -> list[str]:
     """What a count of verdicts would hide, for a headline."""
-    found = _loosened_limits(results)
+    # An item that is slower too counts as slower.
+    also = [figure for one in results if one.verdict == "slower" and not accepted_by(one) for figure in worse(one)]
+    found = ([f"also worse ({names(also)})"] if also else []) + _loosened_limits(results)
     for outcomes, words in ((["changed"], "a change in {}"), (_UNDECIDED, "no decision on {}")):
         if some := [figure for result in results for figure in figures(result, outcomes)]:
             found.append(words.format(names(some)))
@@ -73,6 +75,7 @@ def _under(limit: str, result: Result) -> tuple[float, str]:
     comparison = result.comparison or Comparison("", 0)
     if limit.startswith("max_regression ") and comparison.change is not None:
         return -comparison.change, f"throughput {comparison.change:+.1%}"
+    limit = limit.replace("max_metric_drop", "gate_on metric")
     for figure in comparison.figures:
         if limit.startswith(f"gate_on {figure.name} ") and figure.change is not None:
             return figure.change, described(replace(figure, limit=None, interval=None, reason=None))
