@@ -136,6 +136,10 @@ def create(folder: Path) -> None:
 def commit(folder: Path, name: str, passes: int, *, stalls: bool = False) -> str:
     # The comment's length differs too, so that Python never takes another commit's bytecode for this file.
     (folder / "src/models.py").write_text(f"# {name} {'-' * passes}\n" + MODELS.format(passes=passes, stalls=stalls))
+    return commit_all(folder, name)
+
+
+def commit_all(folder: Path, message: str) -> str:
     git(folder, "add", ".")
-    git(folder, "commit", "--message", name)
+    git(folder, "commit", "--allow-empty", "--message", message)
     return git(folder, "rev-parse", "HEAD")

@@ -29,6 +29,10 @@ def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None]:
     early_config.stash[options.ENVIRONMENT] = dict(os.environ)
+    if early_config.known_args_namespace.alma_against is not None:
+        from .gating import usage
+
+        usage.start(early_config)
     yield
     options.reject_misspelt_flags(parser, args)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import marshal
+import os
 import pickle
 import re
 import zipfile
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
+from reprlib import recursive_repr
 from types import CodeType
 from typing import Any
 
@@ -76,6 +78,11 @@ class _Thing:
         """A pickle also calls this on what it takes for a class."""
         return cls(*arguments, **keywords) if isinstance(cls, _Thing) else super().__new__(cls)
 
+    @recursive_repr()
+    def __repr__(self) -> str:
+        """It orders the members of a set."""
+        return f"{self.name}{self.maker!r}{self.arguments!r}"
+
     def __setstate__(self, state: Any) -> None:
         self.additions.append(state)
 
@@ -137,6 +144,8 @@ class _Walk:
             self._add_storage(arguments[1].name, arguments[2])
         elif maker.endswith("pickling._load_code"):
             arguments = (marshal.loads(arguments[0]), *arguments[1:])
+        elif maker.startswith("pathlib.") and arguments:
+            arguments = (os.path.join(*arguments),)
         elif maker.startswith("cloudpickle.") and "_make_skeleton" in maker:
             arguments = tuple(one for one in arguments if not (isinstance(one, str) and _CLASS_ID.fullmatch(one)))
         elif maker.startswith("numpy.") and maker.endswith("._reconstruct"):

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import filecmp
 import os
-import re
 import stat
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from ..ref import compiled
 from ..ref.redirect import Redirect, is_environment
 from .native import TOOL_FOLDERS
 from .tracing import Use
 
-_COMPILED = re.compile(r"\.(so|dylib|dll|pyd)(\.\d+)*$")
 # No native code looks for these.
 _PYTHON_AND_PROSE = (".py", ".pyi", ".md", ".rst", ".ipynb")
 
@@ -49,7 +48,7 @@ class Files:
                 return None
             if use.kind == "listed" and ours.is_dir():
                 return None if _entries(ours) == _entries(theirs) else f"the folder {name} has other files"
-            if _COMPILED.search(ours.name):
+            if compiled.is_compiled(ours):
                 return f"{name} is compiled code"
             return None if self._are_same(ours, theirs) else f"{name} differs"
         except OSError as error:

@@ -25,6 +25,8 @@ _FILES = {
 }
 # The gate itself gives these other values in the ref's pytest, or only pytest reads them.
 _OUR_VARIABLES = (*HOOK_VARIABLES, "PWD", "PYTEST_ADDOPTS", "PYTEST_CURRENT_TEST")
+# pytest's rewritten asserts name these, and the ref's are not rewritten.
+_OF_ASSERTS = ("_pytest.assertion.", "builtins.locals", "builtins.AssertionError")
 # Two draws from one distribution pass the Kolmogorov-Smirnov test at this bound in all but one case in a million.
 _BOUND = math.sqrt(math.log(2e6) / 2)
 
@@ -35,6 +37,7 @@ class Packed:
     def __init__(self, job: Job, redirect: Redirect) -> None:
         self.job = job
         self._redirect = redirect
+        self._carried = [one for one in job.carried if not str(one.slot).startswith(_OF_ASSERTS)]
 
     def difference(self, other: Packed) -> str | None:
         """Whatever differs apart from the values in arrays."""
@@ -85,7 +88,7 @@ class Packed:
             "an option of torch.compile": origin.compiler_options,
             "the current folder": self._placeless(origin.folder),
             "the import path": list(dict.fromkeys(filter(self._redirect.is_live, searched))),
-            **{f"the value of {one.slot}": one.file is not None or one.fingerprint for one in job.carried},
+            **{f"the value of {one.slot}": one.file is not None or one.fingerprint for one in self._carried},
         }
 
     def _places(self, modules: Iterable[str]) -> Mapping[str, object]:
@@ -97,7 +100,7 @@ class Packed:
     @cached_property
     def _contents(self) -> dict[str, Contents]:
         files = {label: self.job.folder / name for name, label in _FILES.items()}
-        files |= {f"the value of {one.slot}": one.file for one in self.job.carried if one.file}
+        files |= {f"the value of {one.slot}": one.file for one in self._carried if one.file}
         return {label: Contents.of(file, self._placeless) for label, file in files.items() if file.exists()}
 
     def _placeless(self, text: str) -> str:

@@ -10,17 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from ...gate.identity import verdict as identical
 from ...gate.outcome import Outcome, listed
 from ...gate.ref import advice, renames, sharing
 from ...gate.ref.provenance import SharedCode
 from ...gate.ref.redirect import Redirect
 from ...gate.ref.repository import Repository
-from ...gate.watching import UntilRoughlyWatched
 from ...results import Comparison, Result
 from .. import collection, options
 from . import commit_tests, interpreters
 from .commit_tests import CommitTests, Tree
 from .gate import Gate
+from .identity import Identity
 
 if TYPE_CHECKING:
     from ...jobs.job import Job
@@ -39,8 +40,9 @@ class RefGate(Gate):
         self._commit: str = self._shared.get("commit") or self._repository.commit(config.option.alma_against)
         self._refs: list[CommitTests] = []
         self._source = renames.files_at(config.rootpath, lambda _: self._commit)
+        self._identity = Identity(config, same_environment=interpreters.is_this_environment(self._python))
         messages = self._repository.messages_since(self._commit)
-        super().__init__(config, config.option.alma_against, messages, UntilRoughlyWatched)
+        super().__init__(config, config.option.alma_against, messages, self._identity.rule)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -55,7 +57,9 @@ class RefGate(Gate):
         if not self.config.pluginmanager.has_plugin("dsession"):
             variables = commit_tests.original_variables(self.config, self._shared.get("variables"))
             pool = self.workplace.pool
-            self._refs = [CommitTests(self.config, pool, tree, self._python, variables) for tree in self._trees]
+            with self._identity.untraced():
+                self._refs = [CommitTests(self.config, pool, tree, self._python, variables) for tree in self._trees]
+                self._identity.prepare(self._refs[-1], self.workplace)
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -71,7 +75,8 @@ class RefGate(Gate):
                 ref.finish()
 
     def compare(self, measured: Measured, blank: Comparison) -> Judgement:
-        judgement = self._compare(measured, blank)
+        with self._identity.untraced():
+            judgement = self._compare(measured, blank)
         found, untracked = judgement.comparison, self._trees[0].untracked
         if judgement.error or judgement.verdict not in ("incomparable", "new"):
             return judgement
@@ -92,7 +97,7 @@ class RefGate(Gate):
         obstacle = None
         if len(self._refs) > 1:
             judgement = offers.compare(
-                measured, self._refs[1], nodeid, blank, self.items, self._former_job(former, measured)
+                measured, self._refs[1], nodeid, blank, self.items, self._identity, self._former_job(former, measured)
             )
             if judgement.verdict != "incomparable" or judgement.error:
                 return judgement
@@ -100,7 +105,7 @@ class RefGate(Gate):
         if own.process.lacks(former):
             why = f", and cannot run this one: {obstacle.reason}" if obstacle else ""
             return Judgement("new", replace(blank, reason=f"{self.reference} has no such benchmark{why}"))
-        judgement = offers.compare(measured, own, former, blank, self.items)
+        judgement = offers.compare(measured, own, former, blank, self.items, self._identity)
         found = judgement.comparison
         if obstacle and judgement.verdict == "incomparable":
             found = replace(found, reason=obstacle.reason, advice=obstacle.advice)
@@ -167,6 +172,7 @@ class RefGate(Gate):
         renamed = "new" in verdicts and not same_tests
         fix = f"Select a benchmark that runs on both sides. {advice.SAME_TESTS if renamed else advice.ACCEPT}"
         found.require_comparison(results, self.lost, self.reference, fix)
+        found.notices += identical.notices(results, self.reference)
         found.notices += self._about_the_ref()
 
     def _about_the_ref(self) -> Generator[str]:

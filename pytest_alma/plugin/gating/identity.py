@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -19,19 +19,15 @@ from .commit_tests import CommitTests
 from .usage import USAGE
 
 if TYPE_CHECKING:
+    from ...gate.reruns import Reruns
     from ...jobs.job import Job
     from ...measure.judging import Measured
-    from ...processes.pool import Pool
-
-# Runs the ref's test once more, in another process.
-Rerun = Callable[[], AbstractContextManager["Job | None"]]
+    from ..workplace import Workplace
 
 
 class Identity:
-    """`ref` is the commit's pytest that items are compared with first."""
-
     def __init__(self, config: pytest.Config, *, same_environment: bool) -> None:
-        self.ref: CommitTests | None = None
+        self._ref: CommitTests | None = None
         self._usage = config.stash.get(USAGE, None)
         self._files: dict[CommitTests, Files] = {}
         self._was_watched = True
@@ -46,8 +42,10 @@ class Identity:
             self._usage.ledger.close()
             self._usage = None
 
-    def trace_workers_of(self, pool: Pool) -> None:
-        pool.witness = self._usage
+    def prepare(self, ref: CommitTests, workplace: Workplace) -> None:
+        """`ref` is the one that items are compared with first."""
+        self._ref, workplace.pool.witness = ref, self._usage
+        _ = workplace.source  # git reads changed files for this, which would count for the first item
 
     @contextmanager
     def untraced(self) -> Iterator[None]:
@@ -58,12 +56,12 @@ class Identity:
     def rule(self, settings: Settings) -> Until:
         """Stalls are only watched for in an item that looks set to be timed in pairs."""
         with self.untraced():
-            self._was_watched = self.ref is None or self._in_files(self.ref) is not None
+            self._was_watched = self._ref is None or self._in_files(self._ref) is not None
         return UntilRoughlyWatched(settings) if self._was_watched else UntilRough(settings)
 
-    def difference(self, job: Job, ref: CommitTests, reference: Job, rerun: Rerun) -> str | None:
+    def difference(self, job: Job, ref: CommitTests, reference: Job, reruns: Reruns) -> str | None:
         """None if the running item is identical to the ref's."""
-        return self._in_files(ref) or self._in_jobs(job, ref, reference, rerun)
+        return self._in_files(ref) or self._in_jobs(job, ref, reference, reruns)
 
     def watched(self, measured: Measured) -> Measured:
         """With the calls in which stalls would show, for an item that turned out to need pairs after all."""
@@ -88,11 +86,12 @@ class Identity:
             ref.provenance.require(self._usage.modules, redirect.live)
         except SharedCode as error:
             return str(error)
-        code = (use.subject for use in uses if use.kind == "read" and use.subject.endswith(".py"))
-        generated = ref.generated_code({file: str(redirect.moved(file)) for file in code})
-        return f"{min(generated)} is generated, from sources that are not known" if generated else None
+        code = [use.subject for use in uses if use.kind == "read" and use.subject.endswith(".py")]
+        places = [*code, *(str(redirect.moved(file)) for file in code)]
+        generated = ref.generated_code({str(number): file for number, file in enumerate(places)})
+        return f"git ignores {min(generated)}, whose sources are not known" if generated else None
 
-    def _in_jobs(self, job: Job, ref: CommitTests, reference: Job, rerun: Rerun) -> str | None:
+    def _in_jobs(self, job: Job, ref: CommitTests, reference: Job, reruns: Reruns) -> str | None:
         from ...gate.identity.jobs import Packed
 
         assert self._usage is not None
@@ -107,7 +106,7 @@ class Identity:
         # Only chance is left, unless changed code ran for another test and left something behind.
         if self._files_of(ref).difference(self._usage.ledger.everything()) is None:
             return None
-        with rerun() as again:
+        with reruns.job(False) as again:
             if again is None or (repeated := Packed(again, ref.tree.redirect)).difference(theirs):
                 return "its values differ, and a second run of the ref's test did not show that they are random"
             name = ours.unexplained(theirs, repeated)

@@ -9,6 +9,7 @@ from pathlib import Path
 from ...conversions.selectors import parse
 from ...errors import AlmaError, UsageError
 from ...gate import causes
+from ...gate.identity import verdict as identical
 from ...gate.ref import advice, limits
 from ...gate.ref.comparing import PairedComparison
 from ...gate.ref.figures import Earlier
@@ -22,6 +23,7 @@ from ...processes.environment import start_up_state
 from ...results import Comparison
 from ...system import source
 from .commit_tests import CommitTests
+from .identity import Identity
 from .messages import Offer
 
 # These say how a model is run and counted, and must not pass for a change in the code.
@@ -36,7 +38,13 @@ def common_settings(measured: Measured) -> dict[str, object]:
 
 
 def compare(
-    measured: Measured, ref: CommitTests, nodeid: str, blank: Comparison, items: int, former: Job | None = None
+    measured: Measured,
+    ref: CommitTests,
+    nodeid: str,
+    blank: Comparison,
+    items: int,
+    identity: Identity,
+    former: Job | None = None,
 ) -> Judgement:
     """`nodeid` is the item's name at the ref. `former` has the ref's limits, if `ref` does not run its own tests."""
     common = common_settings(measured)
@@ -46,7 +54,7 @@ def compare(
             return Judgement("incomparable", replace(blank, reason=reason, advice=advice.for_failure(offer)))
         earlier = Earlier(former or offer.job, ref.reruns(nodeid, common, measured.bench))
         measured, blank = limits.held_to(earlier.former, measured, blank)
-        return _time_against(offer, measured, ref, blank, items, earlier)
+        return _time_against(offer, measured, ref, blank, items, identity, earlier)
 
 
 def passes(job: Job, bench: Bench) -> bool:
@@ -61,9 +69,16 @@ def passes(job: Job, bench: Bench) -> bool:
 
 
 def _time_against(
-    offer: Offer, measured: Measured, ref: CommitTests, blank: Comparison, items: int, earlier: Earlier
+    offer: Offer,
+    measured: Measured,
+    ref: CommitTests,
+    blank: Comparison,
+    items: int,
+    identity: Identity,
+    earlier: Earlier,
 ) -> Judgement:
-    redirect, shared = ref.tree.redirect, _layers_in_tests(measured, ref)
+    redirect, in_tests = ref.tree.redirect, _layers_in_tests(measured, ref)
+    shared = set(in_tests)
 
     def vet(candidate: Mapping[str, str], reference: Mapping[str, str]) -> None:
         ref.provenance.require(reference, redirect.checkout)
@@ -77,6 +92,14 @@ def _time_against(
         reference = reference.with_settings(batch_size=measured.result.batch_size)
     try:
         vet(source.module_files(), offer.modules)
+        cause = (
+            f"{min(in_tests)} differs"
+            if in_tests
+            else identity.difference(measured.trial.candidate.job, ref, reference, earlier.reruns)
+        )
+        if cause is None:
+            return Judgement("unchanged", identical.comparison(blank, measured.result, measured.experiment.settings))
+        measured, blank = identity.watched(measured), replace(blank, timed_because=cause)
         paired = PairedComparison(measured, reference, vet, items, earlier)
         verdict, comparison = paired.run(blank)
     except Incomparable as error:
