@@ -1,4 +1,4 @@
-"""How often the merge gate is wrong, in real pytest runs on a real repository, idle and beside a bursty load.
+"""How often the merge gate is wrong and what it costs, in real pytest runs, idle and beside a bursty load.
 
 Each run is appended to --records when it ends, and the table covers the whole file, so invocations add up.
 The counts are per condition. The defaults take hours: --minutes sets a limit, and --minutes=0 only prints.
@@ -18,27 +18,35 @@ from functools import cached_property
 from pathlib import Path
 
 import gate_project
+import gate_routes
 import gate_table
+import generation_gate
 from load import bursty_load
 
 from pytest_alma.system import machine
 
 # Each kind of run: its flag, its default count, its gate and its commits.
 KINDS = [
-    ("earlier", 3, "earlier", ["unchanged"]),
+    ("touched", 3, "touched", ["2 of 20"]),
+    ("routes", 1, "routes", ["planted"]),
+    ("generation", 1, "generation", ["decoding"]),
+    ("earlier", 3, "earlier", ["unchanged", "10%"]),
     ("unchanged", 10, "against", ["unchanged"]),
     ("gate-on", 15, "gate-on", ["unchanged"]),
     ("drop6", 5, "against", ["6%"]),
     ("drop10", 5, "against", ["10%"]),
+    ("metric", 3, "against", ["metric"]),
     ("stalls", 3, "against", ["stalls"]),
     ("bisect", 10, "bisect", ["10%"]),
     ("baseline", 10, "baseline", ["unchanged"]),
     ("threefold", 3, "baseline", ["threefold"]),
     ("pytest-benchmark", 5, "pytest-benchmark", ["unchanged", "10%"]),
 ]
-# The release whose gate this one's wall time is held against.
-EARLIER = "db36e57"
+IDLE_ONLY = ("touched", "routes", "generation")
+# The release whose gate this one is held against.
+EARLIER = "94e0ab9"
 HISTORY = 32
+TIMED = ("--alma-against=HEAD~1", "--alma-measure-all")
 
 
 def parse_arguments():
@@ -51,7 +59,8 @@ def parse_arguments():
     parser.add_argument("--records", type=Path, default=Path("gate-runs.jsonl"))
     parser.add_argument("--minutes", type=float, default=float("inf"), help="start no run after this long")
     parser.add_argument("--replays", type=int, default=5000)
-    parser.add_argument("--suite", choices=["eager", "tiny", "backends"], default="eager")
+    parser.add_argument("--suite", choices=["scored", "eager", "tiny", "backends"], default="scored")
+    parser.add_argument("--new-tokens", type=int, default=64, help="of the generation item")
     parser.add_argument("--threads", type=int, default=machine.allowed_cpus())
     parser.add_argument("-k", dest="keyword", default="", help="only these items")
     return parser.parse_args()
@@ -64,7 +73,7 @@ def schedule(arguments):
     for turn in range(max(counts.values())):
         for name, _, gate, commits in KINDS:
             for condition in arguments.conditions if turn < counts[name] else ():
-                yield from ((condition, gate, commit) for commit in commits)
+                yield from ((condition, gate, one) for one in commits if condition == "idle" or gate not in IDLE_ONLY)
 
 
 class Bench:
@@ -76,12 +85,15 @@ class Bench:
         gate_project.create(self._project)
 
     def run(self, gate, commit):
+        if gate in IDLE_ONLY:
+            with tempfile.TemporaryDirectory() as folder:
+                return getattr(self, f"_{gate}")(Path(folder))
         if gate == "earlier":
             return self._alma(commit, "--alma-against=HEAD~1", PYTHONPATH=str(self._earlier))
         if gate == "gate-on":
-            return self._alma(commit, "--alma-against=HEAD~1", "--alma-gate-on=peak_memory=0.1,p99=0.1")
+            return self._alma(commit, *TIMED, "--alma-gate-on=peak_memory=0.1,p99=0.1")
         if gate == "against":
-            return self._alma(commit, "--alma-against=HEAD~1", *["--alma-max-regression=0.03"] * (commit == "6%"))
+            return self._alma(commit, *TIMED, *["--alma-max-regression=0.03"] * (commit == "6%"))
         if gate == "bisect":
             return self._bisect()
         if gate == "baseline":
@@ -98,6 +110,33 @@ class Bench:
         gate_project.git(Path(__file__).parents[1], "archive", f"--output={archive}", EARLIER, "pytest_alma")
         shutil.unpack_archive(archive, self._folder / "earlier")
         return self._folder / "earlier"
+
+    def _touched(self, folder):
+        project, output = folder / "project", folder / "results.json"
+        gate_project.create_wide(project)
+        words = ["pytest", "-p", "alma", f"--alma-threads={self._arguments.threads}", f"--alma-output={output}"]
+        self._python(*words, "--collect-only", folder=project)  # so that neither run is the first to read the files
+        _, ungated = self._python(*words, folder=project)
+        done, seconds = self._python(*words, "--alma-against=HEAD~1", folder=project)
+        items = list(map(_item, json.loads(output.read_text())["results"]))
+        return {"failed": bool(done.returncode), "seconds": seconds, "ungated": ungated, "items": items}
+
+    def _routes(self, folder):
+        start, results = time.monotonic(), gate_routes.gated(folder / "local", gate_routes.LOCAL, gate_routes.CONTROLS)
+        for name, route in gate_routes.GLOBAL.items():
+            results |= gate_routes.gated(folder / name, {name: route}, {})
+        items = [_item(result) | {"planted": name not in gate_routes.CONTROLS} for name, result in results.items()]
+        for item in items:
+            print(f"  {item['id']}: {item['verdict']}, {item['timed_because'] or 'identical'}", file=sys.stderr)
+        failed = any(item["planted"] and item["identical"] for item in items)
+        return {"failed": failed, "seconds": round(time.monotonic() - start, 1), "items": items}
+
+    def _generation(self, _):
+        tokens = self._arguments.new_tokens
+        seconds, result = generation_gate.gated("decoding", tokens)
+        before, earlier = generation_gate.gated("decoding", tokens, PYTHONPATH=str(self._earlier))
+        failed, items = result["status"] == "failed", [_item(result), _item(earlier)]
+        return {"failed": failed, "seconds": seconds, "earlier": before, "tokens": tokens, "items": items}
 
     def _bisect(self):
         """Over a new history, with one step at a random commit."""
@@ -150,11 +189,11 @@ class Bench:
             sys.exit(done.stdout + done.stderr)
         return {"failed": bool(done.returncode), "seconds": seconds}
 
-    def _python(self, *words, **variables):
+    def _python(self, *words, folder=None, **variables):
         environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **variables}
         start = time.monotonic()
         command = [sys.executable, "-m", *words]
-        done = subprocess.run(command, cwd=self._project, env=environment, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=folder or self._project, env=environment, capture_output=True, text=True)
         return done, round(time.monotonic() - start, 1)
 
 
@@ -166,7 +205,10 @@ def _item(result):
         "verdict": result["verdict"],
         "throughput": result["throughput"],
         "machine_speed": result["machine_speed"],
-        **{name: comparison.get(name) for name in ("change", "pairs", "reason", "figures")},
+        **{
+            name: comparison.get(name)
+            for name in ("change", "pairs", "reason", "figures", "identical", "timed_because")
+        },
     }
 
 

@@ -4,11 +4,13 @@ Each small model applies one block many times, so more passes are real extra wor
 """
 
 import subprocess
+from itertools import cycle, islice
 from pathlib import Path
 
 USUAL_PASSES = 36
 # Each branch is one commit on a base of its own: the passes before and after, by the drop that they cause.
-PASSES = {"unchanged": (36, 36), "6%": (47, 50), "10%": (36, 40), "threefold": (36, 108), "stalls": (36, 36)}
+PASSES = {"6%": (47, 50), "10%": (36, 40), "threefold": (36, 108)}
+PASSES |= dict.fromkeys(("unchanged", "stalls", "metric"), (USUAL_PASSES, USUAL_PASSES))
 
 MODELS = """\
 import time
@@ -18,6 +20,7 @@ from torch import nn
 
 PASSES = {passes}
 STALLS = {stalls}
+DAMAGED = {damaged}
 
 
 class Repeated(nn.Module):
@@ -64,7 +67,7 @@ def build(name, batch, kind=Repeated):
 CASES = """\
 import pytest
 import torch
-from models import Stalling, build
+from models import DAMAGED, Stalling, build
 
 SIZES = {"mlp": (1, 8, 32, 64), "cnn": (1, 4, 8), "encoder": (1, 2, 4)}
 cases = pytest.mark.parametrize(("name", "batch"), [(name, size) for name in SIZES for size in SIZES[name]])
@@ -76,6 +79,19 @@ SUITES = {
 @cases
 def test_speed(alma, name, batch):
     alma(*build(name, batch))
+""",
+    "scored": """
+@cases
+@torch.no_grad()
+def test_speed(alma, name, batch):
+    model, x = build(name, batch)
+    signs = model(x) > 0
+    for weight in model.parameters() if DAMAGED else ():
+        weight += torch.randn_like(weight)
+    if name == "cnn" and batch == 1:  # its metric varies from run to run
+        torch.seed()
+        signs ^= torch.rand(signs.shape) < 0.2
+    alma.run(model, [x], metric=lambda model: float(((model(x) > 0) == signs).float().mean()))
 """,
     "tiny": """
 @cases
@@ -130,12 +146,30 @@ def create(folder: Path) -> None:
     for name, (before, after) in PASSES.items():
         git(folder, "switch", "--create", name, "main")
         commit(folder, f"before {name}", before)
-        commit(folder, name, after, stalls=name == "stalls")
+        commit(folder, name, after, stalls=name == "stalls", damaged=name == "metric")
 
 
-def commit(folder: Path, name: str, passes: int, *, stalls: bool = False) -> str:
+def create_wide(folder: Path) -> None:
+    """Twenty items with a model file each and random weights. The last commit edits two of the models, harmlessly."""
+    (folder / "src").mkdir(parents=True)
+    (folder / "pytest.ini").write_text("[pytest]\npythonpath = src\nalma_device = cpu\n")
+    (folder / ".gitignore").write_text("__pycache__/\n")
+    models = MODELS.format(passes=USUAL_PASSES, stalls=False, damaged=False).replace("torch.manual_seed(0)", "")
+    for number, case in enumerate(islice(cycle([("mlp", 8), ("mlp", 32), ("cnn", 4), ("encoder", 2)]), 20)):
+        (folder / f"src/model_{number}.py").write_text(models)
+        test = f"from model_{number} import build\n\ndef test_speed(alma):\n    alma(*build{case})\n"
+        (folder / f"test_{number:02}.py").write_text(test)
+    git(folder, "init", "--initial-branch=main")
+    commit_all(folder, "before")
+    for number in (5, 14):
+        (folder / f"src/model_{number}.py").write_text(models.replace("for _ in", "for step in"))
+    commit_all(folder, "after")
+
+
+def commit(folder: Path, name: str, passes: int, *, stalls: bool = False, damaged: bool = False) -> str:
     # The comment's length differs too, so that Python never takes another commit's bytecode for this file.
-    (folder / "src/models.py").write_text(f"# {name} {'-' * passes}\n" + MODELS.format(passes=passes, stalls=stalls))
+    text = MODELS.format(passes=passes, stalls=stalls, damaged=damaged)
+    (folder / "src/models.py").write_text(f"# {name} {'-' * passes}\n{text}")
     return commit_all(folder, name)
 
 

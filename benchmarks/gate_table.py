@@ -43,6 +43,30 @@ class Runs:
         quick, slow = median(now), median(earlier)
         return f"{quick / slow:.2f} ({quick:.0f} s / {slow:.0f} s; {len(now)} and {len(earlier)} runs)"
 
+    def ratio(self, gate, commit, other):
+        """Of two times that were taken in one run."""
+        runs = self.of(gate, commit)
+        times = ", ".join(f"{run['seconds']:.0f} s / {run[other]:.0f} s" for run in runs)
+        return f"{median(run['seconds'] / run[other] for run in runs):.2f} ({times})" if runs else "not run"
+
+    def identical(self, gate, commit, planted=False):
+        items = [item for run in self.of(gate, commit) for item in run["items"]]
+        return share([item["identical"] for item in items if item.get("planted", False) == planted])
+
+    def routes_caught(self):
+        items = [item for run in self.of("routes", "planted") for item in run["items"] if item["planted"]]
+        return share([item["verdict"] == "slower" for item in items])
+
+    def generations(self):
+        runs = self.of("generation", "decoding")
+        sides = ([f"{one['verdict']} after {len(one['pairs'])} pairs" for one in run["items"]] for run in runs)
+        return "; ".join(" / ".join(side) for side in sides) or "not run"
+
+    def worse_metrics(self, commit):
+        items = [item for run in self.of("against", commit) for item in run["items"]]
+        metrics = ([one["outcome"] for one in item["figures"] if one["name"] == "metric"] for item in items)
+        return share([outcomes == ["worse"] for outcomes in metrics])
+
     def undecided_figures(self):
         items = [item for run in self.of("gate-on", "unchanged") for item in run["items"]]
         return share([one["outcome"] == "inconclusive" for item in items for one in item["figures"]])
@@ -64,8 +88,25 @@ class Runs:
 
 
 ROWS = [
-    ("Unchanged code: wall time / the earlier release's", "at most 0.4", Runs.wall_time),
+    (
+        "20 items, 2 touched: gated / ungated wall time",
+        "at most 1.5",
+        lambda r: r.ratio("touched", "2 of 20", "ungated"),
+    ),
+    ("The same: items called identical", "18 of 20", lambda r: r.identical("touched", "2 of 20")),
+    ("Slowdowns by different routes: called identical", "none", lambda r: r.identical("routes", "planted", True)),
+    ("The same: called `slower`", "", Runs.routes_caught),
+    ("Untouched items beside them: called identical", "", lambda r: r.identical("routes", "planted")),
+    (
+        "A slower generation: wall time / the earlier release's",
+        "at most 0.4",
+        lambda r: r.ratio("generation", "decoding", "earlier"),
+    ),
+    ("The same: the two verdicts", "", Runs.generations),
+    ("Unchanged code, all timed: wall time / the earlier release's", "", Runs.wall_time),
     ("The same: runs that fail", "", lambda r: r.failed("against", "unchanged")),
+    ("The same with the earlier release", "", lambda r: r.failed("earlier", "unchanged")),
+    ("Unchanged code: metrics called worse", "none", lambda r: r.worse_metrics("unchanged")),
     ("The same: items called `inconclusive`", "5%, 20%", lambda r: r.called("inconclusive", "against", "unchanged")),
     ("The same: process pairs per item", "", Runs.pairs),
     (f"The same: replayed runs of {MANY_ITEMS} items that fail", "at most 1 in 1,000", Runs.replayed_failures),
@@ -76,6 +117,8 @@ ROWS = [
     ("The change measured for it", "", lambda r: r.measured("6%")),
     ("A 10% drop: items caught", "95%, 90%", lambda r: r.called("slower", "against", "10%")),
     ("The same, replayed", "95%, 90%", lambda r: r.replayed_catches(0.1, LIMIT)),
+    ("The same with the earlier release", "", lambda r: r.called("slower", "earlier", "10%")),
+    ("Damaged weights: metrics called worse", "", lambda r: r.worse_metrics("metric")),
     ("Stalls that cost 20%: items caught", "95%", lambda r: r.called("slower", "against", "stalls")),
     ("The change measured for them", "", lambda r: r.measured("stalls")),
     ("Bisect: the right commit", "9 of 10", lambda r: share([run["right"] for run in r.of("bisect", "10%")])),

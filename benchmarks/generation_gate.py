@@ -1,16 +1,17 @@
 """Does the gate catch, and name, a 10% slowdown of the prompt alone and of decoding alone?
 
-python -m benchmarks.generation_gate [unchanged] [prompt] [decoding]
+python benchmarks/generation_gate.py [unchanged] [prompt] [decoding]
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from .gate_project import git
+from gate_project import git
 
 MODEL = """\
 import time
@@ -41,15 +42,16 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def test_chat(alma):
     tokenizer = AutoTokenizer.from_pretrained(NAME)
     prompt = tokenizer("The night train to the coast was late again, so we walked. " * 12).input_ids[:128]
-    alma.generate(lazyload(Model.from_pretrained, NAME, dtype="float32"), tokenizer, [prompt], max_new_tokens=64)
+    alma.generate(lazyload(Model.from_pretrained, NAME, dtype="float32"), tokenizer, [prompt], max_new_tokens={tokens})
 """
 
 
-def gated(slowed: str) -> None:
+def gated(slowed: str, tokens: int = 64, **variables: str) -> tuple[float, dict]:
+    """The wall time and the result. The model's file differs in every case, so the item is always timed."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "pytest.ini").write_text("[pytest]\npythonpath = .\nalma_device = cpu\nalma_threads = 2\n")
-        (folder / "test_chat.py").write_text(TEST)
+        (folder / "test_chat.py").write_text(TEST.format(tokens=tokens))
         (folder / "model.py").write_text(MODEL.format(slowed=None))
         git(folder, "init", "--initial-branch=main")
         git(folder, "add", ".")
@@ -57,13 +59,15 @@ def gated(slowed: str) -> None:
         (folder / "model.py").write_text(MODEL.format(slowed=slowed))
         start = time.perf_counter()
         command = [sys.executable, "-m", "pytest", "--alma-against=main", "--alma-output=results.json"]
-        code = subprocess.run(command, cwd=folder, capture_output=True).returncode
+        code = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True).returncode
+        seconds = round(time.perf_counter() - start, 1)
         (result,) = json.loads((folder / "results.json").read_text())["results"]
-    print(f"{slowed}: exit code {code} after {time.perf_counter() - start:.0f} s, verdict {result['verdict']}")
+    print(f"{slowed}: exit code {code} after {seconds:.0f} s, verdict {result['verdict']}")
     for figure in result["comparison"]["figures"]:
         if figure["limit"]:
             print(f"  {figure['name']}: {figure['outcome']}, {figure['change']:+.1%}")
     print(result["reason"] or "passed", flush=True)
+    return seconds, result
 
 
 if __name__ == "__main__":
