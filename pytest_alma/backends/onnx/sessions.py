@@ -96,12 +96,21 @@ def open_file(path: Path, context: Context, disabled: Sequence[str] = (), *, pro
 
 
 def session_on(
-    device: torch.device, path: Path, threads: int, tf32: bool, disabled: Sequence[str], profile: Path | None = None
+    device: torch.device,
+    path: Path,
+    threads: int,
+    tf32: bool,
+    disabled: Sequence[str],
+    profile: Path | None = None,
+    *,
+    exact_sums: bool = False,
 ) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = _ERRORS_ONLY
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    # Only where sums of 8-bit products can overflow does this change the kernels.
+    options.add_session_config_entry("session.x64quantprecision", str(int(exact_sums)))
     if profile:
         options.enable_profiling, options.profile_file_prefix = True, str(profile)
     provider, settings = _CPU, {}
