@@ -93,21 +93,22 @@ def test_selection(collect, arguments, ids):
     assert collect(SOME, *arguments).ids == ids
 
 
-@pytest.mark.parametrize(
-    ("source", "message"),
-    [
-        ("@conversions('ONXX_CPU')\n    def test_a(alma): ...", "Did you mean 'ONNX_CPU'?"),
-        ("@conversions('EAGER', min_troughput=1)\n    def test_a(alma): ...", "Did you mean 'min_throughput'?"),
-        ("@conversions('EAGER', min_speedup=-2)\n    def test_a(alma): ...", "min_speedup must be a factor"),
-        ("@conversions([])\n    def test_a(alma): ...", "list of conversions is empty"),
-        ("@conversions('EAGER')\n    def test_a(): ...", "marker but not the fixture"),
-        ("pytestmark = conversions('EAGER')\n    def test_a(): ...", "marker but not the fixture"),
-    ],
-)
-def test_a_bad_marker_stops_collection_without_a_traceback(collect, source, message):
-    outcome = collect("    " + source)
+BAD_MARKERS = [
+    ("@conversions('ONXX_CPU')\n    def test_a(alma): ...", "Did you mean 'ONNX_CPU'?"),
+    ("@conversions('EAGER', min_troughput=1)\n    def test_a(alma): ...", "Did you mean 'min_throughput'?"),
+    ("@conversions('EAGER', min_speedup=-2)\n    def test_a(alma): ...", "min_speedup must be a factor"),
+    ("@conversions([])\n    def test_a(alma): ...", "list of conversions is empty"),
+    ("@conversions('EAGER')\n    def test_a(): ...", "marker but not the fixture"),
+    ("pytestmark = conversions('EAGER')\n    def test_a(): ...", "marker but not the fixture"),
+]
+
+
+def test_a_bad_marker_stops_collection_without_a_traceback(collect, pytester):
+    pytester.makepyfile(**{f"test_{n}": f"{MARKED}    {source}" for n, (source, _) in enumerate(BAD_MARKERS)})
+    outcome = collect("")
     assert outcome.ret == pytest.ExitCode.INTERRUPTED
-    assert message in outcome.text
+    errors = outcome.text.partition("short test summary")[0].split("ERROR collecting ")[1:]
+    assert [message for (_, message), error in zip(BAD_MARKERS, errors, strict=True) if message not in error] == []
     assert "pytest_alma" not in outcome.text
 
 

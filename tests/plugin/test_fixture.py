@@ -21,8 +21,21 @@ PRELUDE = """
 """
 
 
-@pytest.mark.parametrize("parallel", [(), ("-n", "2", "--dist=loadgroup")], ids=["serial", "xdist"])
-def test_outcomes_and_results(pytester, run_pytest, parallel):
+@pytest.fixture
+def scripted(pytester):
+    """The items of two more modules, whose classes must reach the worker. The runs below share out the import modes."""
+    body = PRELUDE + '\n    @conversions("TORCH_SCRIPT")\n    def test_{}(alma):\n        alma(Net(), X)\n'
+    files = {"suite/deep/test_loose": body.format("loose"), "package/test_packaged": body.format("packaged")}
+    pytester.makepyfile(**files, **{"package/__init__": ""})
+    return ["test_loose[TORCH_SCRIPT]", "test_packaged[TORCH_SCRIPT]"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [("--import-mode=prepend",), ("--import-mode=append", "-n", "2", "--dist=loadgroup")],
+    ids=["serial", "xdist"],
+)
+def test_outcomes_and_results(pytester, run_pytest, scripted, flags):
     pytester.makeini("[pytest]\nmarkers = xdist_group")
     pytester.makeconftest("""
         from pytest_alma import register_step
@@ -78,9 +91,10 @@ def test_outcomes_and_results(pytester, run_pytest, parallel):
     def test_never_calls(alma): ...
     """
     )
-    outcome = run_pytest("--alma-report", "-W", "error", "-rs", *parallel)
-    outcome.assert_outcomes(passed=3, failed=5, skipped=2, xfailed=1)
+    outcome = run_pytest("--alma-report", "-W", "error", "-rs", *flags)
+    outcome.assert_outcomes(passed=5, failed=5, skipped=2, xfailed=1)
     assert {name: entry["status"] for name, entry in outcome.results.items()} == {
+        **dict.fromkeys(scripted, "success"),
         "test_passes[EAGER]": "success",
         "test_passes[JIT_TRACE]": "success",
         "test_limit[EAGER]": "failed",
@@ -109,7 +123,8 @@ def test_outcomes_and_results(pytester, run_pytest, parallel):
     assert "pytest_alma/measure" not in text
 
 
-def test_check_only_and_strict(pytester, run_pytest):
+def test_check_only_and_strict_under_coverage_and_without_a_report(pytester, run_pytest, scripted):
+    pytester.makefile(".ini", cover="[run]\npatch = subprocess")
     pytester.makepyfile(
         test_it=PRELUDE
         + """
@@ -135,39 +150,33 @@ def test_check_only_and_strict(pytester, run_pytest):
     @pytest.mark.skipif(True, reason="the user's own reason")
     @conversions("EAGER", device="cuda:99")
     def test_skipped_anyway(alma): ...
-    """
-    )
-    outcome = run_pytest("--alma-check-only", "--alma-strict")
-    outcome.assert_outcomes(passed=1, failed=2, skipped=2)
-    checked = outcome.results["test_ends_at_the_call[JIT_TRACE]"]
-    assert (checked["status"], checked["throughput"], checked["output_error"]) == ("success", None, 0)
-    assert "--alma-strict: device cuda:99" in outcome.results["test_absent[EAGER]"]["reason"]
 
-
-@pytest.mark.parametrize("mode", ["prepend", "append", "importlib"])
-def test_classes_of_the_test_module_reach_the_worker_in_every_import_mode(pytester, run_pytest, mode):
-    body = '\n    @conversions("TORCH_SCRIPT")\n    def test_it(alma):\n        alma(Net(), X)\n'
-    pytester.makepyfile(
-        **{"suite/deep/test_loose": PRELUDE + body, "package/__init__": "", "package/test_packaged": PRELUDE + body}
-    )
-    run_pytest(f"--import-mode={mode}", "--alma-check-only").assert_outcomes(passed=2)
-
-
-def test_coverage_does_not_reach_the_worker(pytester, run_pytest):
-    pytester.makefile(".ini", cover="[run]\npatch = subprocess")
-    pytester.makepyfile(
-        test_it=PRELUDE
-        + """
-    def test_it(alma):
+    def test_coverage_does_not_reach_the_worker(alma):
         def model(x):
             import sys
             assert sys.gettrace() is None and "COVERAGE_PROCESS_CONFIG" not in os.environ
             return x
         assert "COVERAGE_PROCESS_CONFIG" in os.environ
         alma(model, X)
+
+    class Labelled(Net):
+        def forward(self, x, labels=None):
+            return super().forward(x)
+
+    def test_labels(alma):
+        alma.run(Labelled(), [{"x": X, "labels": torch.ones(4)}])
     """
     )
-    run_pytest("-p", "pytest_cov", "--cov=.", "--cov-config=cover.ini").assert_outcomes(passed=1)
+    coverage = ["-p", "pytest_cov", "--cov=.", "--cov-config=cover.ini", "--cov-report="]
+    outcome = run_pytest("--alma-check-only", "--alma-strict", "--import-mode=importlib", "-q", *coverage)
+    outcome.assert_outcomes(passed=5, failed=2, skipped=2)
+    passing = [*scripted, "test_coverage_does_not_reach_the_worker[EAGER]"]
+    assert [outcome.results[name]["status"] for name in passing] == ["success"] * 3
+    questionable = ["*= alma cautions =*", "*::test_labels", "  EAGER: the model gets each batch's 'labels'*"]
+    outcome.stdout.fnmatch_lines(questionable)
+    checked = outcome.results["test_ends_at_the_call[JIT_TRACE]"]
+    assert (checked["status"], checked["throughput"], checked["output_error"]) == ("success", None, 0)
+    assert "--alma-strict: device cuda:99" in outcome.results["test_absent[EAGER]"]["reason"]
 
 
 def test_nothing_else_runs_during_a_timed_section(pytester, run_pytest):

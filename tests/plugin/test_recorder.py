@@ -77,23 +77,6 @@ def test_retried(alma, request):
     assert [any(event.get("name") == "aten::linear" for event in trace) for trace in events] == [True, True]
 
 
-def test_a_run_without_a_report_lists_a_questionable_figure(pytester, run_pytest):
-    pytester.makepyfile(
-        """
-import torch
-
-class Net(torch.nn.Linear):
-    def forward(self, x, labels=None):
-        return super().forward(x)
-
-def test_net(alma):
-    alma.run(Net(4, 4), [{"x": torch.ones(2, 4), "labels": torch.ones(2)}])
-"""
-    )
-    run = run_pytest("-q")
-    run.stdout.fnmatch_lines(["*= alma cautions =*", "*::test_net", "  EAGER: the model gets each batch's 'labels'*"])
-
-
 def test_ctrl_c_and_a_failing_output_lose_nothing_else(pytester, run_pytest):
     pytester.makepyfile(
         HEADER
@@ -106,7 +89,8 @@ def test_stop():
     raise KeyboardInterrupt
 """
     )
-    run = run_pytest("--alma-output=taken/r.html", "--alma-output=r.md", "--alma-report", "--no-summary")
+    outputs = ["--alma-output=taken/r.html", "--alma-output=r.md"]
+    run = run_pytest(*outputs, "--alma-report", "--no-summary", "--alma-isolate=false")
     assert run.ret == pytest.ExitCode.INTERRUPTED
     run.stdout.fnmatch_lines(["1 EAGER *", "alma: ERROR: could not write *r.html*"])
     assert list(run.results) == ["test_net[EAGER]"]
