@@ -87,7 +87,7 @@ def _test(ranking: Ranking) -> Data:
         "setting": printable(remarks.setting(ranking)),
         "counted": counted_in(*(row.result for row in ranking.rows)),
         "phases": _phases(ranking),
-        "best": ranking.best and ranking.best.rank,
+        "best": _rank_to_ship(ranking),
         "choice": printable(recommendation.choice(ranking) or ""),
         "caveats": _lines(recommendation.caveats(ranking)),
         "code": block(recommendation.code(ranking) or ""),
@@ -102,6 +102,12 @@ def _test(ranking: Ranking) -> Data:
             for row in ranking.rows
         ],
     }
+
+
+def _rank_to_ship(ranking: Ranking) -> int | None:
+    """None if the original is to be kept, and has no row."""
+    best = ranking.best
+    return best.rank if best and (best.result.conversion == "EAGER" or not ranking.keeps_original) else None
 
 
 def _phases(ranking: Ranking) -> Data | None:

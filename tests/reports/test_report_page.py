@@ -208,6 +208,7 @@ def test_a_sweep_is_at_one_machine_speed_for_each_value_and_keeps_devices_apart(
 def test_a_best_row_that_is_slower_than_eager_says_so_in_a_closed_card_too(show):
     page = show(Contents([paired("A", 0.8)]))
     assert "(slower than eager)" in page.text_content(".gist")
+    assert page.locator(".test .tag.good").count() == 0
     assert "machine speed" not in page.inner_text("main")
 
 
