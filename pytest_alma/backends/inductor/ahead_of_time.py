@@ -16,7 +16,7 @@ from ...saved.forms import SavedForm, copy_of
 from ...system import machine
 from ...worker.context import Context
 from ..shared import build_keys, builds, export
-from . import compiling
+from . import compiling, portability
 
 _COMPILER_VARIABLES = ("TORCHINDUCTOR_", "AOT", "ATEN_", "TRITON_", "TORCH_CUDA_", "CUDA_HOME", "CXX")
 
@@ -25,9 +25,15 @@ def compile_ahead(model: nn.Module, context: Context, *, mode: str = "default", 
     """`config` holds inductor's options."""
     if context.device.type == "cuda" and not torch.version.hip:
         _require_cuda_toolkit()
-    compiling.configure(context, {**torch._inductor.list_mode_options(mode), **config})
+    own = portability.options()
+    # torch.export gives every varying size a lower bound of 2, whatever the model does with a size of 1.
+    if hasattr(torch._inductor.config.aot_inductor, "check_lowerbound"):  # torch 2.9 lacks it
+        own["aot_inductor.check_lowerbound"] = False
+    compiling.configure(context, {**own, **torch._inductor.list_mode_options(mode), **config})
     package = context.artifact("model.pt2", lambda path: _save(model, context, path))
-    context.saved_form = SavedForm("aot-inductor", copy_of(package), {"runners": context.callers})
+    if context.saves:
+        options = {"runners": context.callers, **portability.needs(package)}
+        context.saved_form = SavedForm("aot-inductor", copy_of(package), options)
     context.facts.model_size = package.stat().st_size
     context.facts.device_allocator = context.device.type == "cuda"
     loader = load_pt2(str(package), num_runners=context.callers).aoti_runners["model"].loader
@@ -63,7 +69,7 @@ def _options(context: Context) -> list[object]:
 
 
 def _toolchain(context: Context) -> list[object]:
-    """The library is built for this very processor, and a cache folder may be restored on another."""
+    """The library is tuned for this very processor, and a cache folder may be restored on another."""
     compiler = cpp_builder.get_compiler_version_info(cpp_builder.get_cpp_compiler())
     facts: list[object] = [compiler, machine.cpu_name(), str(cpu_vec_isa.pick_vec_isa()), machine.versions(["triton"])]
     if context.device.type in ("cuda", "xpu"):

@@ -38,7 +38,8 @@ def compile_model(model: nn.Module, context: Context, **options: Any) -> Any:
         built = [child for name, child in module.named_children() if "_run_on_acc" in name]
         engines.extend(built)
         if graph.is_whole:
-            context.saved_form = lambda _: saved.form_of(module)
+            compatible = bool(options.get("hardware_compatible"))
+            context.saved_form = lambda _: saved.form_of(module, hardware_compatible=compatible)
         graphs.add_size(context, sum(len(getattr(engine, "serialized_engine", None) or b"") for engine in built))
         return lambda *tensors: saved.as_sequence(module(*tensors))
 

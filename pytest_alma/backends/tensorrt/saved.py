@@ -15,8 +15,8 @@ from ..shared.graphs import Runner
 _NOT_WHOLE = "part of the model runs in PyTorch, so no one TensorRT engine holds it"
 
 
-def form_of(compiled: fx.GraphModule) -> SavedForm:
-    """`compiled` is what Torch-TensorRT made of a flat graph."""
+def form_of(compiled: fx.GraphModule, *, hardware_compatible: bool = False) -> SavedForm:
+    """`compiled` is what Torch-TensorRT made of a flat graph. A `hardware_compatible` one runs on Ampere and later."""
     graph = compiled.graph
     inputs = graph.find_nodes(op="placeholder")
     outputs: list[Any] = torch.utils._pytree.tree_leaves(graph.output_node().args)
@@ -38,7 +38,13 @@ def form_of(compiled: fx.GraphModule) -> SavedForm:
         path.write_bytes(stored)
 
     takes = [inputs.index(argument) for argument in call.args]
-    return SavedForm("tensorrt", write, options, takes=takes, gives=[place or 0 for place in gives])
+    return SavedForm(
+        "tensorrt",
+        write,
+        {**options, "hardware_compatible": hardware_compatible},
+        takes=takes,
+        gives=[place or 0 for place in gives],
+    )
 
 
 def open_file(path: Path, opening: Opening) -> Runner:

@@ -11,14 +11,13 @@ from tvm import relax
 from tvm.relax.backend.cpu_generic import pipeline
 from tvm.target import codegen
 
+from ..shared import machine_code
 from . import cpu_kernels, importing, scheduling
-
-# LLVM goes by the processor's model, and would use instructions that a virtual machine has switched off.
-_X86_LEVELS = {"AVX2": "haswell", "AVX512": "skylake-avx512"}
 
 
 def target_for(device: torch.device) -> Any:
-    processor = _X86_LEVELS.get(torch.backends.cpu.get_cpu_capability()) or codegen.llvm_get_system_cpu()
+    # LLVM goes by the processor's model, and would use instructions that a virtual machine has switched off.
+    processor = machine_code.portable_processor() or codegen.llvm_get_system_cpu()
     host = tvm.target.Target({"kind": "llvm", "mtriple": codegen.llvm_get_system_triple(), "mcpu": processor})
     if device.type != "cuda":
         return host

@@ -21,7 +21,7 @@ from tvm.support import nvcc
 from ...errors import fixable
 from ...saved.forms import Opening, SavedForm, copy_of
 from ...worker.context import Context
-from ..shared import build_keys, builds, captured, graphs
+from ..shared import build_keys, builds, captured, graphs, machine_code
 from ..shared.graphs import Graph, Runner
 from . import building, cpu_kernels, importing, scheduling
 
@@ -45,7 +45,7 @@ def compile_model(model: nn.Module, context: Context) -> Any:
         def load(wide: Graph) -> Runner:
             path = context.artifact(f"{wide.name}.so", lambda target: _save(wide, context, target))
             graphs.add_size(context, path.stat().st_size)
-            options = {"threads": context.threads}
+            options = {"threads": context.threads, "this_processor": machine_code.portable_processor() is None}
             forms[graph.name] = SavedForm("tvm", copy_of(path), options, in_float32=wide is not graph)
             return _open(path, context.device)
 
