@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import pickle
+import threading
 import zipfile
 from pathlib import Path
 
@@ -18,6 +19,9 @@ from ...saved.forms import Names, NoFile, Opening, SavedForm
 from ...worker.context import Context
 from ..shared import export
 from ..shared.graphs import Runner
+
+# torch keeps the state of its reader in a global variable.
+_READING = threading.Lock()
 
 
 def form_of(module: fx.GraphModule, context: Context) -> SavedForm:
@@ -36,8 +40,9 @@ def open_file(path: Path, opening: Opening) -> Runner:
     assert opening.names is not None
     if part := _pickled_part(path):
         raise UsageError(f"{path} holds pickled objects or code ({part}), which --alma-save never writes.")
-    # torch.export.load would also try an older format, which is all pickles.
-    module, names = load_pt2(str(path)).exported_programs["model"].module(), opening.names.inputs
+    with _READING:
+        # torch.export.load would also try an older format, which is all pickles.
+        module, names = load_pt2(str(path)).exported_programs["model"].module(), opening.names.inputs
     module.requires_grad_(False)
     return lambda *tensors: list(module(**dict(zip(names, tensors, strict=True))).values())
 
