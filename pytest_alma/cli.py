@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str] | None) -> int:
     parser = argparse.ArgumentParser(
-        prog="pytest-alma", description="List conversions, work with results files, and bisect."
+        prog="pytest-alma", description="List conversions, work with results files, bisect, and verify saved models."
     )
     parser.add_argument("--version", action="version", version=metadata.version("pytest-alma"))
     subparsers = parser.add_subparsers(dest="command", required=True)

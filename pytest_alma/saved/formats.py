@@ -14,6 +14,7 @@ class Format:
 
     A format that holds machine code is `native`. It needs the very release of its runtime, as do those that are
     `pinned`. `environment` is set before the runtime is imported. `converters` only write the files.
+    `against_overflow()` gives the options that keep 8-bit weights right on this processor.
     """
 
     file: str
@@ -23,6 +24,7 @@ class Format:
     pinned: tuple[str, ...] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
     converters: tuple[str, ...] = ()
+    against_overflow: Backend | None = None
 
 
 FORMATS = {
@@ -31,12 +33,14 @@ FORMATS = {
         Backend("onnx.saved", "open_file"),
         ("onnxruntime", "onnxruntime-gpu"),
         environment={"ORT_DISABLE_TELEMETRY": "1"},
+        against_overflow=Backend("onnx.saturation", "safe_options"),
     ),
     "openvino": Format(
         "model.xml",
         Backend("openvino.running", "open_saved"),
         ("openvino",),
         environment={"OPENVINO_TELEMETRY_OPTOUT": "1"},
+        against_overflow=Backend("openvino.int8.saturation", "safe_options"),
     ),
     "export": Format("model.pt2", Backend("pytorch.saved_programs", "open_file"), ("torch",)),
     "aot-inductor": Format(

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-import platform
 import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +14,18 @@ from packaging.version import InvalidVersion, Version
 
 from ..errors import AlmaError, UsageError, one_line
 from ..system import machine
-from . import generators
+from . import generators, hosts, self_check
 from . import manifest as manifests
 from .calling import SavedModel, in_file_order
 from .formats import FORMATS, Format
 from .forms import Names, Opening
 from .manifest import Build, Manifest
 
-_ALSO_RUNS = {"AVX512": ("AVX2", "DEFAULT"), "AVX2": ("DEFAULT",)}
-
 
 def load(path: str | os.PathLike[str], model: Any = None, *, threads: int | None = None) -> Any:
     """The model that `--alma-save` wrote to this folder, as a callable with the original's signature.
 
-    One from `alma.generate` also has a greedy `generate`.
+    One from `alma.generate` also has `generate`. On another machine or runtime, it has to pass its self-check.
     A folder that holds only weights also needs `model`, the unconverted model, which is changed in place.
     `threads` replaces the number that the model was measured with. For torch's own formats it is torch's
     process-wide setting, which stays as it is unless `threads` is given.
@@ -36,17 +35,71 @@ def load(path: str | os.PathLike[str], model: Any = None, *, threads: int | None
     if threads is not None and (type(threads) is not int or threads < 1):
         raise UsageError(f"threads must be a whole number of at least 1, not {threads!r}.")
     folder = Path(path).expanduser()
+    manifest = _admitted(folder)
+    if threads and "torch" in FORMATS[manifest.format].runtimes:
+        torch.set_num_threads(threads)
+    # The code of a model that the caller passes cannot be compared, so it may always differ.
+    is_as_saved = hosts.is_the_same(manifest) and not _other_runtimes(manifest) and manifest.format != "safetensors"
+    checks = [] if is_as_saved else _self_checks(folder, manifest)
+    if manifest.host and not checks and not hosts.is_the_same(manifest):
+        warnings.warn(f"{folder} has no self-check, so its outputs on this machine are unchecked.", stacklevel=2)
+    with _explained(folder):
+        if manifest.format != "safetensors" and not all(check.repeatable for check in checks):
+            # The check may change the state inside a file, so it gets a copy of its own.
+            _require_passing(folder, manifest, checks, files_of(folder, manifest, model, threads))
+            checks = []
+        files = files_of(folder, manifest, model, threads)
+        with self_check.state_kept(model):
+            _require_passing(folder, manifest, checks, files)
+        return as_model(manifest, files)
+
+
+def verify(folder: Path, model: Any = None) -> bool:
+    """Raises what `load` would on another machine. Returns whether each file has a self-check."""
+    manifest = _admitted(folder)
+    checks = _self_checks(folder, manifest)
+    with _explained(folder):
+        _require_passing(folder, manifest, checks, files_of(folder, manifest, model))
+    return len(checks) == len(manifest.builds)
+
+
+def opened(folder: Path, manifest: Manifest, model: Any = None, threads: int | None = None) -> Any:
+    """Without the checks of the folder and the machine."""
+    return as_model(manifest, files_of(folder, manifest, model, threads))
+
+
+def files_of(folder: Path, manifest: Manifest, model: Any = None, threads: int | None = None) -> list[Any]:
+    """What the format's opener gives for each build."""
+    device = _device(manifest)
+    if "generation" in (first := manifest.builds[0]).options:
+        return [generators.opened(folder, manifest, Opening(None, first.options, device, threads, model))]
+    chosen = FORMATS[manifest.format]
+    safe = chosen.against_overflow.load()() if chosen.against_overflow and manifest.needs_exact_sums else {}
+    return [
+        chosen.opener.load()(folder / build.file, Opening(_names(build), build.options | safe, device, threads, model))
+        for build in manifest.builds
+    ]
+
+
+def as_model(manifest: Manifest, files: Sequence[Any]) -> Any:
+    return files[0] if "generation" in manifest.builds[0].options else SavedModel(manifest, files, _device(manifest))
+
+
+def _admitted(folder: Path) -> Manifest:
     manifest = manifests.read(folder)
     chosen = FORMATS[manifest.format]
     manifests.require_whole(folder, manifest)
     _require_versions(folder, manifest, chosen)
-    _require_hardware(folder, manifest, chosen)
-    if threads and "torch" in chosen.runtimes:
-        torch.set_num_threads(threads)
+    hosts.require_fit(folder, manifest)
     for name, value in chosen.environment.items():
         os.environ.setdefault(name, value)
+    return manifest
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
     try:
-        return opened(folder, manifest, model, threads)
+        yield
     except UsageError:
         raise
     except Exception as error:
@@ -54,22 +107,38 @@ def load(path: str | os.PathLike[str], model: Any = None, *, threads: int | None
         raise UsageError(f"{folder} cannot be loaded: {cause.removesuffix('.')}.") from error
 
 
-def opened(folder: Path, manifest: Manifest, model: Any = None, threads: int | None = None) -> Any:
-    """Without the checks of the folder and the machine."""
-    # This gives a GPU its number, as the tensors on it have.
-    device = torch.empty(0, device=machine.device_type(manifest.device)).device
-    if "generation" in (first := manifest.builds[0]).options:
-        return generators.opened(folder, manifest, Opening(None, first.options, device, threads, model))
-    opener = FORMATS[manifest.format].opener.load()
-    files = [
-        opener(folder / build.file, Opening(_names(build), build.options, device, threads, model))
-        for build in manifest.builds
+def _self_checks(folder: Path, manifest: Manifest) -> list[self_check.SelfCheck]:
+    return self_check.read(folder) if self_check.FILE in manifest.files else []
+
+
+def _require_passing(
+    folder: Path, manifest: Manifest, checks: Sequence[self_check.SelfCheck], files: Sequence[Any]
+) -> None:
+    device = _device(manifest)
+    by_file = {build.file: (build, file) for build, file in zip(manifest.builds, files, strict=True)}
+    for check in checks:
+        if problem := self_check.problem(check, self_check.runner(*by_file[check.file], device, check.call), device):
+            raise hosts.WrongMachine(f"{folder} fails its self-check: {problem}. {_likely_causes(manifest)}")
+
+
+def _likely_causes(manifest: Manifest) -> str:
+    causes = [
+        f"It was saved with {name} {saved}, and {now} is installed." for name, saved, now in _other_runtimes(manifest)
     ]
-    return SavedModel(manifest, files, device)
+    if manifest.host and not hosts.is_the_same(manifest):
+        then = hosts.shown(manifest.host, manifest.instructions[1])
+        now = hosts.shown(hosts.here(manifest.device), hosts.instructions()[1])
+        causes.append(f"It was saved on {then}, and this is {now}.")
+    if manifest.format == "safetensors":
+        return " ".join(
+            [*causes, "Pass a model with the code and settings of the one that was saved, or save it again."]
+        )
+    return " ".join([*causes, "Save the model again on a machine of this kind."])
 
 
-def instructions() -> tuple[str, str]:
-    return platform.machine(), torch.backends.cpu.get_cpu_capability()
+def _device(manifest: Manifest) -> torch.device:
+    """This gives a GPU its number, as the tensors on it have."""
+    return torch.empty(0, device=machine.device_type(manifest.device)).device
 
 
 def _names(build: Build) -> Names | None:
@@ -78,11 +147,25 @@ def _names(build: Build) -> Names | None:
     return Names(*([port.name for port in in_file_order(ports)] for ports in (build.inputs, build.outputs)))
 
 
-def _require_versions(folder: Path, manifest: Manifest, chosen: Format) -> None:
-    for name in (name for name in chosen.runtimes if name in manifest.versions):
-        saved, installed = manifest.versions[name], machine.installed_version(name)
+def _runtimes(manifest: Manifest) -> Iterator[tuple[str, str, str | None]]:
+    """Each one's name, with the version that saved the folder and the one that is installed."""
+    names = FORMATS[manifest.format].runtimes
+    for name in (name for name in names if name in manifest.versions):
+        installed = machine.installed_version(name)
         if name.startswith("onnxruntime") and manifest.device == "cpu":  # either build has the CPU's provider
-            installed = next(filter(None, map(machine.installed_version, chosen.runtimes)), None)
+            installed = installed or next(filter(None, map(machine.installed_version, names)), None)
+        yield name, manifest.versions[name], installed
+
+
+def _other_runtimes(manifest: Manifest) -> list[tuple[str, str, str | None]]:
+    """A converter counts too, since onnxruntime-genai runs on it."""
+    converters = (name for name in FORMATS[manifest.format].converters if name in manifest.versions)
+    found = [(name, manifest.versions[name], machine.installed_version(name)) for name in converters]
+    return [(name, saved, now) for name, saved, now in (*_runtimes(manifest), *found) if now and saved != now]
+
+
+def _require_versions(folder: Path, manifest: Manifest, chosen: Format) -> None:
+    for name, saved, installed in _runtimes(manifest):
         try:
             then, now = Version(saved), Version(installed or "0")
         except InvalidVersion as error:
@@ -95,16 +178,4 @@ def _require_versions(folder: Path, manifest: Manifest, chosen: Format) -> None:
         elif now.release[:2] < then.release[:2] or not installed:
             raise UsageError(f"{found}. It needs that release or a later one: {fix}")
         elif now.release[:2] != then.release[:2]:
-            warnings.warn(f"{found}, so its outputs and speed may differ from those measured.", stacklevel=3)
-
-
-def _require_hardware(folder: Path, manifest: Manifest, chosen: Format) -> None:
-    kind = machine.device_type(manifest.device)
-    if kind != "cpu" and not machine.has_device(kind):
-        raise UsageError(f"{folder} was built for {kind}, and this machine has no such device.")
-    (built_on, needed), (architecture, offered) = manifest.instructions, instructions()
-    if chosen.native and (built_on != architecture or needed not in (offered, *_ALSO_RUNS.get(offered, ()))):
-        raise UsageError(
-            f"{folder} holds machine code for {built_on} with {needed}, and this is {architecture} with {offered}."
-            " Save the model on a machine of this kind."
-        )
+            warnings.warn(f"{found}, so its outputs and speed may differ from those measured.", stacklevel=4)

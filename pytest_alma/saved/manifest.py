@@ -112,6 +112,13 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     builds: tuple[Build, ...]
     parameters: tuple[Parameter, ...]
 
+    @property
+    def needs_exact_sums(self) -> bool:
+        """Whether its int8 weights were checked only on a processor whose sums of 8-bit products cannot overflow."""
+        is_x86 = self.instructions[0].lower() in ("x86_64", "amd64")
+        had_vnni = "vnni" in self.host.instructions if self.host else self.instructions[1] == "AVX512"
+        return self.measured.get("precision") == "int8" and self.device == "cpu" and (had_vnni or not is_x86)
+
 
 def shown(shape: Sequence[int | None]) -> str:
     return f"[{', '.join('any' if size is None else str(size) for size in shape)}]"
@@ -153,7 +160,7 @@ def read(folder: Path) -> Manifest:
 
 def checksums(folder: Path) -> dict[str, str]:
     files = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / FILE)
-    return {str(PurePosixPath(path.relative_to(folder))): _checksum(path) for path in files}
+    return {str(PurePosixPath(path.relative_to(folder))): checksum_of(path) for path in files}
 
 
 def require_whole(folder: Path, manifest: Manifest) -> None:
@@ -169,7 +176,7 @@ def require_whole(folder: Path, manifest: Manifest) -> None:
 
 def is_intact(path: Path, checksum: str) -> bool:
     """A text file may have other line endings than it was saved with."""
-    if _checksum(path) == checksum:
+    if checksum_of(path) == checksum:
         return True
     if path.suffix not in _TEXT_SUFFIXES:
         return False
@@ -177,7 +184,7 @@ def is_intact(path: Path, checksum: str) -> bool:
     return any(hashlib.sha256(text).hexdigest() == checksum for text in (unix, unix.replace(b"\n", b"\r\n")))
 
 
-def _checksum(path: Path) -> str:
+def checksum_of(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as stream:
         while block := stream.read(2**20):

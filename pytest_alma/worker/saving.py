@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -9,25 +10,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from ..conversions.chain import Conversion
 from ..conversions.step import TOLERANCES, Backend, Form
-from ..errors import ConversionError, lack_of_room, one_line
+from ..errors import ConversionError, one_line
 from ..jobs import trees
 from ..jobs.calls import Call
 from ..jobs.job import Job
+from ..saved import hosts, manifest, relatives
 from ..saved import loading as saved_loading
-from ..saved import manifest, relatives
 from ..saved.formats import FORMATS
 from ..saved.forms import NoFile, SavedForm
 from ..saved.manifest import Build, Manifest
 from ..system import torch_state
-from . import loading, saved_builds, workload
+from . import loading, saved_builds, self_checking, workload
 from .checking import outputs
 from .context import Context
 from .converting import Converted, Variant
 from .observations import Draft
+
+_Part = tuple[SavedForm, Context, list[Call]]
 
 
 def draft(job: Job, conversion: Conversion, converted: Converted, calls: Sequence[Call]) -> Draft:
@@ -36,32 +39,42 @@ def draft(job: Job, conversion: Conversion, converted: Converted, calls: Sequenc
         return Draft(None, "not saved: a training item times steps on a copy, and gives no model to deploy")
 
     def write(folder: Path) -> None:
-        _require_same_outputs(folder, _write(folder, conversion, converted, calls), job, converted, calls)
+        parts = [part for variant in converted.variants for part in _parts(variant, conversion, calls)]
+        written, device = _write(folder, conversion, converted, parts), parts[0][1].device
+        fresh = _fresh_model(job, device, calls) if written.format == "safetensors" else None
+        files = saved_loading.files_of(folder, written, fresh)
+        _require_same_outputs(saved_loading.as_model(written, files), converted, calls)
+        # On a GPU, an index beyond a table would end every later call of the process.
+        has_indices = not all(tensor.is_floating_point() for call in calls for tensor in call.tensors())
+        place = torch.device("cpu") if has_indices else device
+        original = _fresh_model(job, place, calls)
+        checks = [
+            self_checking.of_build(build, file, original, place, served[0], context)
+            for build, file, (_, context, served) in zip(written.builds, files, parts, strict=True)
+        ]
+        self_checking.add(folder, checks)
 
     return attempt(job, write, relatives.nearest(conversion, job.device))
 
 
 def attempt(job: Job, write: Callable[[Path], None], relative: str | None) -> Draft:
-    """A model that cannot be saved is still measured, so that is no error. `relative` is one that can be."""
+    """A conversion without a file form is no error, and any other failure is. `relative` is one that has a file."""
     folder = Path(tempfile.mkdtemp(dir=job.folder, prefix="draft-"), "model")
     try:
         write(folder)
     except NoFile as refusal:
-        reason = str(refusal)
+        hint = f"; its nearest relative with a file is {relative}" if relative else ""
+        return Draft(None, f"not saved: {refusal}{hint}")
     except Exception as error:
-        if lack_of_room(error):
-            raise ConversionError(f"the model could not be saved: {one_line(error)}") from error
+        shutil.rmtree(folder.parent, ignore_errors=True)  # the disk may be full
+        if isinstance(error, ConversionError):
+            raise
         traceback.print_exc()
-        reason = f"its file could not be written and read back ({one_line(error, 200)})"
-    else:
-        return Draft(folder)
-    return Draft(
-        None, f"not saved: {reason}" + (f"; its nearest relative with a file is {relative}" if relative else "")
-    )
+        raise ConversionError(f"the model could not be saved: {one_line(error)}") from error
+    return Draft(folder)
 
 
-def _write(folder: Path, conversion: Conversion, converted: Converted, calls: Sequence[Call]) -> Manifest:
-    parts = [part for variant in converted.variants for part in _parts(variant, conversion, calls)]
+def _write(folder: Path, conversion: Conversion, converted: Converted, parts: Sequence[_Part]) -> Manifest:
     builds = []
     for number, (form, context, served) in enumerate(parts, start=1):
         name = FORMATS[form.format].file
@@ -79,7 +92,8 @@ def seal(folder: Path, conversion: Conversion, form: SavedForm, context: Context
         format=form.format,
         device=context.device.type,
         threads=context.threads,
-        instructions=saved_loading.instructions(),
+        instructions=hosts.instructions(),
+        host=hosts.here(context.device.type),
         files=manifest.checksums(folder),
         builds=tuple(builds),
         parameters=tuple(map(saved_builds.parameter, context.parameters)),
@@ -88,9 +102,7 @@ def seal(folder: Path, conversion: Conversion, form: SavedForm, context: Context
     return manifest.read(folder)
 
 
-def _parts(
-    variant: Variant, conversion: Conversion, calls: Sequence[Call]
-) -> Iterator[tuple[SavedForm, Context, list[Call]]]:
+def _parts(variant: Variant, conversion: Conversion, calls: Sequence[Call]) -> Iterator[_Part]:
     """Each file of a variant, with the calls that it serves."""
     context, steps = variant.context, relatives.working_steps(conversion)
     served = [calls[position] for position in variant.positions]
@@ -121,23 +133,21 @@ def _torch_form(variant: Variant, conversion: Conversion) -> SavedForm:
     return form
 
 
-def _require_same_outputs(
-    folder: Path, written: Manifest, job: Job, converted: Converted, calls: Sequence[Call]
-) -> None:
-    context = converted.variants[0].context
-    fresh = None
-    if written.format == "safetensors":
-        placed = [call.map_tensors(lambda tensor: tensor.to(context.device)) for call in calls]
-        fresh = loading.fresh_model(job, context.device, placed)
-    saved = saved_loading.opened(folder, written, fresh)
+def _fresh_model(job: Job, device: torch.device, calls: Sequence[Call]) -> nn.Module:
+    return loading.fresh_model(job, device, [call.map_tensors(lambda tensor: tensor.to(device)) for call in calls])
 
+
+def _require_same_outputs(saved: Callable[..., Any], converted: Converted, calls: Sequence[Call]) -> None:
     def answer(model: Callable[..., Any], call: Call) -> outputs.Snapshot:
         torch_state.seed()
         return outputs.snapshot(trees.tensors(call.on(model)))
 
     # Far below what quantising costs. A runtime may still add up in another order once it is warm.
-    precision = context.facts.precision
+    precision = converted.variants[0].context.facts.precision
     tolerance = TOLERANCES[precision if precision in ("tf32", "fp16", "bf16") else "fp32"]
     check = outputs.compare(((answer(saved, call), answer(converted, call)) for call in calls), tolerance)
     if check.mismatch:
-        raise NoFile("its file does not give the outputs of the model that was measured")
+        raise ConversionError(
+            "the model could not be saved: its file does not give the outputs of the model that was measured."
+            f" {check.mismatch}"
+        )

@@ -13,6 +13,7 @@ from torch import nn
 
 import pytest_alma
 from pytest_alma.errors import UsageError
+from pytest_alma.saved import loading
 
 slow = pytest.mark.slow
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("torch_as_it_was")]
@@ -81,8 +82,9 @@ def test_the_file_and_its_snippet_give_the_outputs_that_were_checked(measure, tm
     assert list(outputs) == ["logits", "hidden"]
     # Another build of an int8 model, or the float model, would have another error.
     assert worst_error(outputs.values(), expected.values()) == pytest.approx(result.output_error, rel=0.01, abs=1e-6)
-    assert len(result.snippet.splitlines()) <= 6
+    assert len(result.snippet.splitlines()) <= 10
     torch.testing.assert_close(run_snippet(result, batch, untrained()), list(outputs.values()), check_dtype=False)
+    assert loading.verify(Path(result.artifact), untrained())
     (build,) = manifest_of(result)["builds"]
     assert [port["name"] for port in (*build["inputs"], *build["outputs"])] == [*batch, "logits", "hidden"]
 
@@ -114,12 +116,13 @@ def test_a_fresh_process_loads_the_file_without_the_models_source(measure, tmp_p
     program = f"""
 import sys, torch, pytest_alma
 sys.modules["zoo"] = None
-ids = torch.arange(44).reshape(4, 11)
-print(pytest_alma.load({result.artifact!r})(ids, ids % 3)["logits"].tolist())
+saved, batches = pytest_alma.load({result.artifact!r}), [torch.arange(4 * n).reshape(4, n) for n in (11, 1)]
+print([saved(ids, ids % 3)["logits"].tolist() for ids in batches])
 """
-    logits = json.loads(subprocess.check_output([sys.executable, "-c", program]))
-    ids = torch.arange(44).reshape(4, 11)
-    torch.testing.assert_close(torch.tensor(logits), model(ids, ids % 3)["logits"].detach())
+    answers = json.loads(subprocess.check_output([sys.executable, "-c", program]))
+    for length, logits in zip((11, 1), answers, strict=True):
+        ids = torch.arange(4 * length).reshape(4, length)
+        torch.testing.assert_close(torch.tensor(logits), model(ids, ids % 3)["logits"].detach())
 
 
 def test_each_fixed_shape_has_a_file_and_any_other_call_is_refused(measure, tmp_path):

@@ -1,0 +1,66 @@
+"""`pytest-alma verify FOLDER...`."""
+
+from __future__ import annotations
+
+import argparse
+import runpy
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError, one_line
+from ..reports.text import printable
+
+HELP = "Load saved models on this machine, and run their self-checks."
+
+_HOLDS, _WRONG, _UNREADABLE = 0, 1, 2
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER", help="a folder that --alma-save wrote")
+    parser.add_argument(
+        "--model", metavar="FILE.py:FUNCTION", help="what makes the unconverted model, for a folder of weights"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    make = _factory(arguments.model) if arguments.model else None
+    statuses = []
+    for folder in arguments.folders:
+        status, text = _verified(folder.expanduser(), make)
+        print(printable(text), flush=True)
+        statuses.append(status)
+    return max(statuses)
+
+
+def _verified(folder: Path, make: Callable[[], Any] | None) -> tuple[int, str]:
+    from ..saved import hosts, loading, manifest
+
+    try:
+        needs_model = manifest.read(folder).format == "safetensors"
+        if needs_model and not make:
+            raise UsageError(f"{folder} holds only weights. Pass --model=FILE.py:FUNCTION, which makes their model.")
+        checked = loading.verify(folder, make() if make and needs_model else None)
+    except hosts.WrongMachine as error:
+        return _WRONG, f"wrong here: {error}"
+    except UsageError as error:
+        return _UNREADABLE, f"unreadable: {error}"
+    if not checked:
+        return _HOLDS, f"unchecked: {folder} is whole and loads, but has no self-check."
+    return _HOLDS, f"holds: {folder} gives the outputs that it was saved with."
+
+
+def _factory(named: str) -> Callable[[], Any]:
+    file, _, name = named.rpartition(":")
+    if not Path(file).is_file():
+        raise UsageError(f"--model takes FILE.py:FUNCTION, and {named!r} names no file.")
+    sys.path.insert(0, str(Path(file).absolute().parent))
+
+    def make() -> Any:
+        try:
+            return runpy.run_path(file)[name]()
+        except Exception as error:
+            raise UsageError(f"--model={named} raised {one_line(error)}") from error
+
+    return make
