@@ -52,7 +52,8 @@ def open_file(path: Path, opening: Opening) -> Runner:
     assert opening.names is not None
     options = opening.options
     threads = opening.threads or options["threads"]
-    session = sessions.session_on(opening.device, path, threads, options["tf32"], options["disabled_optimizers"])
+    disabled, exact_sums = options["disabled_optimizers"], options.get("exact_sums", False)
+    session = sessions.session_on(opening.device, path, threads, options["tf32"], disabled, exact_sums=exact_sums)
     if opening.device.type == "cuda":
         return sessions.through_pointers(session, opening.device, opening.names.inputs)
     return sessions.through_numpy(session, opening.names.inputs)
