@@ -117,7 +117,8 @@ def _description(folder: Path, saved: manifest.Manifest) -> str:
     if saved.builds[0].arguments is None:
         return f"saved in {folder}"
     several = ", in a file each" if len(saved.builds) > 1 else ""
-    return f"saved in {folder}, for {' and for '.join(build.shapes for build in saved.builds)}{several}"
+    domains = (f"{build.shapes}{build.domain or ''}" for build in saved.builds)
+    return f"saved in {folder}, for {' and for '.join(domains)}{several}"
 
 
 def _figures(result: Result) -> dict[str, object]:

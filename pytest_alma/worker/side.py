@@ -141,12 +141,7 @@ class ModelSide(Side):
         return self._check(None)
 
     def warm_up(self, cores: list[int], hurried: bool) -> WarmUp:
-        if self._settings.isolate:
-            # The collector runs while timing. It should cost what the model's garbage costs, not what imports left.
-            gc.collect()
-            gc.freeze()
-        if self._facts.exceeds_threads:
-            pinning.confine(cores or machine.allowed_cores()[: self._context.threads * self._settings.callers])
+        self._settle(cores)
         settled, cautions = True, self._get_past_any_cache()
         with self._runnable.guarded(), pinning.pin_busiest_afterwards(cores):
             if self._settings.warmup == "auto":
@@ -160,6 +155,12 @@ class ModelSide(Side):
                 self._pacer.make_calls(self._settings.warmup)
             self._choose_timer()
         return WarmUp(self._pacer.timer.name, settled, self._pacer.calls, cautions)
+
+    def warm_up_on_prompts(self, cores: list[int]) -> None:
+        self._settle(cores)
+        self._get_past_any_cache()
+        with pinning.pin_busiest_afterwards(cores):
+            self.first_token()
 
     def turn(self, seconds: float) -> Turn:
         with self._runnable.guarded():
@@ -236,6 +237,14 @@ class ModelSide(Side):
 
     def close(self) -> None:
         self._resources.close()
+
+    def _settle(self, cores: list[int]) -> None:
+        if self._settings.isolate:
+            # The collector runs while timing. It should cost what the model's garbage costs, not what imports left.
+            gc.collect()
+            gc.freeze()
+        if self._facts.exceeds_threads:
+            pinning.confine(cores or machine.allowed_cores()[: self._context.threads * self._settings.callers])
 
     def _memory_during(self, make_calls: Callable[[int], object]) -> Memory:
         return self._meter.during(

@@ -77,8 +77,12 @@ def staged(folder, root, nodeid):
 
 
 @pytest.fixture
-def saved(measure, tmp_path):
-    return Path(measure("JIT_TRACE", *zoo.mlp(), save=tmp_path / "models").artifact)
+def saved(measure, tmp_path, tmp_path_factory):
+    """Each test's own copy of a model that is saved once."""
+    shared = tmp_path_factory.getbasetemp() / "saved-once"
+    if not (shared / "JIT_TRACE").exists():
+        measure("JIT_TRACE", *zoo.mlp(), save=shared)
+    return shutil.copytree(shared / "JIT_TRACE", tmp_path / "models/JIT_TRACE")
 
 
 def test_a_run_saves_what_passes_and_says_what_has_no_file(pytester, run_pytest, monkeypatch):
