@@ -15,10 +15,15 @@ from .manifest import Build, Manifest, Node, Port
 _MOST_NAMED = 4
 # An input of one of these names would be overwritten by the lines before the call.
 _OWN_NAMES = {
-    *("model", "options", "session", "config", "library", "engine", "name", "tensor"),
+    *("model", "options", "session", "config", "library", "engine", "name", "tensor", "cpu"),
     *("torch", "ort", "ov", "tvm", "runtime", "math", "operator"),
 }
 _MOST_LINES = 10
+_EXACT_SUMS = 'options.add_session_config_entry("session.x64quantprecision", "1")  # right without VNNI too'
+_REQUIRE_VNNI = (
+    "from numpy._core._multiarray_umath import __cpu_features__ as cpu",
+    'assert cpu["AVX512VNNI"] or not cpu["SSE2"], "int8 sums overflow without VNNI: use pytest_alma.load"',
+)
 # These formats do not look at a tensor's sizes, or not even at its type and strides.
 _TAKE_ANY_SHAPE = ("torchscript", "aot-inductor", "tensorrt")
 _TAKE_ANY_MEMORY = ("aot-inductor",)
@@ -73,6 +78,7 @@ def _onnx(folder: PurePath, build: Build, manifest: Manifest) -> list[str]:
         "import onnxruntime as ort",
         "options = ort.SessionOptions()",
         f"options.intra_op_num_threads = {manifest.threads}",
+        *[_EXACT_SUMS] * manifest.needs_exact_sums,
         f"session = ort.InferenceSession({_quoted(folder / build.file)}, options{extras})",
         f"outputs = session.run(None, {_arrays(build)})",
     ]
@@ -84,6 +90,7 @@ def _openvino(folder: PurePath, build: Build, manifest: Manifest) -> list[str]:
     chosen = [f"{name}={_literal(value)}" for name, value in build.options.items() if usual.get(name) != value]
     return [
         "import openvino as ov",
+        *_REQUIRE_VNNI * manifest.needs_exact_sums,
         f"config = dict({', '.join(chosen)})",
         f'model = ov.compile_model({_quoted(folder / build.file)}, "CPU", config)',
         f"outputs = model({_arrays(build)})",

@@ -48,6 +48,8 @@ def describe(tree: Any, names: Iterator[str], path: str, *, with_texts: bool = F
         if (leaf := leaf_node(tree)) is None:
             raise NoFile(f"{path} is a {type(tree).__name__}, and a file holds only tensors and plain values")
         return leaf
+    if any(leaf is tree for _, leaf in trees.leaves(tree)):
+        raise NoFile(f"{path} refers back to itself, which a file cannot hold")
     if odd := [key for key in children if type(key) not in _PLAIN]:
         raise NoFile(f"{path} has a {type(odd[0]).__name__} as a key, which a file cannot hold")
     nodes = tuple(

@@ -1,9 +1,11 @@
 """Inductor's ahead-of-time compiler."""
 
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 import torch._inductor
 from torch import nn
@@ -12,9 +14,11 @@ from torch.export.pt2_archive._package import load_pt2
 from torch.utils import cpp_extension
 
 from ...errors import fixable
+from ...saved.domain import Condition
 from ...saved.forms import SavedForm, copy_of
 from ...system import machine
 from ...worker.context import Context
+from ...worker.domain.guards import Guards
 from ..shared import build_keys, builds, export
 from . import compiling, portability
 
@@ -26,7 +30,7 @@ def compile_ahead(model: nn.Module, context: Context, *, mode: str = "default", 
     if context.device.type == "cuda" and not torch.version.hip:
         _require_cuda_toolkit()
     own = portability.options()
-    # torch.export gives every varying size a lower bound of 2, whatever the model does with a size of 1.
+    # A saved file's domain has the real bounds, which may include a size of 1 where torch.export's do not.
     if hasattr(torch._inductor.config.aot_inductor, "check_lowerbound"):  # torch 2.9 lacks it
         own["aot_inductor.check_lowerbound"] = False
     compiling.configure(context, {**own, **torch._inductor.list_mode_options(mode), **config})
@@ -54,10 +58,18 @@ def _save(model: nn.Module, context: Context, path: Path) -> None:
     assert names is not None
     program = export.named_program(flat, context, names)
     cached = not torch._inductor.config.force_disable_caches
-    key = build_keys.key_of(program, path.name, names, _options(context), _toolchain(context)) if cached else None
-    builds.reuse_or_build(
-        context, key, path, lambda: torch._inductor.aoti_compile_and_package(program, package_path=str(path))
-    )
+    conditions, inputs = path.with_name("conditions.json"), export.symbolic_inputs(program, names)
+    ingredients = (path.name, conditions.name, names, _options(context), _toolchain(context))
+
+    def build() -> None:
+        """Inductor makes guards of its own, and the package checks none of them."""
+        guards = Guards()
+        with guards.gathered() if any(context.dynamic_dimensions) else nullcontext():
+            torch._inductor.aoti_compile_and_package(program, package_path=str(path))
+        conditions.write_bytes(msgspec.json.encode(guards.conditions(inputs)))
+
+    builds.reuse_or_build(context, build_keys.key_of(program, *ingredients) if cached else None, path, build)
+    context.record.add_export(msgspec.json.decode(conditions.read_bytes(), type=list[Condition]))
 
 
 def _options(context: Context) -> list[object]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
 import sympy
 import torch
+from torch._guards import detect_fake_mode
 from torch.fx.experimental import _config, symbolic_shapes
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.printers import PythonPrinter
@@ -39,7 +40,11 @@ class Guards:
             return make(expression, *rest, **named)
 
         # Otherwise torch assumes that no size is 1, and a decision on that leaves no guard.
-        with _config.patch(backed_size_oblivious=True), patch.object(symbolic_shapes, "ShapeGuard", guard):  # type: ignore[attr-defined]
+        with (
+            _config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+            patch.object(symbolic_shapes, "ShapeGuard", guard),
+            patch.object(torch._C, "_select_conv_backend", _unguarded(torch._C._select_conv_backend)),  # type: ignore[attr-defined]
+        ):
             yield
 
     def conditions(self, inputs: Mapping[str, torch.Tensor], start: int = 0) -> list[Condition]:
@@ -74,6 +79,17 @@ def pinned(sizes: Iterable[tuple[str, int, int]]) -> list[str]:
     return [f"{name}.shape[{axis}] == {size}" for name, axis, size in sizes]
 
 
+def _unguarded(choose_kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """A convolution's kernel depends on sizes, as on a batch below 16, and its answer does not."""
+
+    def chosen(*args: Any, **kwargs: Any) -> Any:
+        environment = getattr(detect_fake_mode([*args, *kwargs.values()]), "shape_env", None)
+        with environment.suppress_guards() if environment else nullcontext():
+            return choose_kernel(*args, **kwargs)
+
+    return chosen
+
+
 def _always_holds(guard: Any) -> bool:
     ranges = dict.fromkeys(guard.free_symbols, ValueRanges(1, int_oo))
     try:
@@ -85,7 +101,7 @@ def _always_holds(guard: Any) -> bool:
 def _tests(guard: Any, symbols: Mapping[Any, Any], sizes: Mapping[str, Any]) -> Sequence[str]:
     named = guard.xreplace(symbols)
     try:
-        test = ast.unparse(ast.parse(PythonPrinter().doprint(named), mode="eval"))
+        test = ast.unparse(ast.parse(PythonPrinter().doprint(named), mode="eval")).replace("+ -1 * ", "- ")
         domain.predicate(test)
     except (ValueError, SyntaxError, NotImplementedError):
         return [f"{symbol} == {sizes[symbol.name].node.hint}" for symbol in sorted(named.free_symbols, key=str)]

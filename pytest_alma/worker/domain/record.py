@@ -31,8 +31,8 @@ class Record:
     def add_export(self, sizes: list[Condition]) -> None:
         """A chain may export several times, and only the first export sees the model's own lines."""
         known = self.read()
-        first = {one.test: one for one in reversed((*known.sizes, *sizes))}
-        self._write(msgspec.structs.replace(known, is_exported=True, sizes=tuple(reversed(first.values()))))
+        new = (one for one in sizes if one.test not in {old.test for old in known.sizes})
+        self._write(msgspec.structs.replace(known, is_exported=True, sizes=(*known.sizes, *new)))
 
     def add_trace(self, decisions: list[Condition]) -> None:
         self._write(msgspec.structs.replace(self.read(), is_traced=True, decisions=tuple(decisions)))

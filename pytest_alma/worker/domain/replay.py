@@ -6,17 +6,18 @@ import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext, free_symbols
 
 from ...saved.domain import Condition
 from ..models import without_fused_attention
-from . import guards
+from . import guards, sampling
 from .dependence import ARITHMETIC, SIZES, Source, operation
 from .guards import Guards
 from .lines import Line, is_the_models
@@ -54,15 +55,23 @@ def traced(flat: nn.Module, inputs: Mapping[str, torch.Tensor], varying: Sequenc
     splits = [node.input() for node in graph.nodes() if node.kind() == "prim::ListUnpack"]
     if not any(varying) or not (on_sizes or splits):
         return Trace(path, [], set(), value_reads)
-    replay = _Replay(module, inputs, varying)
-    try:
-        decided = replay.run(_needed(graph, [*numbers, *splits]), list(zip(numbers, on_sizes, strict=True)))
-        return Trace(path, replay.conditions(), decided, value_reads)
-    except Exception:
-        # An operator that cannot work on symbolic sizes hides what was decided after it.
-        named = zip(inputs.items(), varying, strict=True)
-        tests = guards.pinned((name, axis, tensor.shape[axis]) for (name, tensor), axes in named for axis in axes)
-        return Trace(path, [Condition(test, replay.line()) for test in tests], set(tests), value_reads)
+    nodes, sampled = _needed(graph, [*numbers, *splits]), set[str]()
+    while True:
+        replay = _Replay(module, inputs, varying, sampled)
+        try:
+            decided = replay.run(nodes, list(zip(numbers, on_sizes, strict=True)))
+            return Trace(path, replay.conditions(), decided, value_reads)
+        except _NotSymbolic as operator:
+            sampled.add(str(operator))
+        except Exception:
+            # What the model decided is unknown, so only the example's sizes are safe.
+            named = zip(inputs.items(), varying, strict=True)
+            tests = guards.pinned((name, axis, tensor.shape[axis]) for (name, tensor), axes in named for axis in axes)
+            return Trace(path, [Condition(test, replay.line()) for test in tests], set(tests), value_reads)
+
+
+class _NotSymbolic(Exception):
+    """This operator fails on symbolic sizes, or fixes them, although a trace of it takes any."""
 
 
 class _Recorder(nn.Module):
@@ -83,7 +92,12 @@ class _Recorder(nn.Module):
 
 
 class _Replay:
-    def __init__(self, module: Any, inputs: Mapping[str, torch.Tensor], varying: Sequence[Sequence[int]]) -> None:
+    """The sizes that the `sampled` operators give are found by running them."""
+
+    def __init__(
+        self, module: Any, inputs: Mapping[str, torch.Tensor], varying: Sequence[Sequence[int]], sampled: set[str]
+    ) -> None:
+        self._sampled = sampled
         self._guards, self._environment = Guards(), ShapeEnv()
         self._mode = FakeTensorMode(shape_env=self._environment, allow_non_fake_inputs=True)
         self._module, self._given, self._varying = module, inputs, varying
@@ -109,12 +123,14 @@ class _Replay:
                 self._inputs[name] = self._mode.from_tensor(tensor.contiguous().clone(), symbolic_context=context)
             ports = (port.unique() for port in nodes[0].owningBlock().inputs())
             self._values = dict(zip(ports, (self._module, *self._inputs.values()), strict=True))
+            known = free_symbols(list(self._inputs.values()))
             for self._place in nodes:
                 self._evaluate(self._place)
             start = len(self._environment.guards)
             for value, self._place in reads:
                 number = self._values[value.unique()]
-                assert isinstance(number, _Number)
+                if not isinstance(number, _Number) or not free_symbols(number) <= known:
+                    raise ValueError("the number does not follow from the inputs' sizes")
                 {"__bool__": bool, "__int__": int}.get(self._place.how, _exactly)(number)
         return {condition.test for condition in self.conditions(start)}
 
@@ -137,8 +153,21 @@ class _Replay:
         numbers = [one.item() if _is_plain_scalar(one) else one for one in given]
         if name in ARITHMETIC and isinstance(numbers[0], _Number) and not any(map(torch.is_tensor, numbers)):
             return ARITHMETIC[name](*numbers)
-        with self._mode:
-            return given[0].item() if name in ("Int", "ScalarImplicit") else _call(node, given)
+        if node.kind() in self._sampled:
+            return sampling.result_of(partial(_call, node), given, self._mode)
+        varying = self._varying_sizes()
+        try:
+            with self._mode:
+                result = given[0].item() if name in ("Int", "ScalarImplicit") else _call(node, given)
+        except Exception as error:
+            raise _NotSymbolic(node.kind()) from error
+        # A list of pieces does have a fixed length.
+        if self._varying_sizes() < varying and not isinstance(result, list):
+            raise _NotSymbolic(node.kind())
+        return result
+
+    def _varying_sizes(self) -> int:
+        return sum(bool(free_symbols(size)) for tensor in self._inputs.values() for size in tensor.shape)
 
 
 def _exactly(number: Any) -> object:
