@@ -12,7 +12,7 @@ import pytest
 from gate_helpers import Project
 
 from pytest_alma.errors import UsageError
-from pytest_alma.gate.ref import building, checkout, untracked
+from pytest_alma.gate.ref import building, checkout, sharing, untracked
 from pytest_alma.gate.ref.path_translation import PathTranslator
 from pytest_alma.gate.ref.provenance import Provenance
 from pytest_alma.gate.ref.repository import Repository
@@ -72,6 +72,7 @@ class TestTheLimit:
         assert "--alma-share=models/best.pt" in record.advice_on("No such file or directory: 'models/best.pt'")
         assert "--alma-share=images" in record.advice_on("No such file or directory: '/tmp/x/images/3.png'")
         assert record.advice_on("No such file or directory: 'my_images.txt'") is None
+        assert record.advice_on("the test fails: too few images") is None
 
     def test_environments_and_caches_do_not_use_it_up(self, project, monkeypatch):
         monkeypatch.setenv("HF_HOME", str(project.root / "hub"))
@@ -148,6 +149,13 @@ class TestBuilds:
         Provenance(redirect).require({built: built}, redirect.checkout)
         with pytest.raises(UsageError, match=r"library b\.so.*--alma-against-build"):
             Provenance(redirect).require({copied: copied}, redirect.checkout)
+
+    def test_generated_modules_are_shared_only_until_they_are_built(self, project, build):
+        project.write({".gitignore": "*_pb2.py", "a_pb2.py": "", "b_pb2.py": ""})
+        os.utime(project.root / "a_pb2.py", (0, 0))
+        redirect = build("touch a_pb2.py")
+        files = [str(redirect.checkout / name) for name in ("a_pb2.py", "b_pb2.py", "src/shop/__init__.py")]
+        assert sharing.generated_code(files, redirect, Record.of(redirect)) == {"b_pb2.py"}
 
     def test_a_failure_shows_the_output(self, build):
         with pytest.raises(building.BuildFailed, match=r"exited with status 3\.\nk\.c: error"):

@@ -66,6 +66,9 @@ class OtherFigures:
     def undecided(self) -> bool:
         return bool(self._open)
 
+    def is_open(self, *names: str) -> bool:
+        return any(name in self._open for name in names)
+
     @property
     def need_fresh_builds(self) -> bool:
         return "conversion_time" in self._open

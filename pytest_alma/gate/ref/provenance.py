@@ -98,8 +98,7 @@ class Provenance:
         redirect, real = self._redirect, file.resolve()
         if real.is_relative_to(redirect.checkout):
             name = real.relative_to(redirect.checkout)
-            copied = self._untracked.libraries.get(name.as_posix())
-            is_shared = copied is not None and copied == real.stat().st_mtime_ns
+            is_shared = self._untracked.is_copied_code(real, redirect)
         elif not redirect.is_live(real) or self._untracked.shares(name := real.relative_to(redirect.live)):
             return None
         elif home == redirect.live:
@@ -115,7 +114,7 @@ class Provenance:
         library = library_folder(file)
         real = file if library else file.resolve()
         if not library and real.is_relative_to(home):
-            built = self._is_mirrored(real) and self._is_copy(name, real)
+            built = self._untracked.is_copied_code(real, self._redirect) and self._is_copy(name, real)
             return (
                 f"it was loaded from a build of the work tree, {real.relative_to(home)}. {_USE_EDITABLE}"
                 if built
@@ -135,13 +134,6 @@ class Provenance:
                 return f"{file} is a compiled extension, which is not rebuilt for the ref. {advice.BUILD_IN_PLACE}"
             return f"it was loaded from an installed copy, {file}. {_USE_EDITABLE}"
         return None
-
-    def _is_mirrored(self, file: Path) -> bool:
-        """Whether a file of the checkout is one of the work tree's untracked ones."""
-        if not file.is_relative_to(self._redirect.checkout):
-            return False
-        relative = file.relative_to(self._redirect.checkout)
-        return PurePosixPath(relative.as_posix()) not in self._tracked and (self._redirect.live / relative).exists()
 
     def _is_copy(self, name: str, file: Path) -> bool:
         """Whether the repository has this module too. A library may share a name with it by chance."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from .redirect import Redirect, library_folder
 from .repository import Repository
+from .untracked import Record
 
 _PIN_LISTS = ("*requirements*.txt", "*requirements*.in", "requirements/*", "constraints*.txt", "environment*.y*ml")
 _LOCKS = ("*.lock", "pylock*.toml", "conda-lock.yml", "Pipfile", ".python-version")
@@ -17,14 +18,18 @@ _PIN = re.compile(r"""[\w.\]-]+ *(?:[=<>~!]=|[<>]|= *["'][~^<>=]+) *\d[\w.*+]*""
 _VERSION_FILES = ("_version.py", "version.py", "__version__.py")
 
 
-def generated_code(module_files: Iterable[str], redirect: Redirect, versioned: Collection[str]) -> set[str]:
-    """The modules that the ref's side loaded from the work tree's ignored files."""
-    inside = (Path(file) for file in module_files if file.startswith(str(redirect.checkout)))
-    own = (file for file in inside if not library_folder(file) and file.name not in _VERSION_FILES)
-    names = {file.relative_to(redirect.checkout).as_posix() for file in own if file.is_relative_to(redirect.checkout)}
-    # A parent is versioned if it is a submodule or a link.
-    unknown = (name for name in names if not any(str(p) in versioned for p in (name, *PurePosixPath(name).parents)))
-    return {name for name in unknown if (redirect.live / name).exists()}
+def generated_code(files: Iterable[str], redirect: Redirect, untracked: Record) -> set[str]:
+    """The code that the ref's side loaded from the work tree's untracked files, as a copy or in place."""
+    found = set()
+    for file in map(Path, files):
+        if library_folder(file) or file.name in _VERSION_FILES:
+            continue
+        tree = redirect.checkout if file.is_relative_to(redirect.checkout) else redirect.live
+        if file.is_relative_to(tree):
+            name = file.relative_to(tree)
+            if untracked.shares(name) or untracked.is_copied_code(file, redirect):
+                found.add(name.as_posix())
+    return found
 
 
 def changed_pins(repository: Repository, commit: str) -> list[str]:

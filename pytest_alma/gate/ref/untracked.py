@@ -31,12 +31,12 @@ Reason = Literal["too large", "an environment or a tool's cache", "compiled code
 class Record:
     """What became of the untracked files, by their paths in the repository.
 
-    `libraries` has the modification time of each compiled library that is a mere copy.
+    `code` has the modification time of each copied module and library, which shows whether a build has replaced it.
     """
 
     left_out: dict[str, Reason] = field(default_factory=dict)
     shared: list[str] = field(default_factory=list)
-    libraries: dict[str, int] = field(default_factory=dict)
+    code: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, redirect: Redirect) -> Record:
@@ -48,13 +48,17 @@ class Record:
     def shares(self, name: PurePosixPath | Path) -> bool:
         return any(map(name.is_relative_to, self.shared))
 
+    def is_copied_code(self, file: Path, redirect: Redirect) -> bool:
+        """Whether a file of the checkout is still the work tree's."""
+        name = file.relative_to(redirect.checkout).as_posix() if file.is_relative_to(redirect.checkout) else ""
+        return name in self.code and file.exists() and self.code[name] == file.stat().st_mtime_ns
+
     def missed_in(self, error: str) -> dict[str, Reason]:
         """What was left out and is named in an error."""
-        return {
-            name: reason
-            for name, reason in self.left_out.items()
-            if re.search(rf"(?<![\w.-]){re.escape(PurePosixPath(name).name)}(?![\w-]|\.\w)", error)
-        }
+        # A path has a slash, a dot or quotes. A bare word is part of the message.
+        paths = re.findall(r"""(?<=['"])[^'"]+(?=['"])|[^\s'",:()]*[/.][^\s'",:()]+""", error)
+        parts = {part for path in paths for part in path.rstrip(".").split("/")}
+        return {name: reason for name, reason in self.left_out.items() if PurePosixPath(name).name in parts}
 
     def advice_on(self, error: str) -> str | None:
         missed = self.missed_in(error)
@@ -85,6 +89,7 @@ class Copier:
         self._redirect = redirect
         self._share = [glob for one in share for glob in _spellings(one)]
         self._builds = builds
+        self._scratch = redirect.checkout.parents[2]  # TMPDIR may be inside the work tree
         self._common = places.common_folders(redirect.live)
         self._bytes = min(MOST_BYTES, shutil.disk_usage(redirect.checkout).free // 2)
         self._files = MOST_FILES
@@ -112,8 +117,7 @@ class Copier:
     def copy_libraries(self) -> None:
         """Those that no build made. Without them the ref might fall back on other code, and nothing would show it."""
         for entry in self._libraries:
-            if target := self._place(entry):
-                self.record.libraries[self._name(entry.path)] = target.stat().st_mtime_ns
+            self._place(entry)
 
     def _listed(self, repository: Repository) -> list[Path]:
         # Python files that are not committed yet belong to the candidate. Ignored ones are generated.
@@ -137,7 +141,7 @@ class Copier:
 
     def _walk(self, path: Path, above: tuple[str, ...]) -> Iterator[_Entry]:
         """A link that leaves the work tree is followed, since what it leads to is the user's too."""
-        if path.name in _NEVER or path in self._of_the_change or self._redirect.checkout.is_relative_to(path):
+        if path.name in _NEVER or path in self._of_the_change or path == self._scratch:
             return
         if self._is_shared(path) and not self._target(path).is_dir():
             if target := self._vacancy(path):
@@ -176,10 +180,10 @@ class Copier:
         else:
             yield _Entry(path, "file", size)
 
-    def _place(self, entry: _Entry) -> Path | None:
+    def _place(self, entry: _Entry) -> None:
         try:
             if (target := self._vacancy(entry.path)) is None:
-                return None
+                return
             if entry.kind == "folder":
                 target.mkdir()
             elif entry.kind == "link":
@@ -187,10 +191,10 @@ class Copier:
                 target.symlink_to(os.path.realpath(entry.path), entry.path.is_dir())
             else:
                 copying.copy(entry.path, target)
+                if entry.kind == "library" or target.suffix == ".py":
+                    self.record.code[self._name(entry.path)] = target.stat().st_mtime_ns
         except (PermissionError, FileNotFoundError):
             self._leave_out(entry.path, "unreadable")
-            return None
-        return target
 
     def _vacancy(self, path: Path) -> Path | None:
         """None where the commit has something of its own, or a link of its own on the way."""

@@ -127,13 +127,12 @@ class RefGate(Gate):
             for nodeid, (conversion, marks) in inventory.benchmarks.items()
             if self._was_in_reach(nodeid) and selection.misses(nodeid, conversion, marks, then)
         }
-        cases = {collection.stable_id(item): case for item in selected if (case := collection.case_of(item))}
-        added = {nodeid: case.conversion.name for nodeid, case in cases.items() if own.lacks(nodeid)}
+        nodeids = [collection.stable_id(item) for item in selected if collection.case_of(item)]
         self._note_left_out()
-        lost = self.find_renamed(added, gone, self._source)
+        lost = self.find_renamed(own.lacks, gone, self._source)
         # What a file holds that does not import is unknown, so a run without it cannot count as the first.
         unknown = [name for name in inventory.broken if self._was_in_reach(name) and own.mentions(name, r"\balma\b")]
-        self.overlaps = len(added) < len(cases) or bool(unknown)
+        self.overlaps = not all(map(own.lacks, nodeids)) or bool(unknown)
         return lost + [name for name in unknown if not selection.file_of(name).exists()]
 
     def _note_left_out(self) -> None:

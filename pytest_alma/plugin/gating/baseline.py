@@ -19,7 +19,6 @@ from ...gate.ref.repository import Repository
 from ...gate.watching import UntilWatched
 from ...results import Comparison, Result, results_file
 from ...system import atomic, machine
-from .. import collection
 from ..running import REJECTED_ATTRIBUTE
 from . import commit_tests, forwarding
 from .gate import Gate
@@ -85,9 +84,8 @@ class BaselineGate(Gate):
             for nodeid, entry in self._expected.items()
             if self.selection.is_targeted(nodeid) and self.selection.misses(nodeid, entry.conversion)
         }
-        cases = {collection.stable_id(item): case for item in selected if (case := collection.case_of(item))}
-        added = {nodeid: case.conversion.name for nodeid, case in cases.items() if nodeid not in self._expected}
-        return self.find_renamed(added, gone, renames.files_at(self.config.rootpath, self._commit_of))
+        before = renames.files_at(self.config.rootpath, self._commit_of)
+        return self.find_renamed(lambda nodeid: nodeid not in self._expected, gone, before)
 
     def ran_at_reference(self, result: Result) -> bool:
         return self.former_names.get(result.nodeid, result.nodeid) in self._expected

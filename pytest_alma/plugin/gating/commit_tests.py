@@ -16,7 +16,7 @@ from ...gate.ref import building, checkout, same_tests, sharing
 from ...gate.ref.building import Build
 from ...gate.ref.path_translation import PathTranslator
 from ...gate.ref.provenance import Provenance
-from ...gate.ref.redirect import Redirect, is_extension
+from ...gate.ref.redirect import Redirect
 from ...gate.ref.repository import Repository
 from ...gate.ref.same_tests import TestFiles
 from ...gate.ref.untracked import Record
@@ -76,7 +76,6 @@ class CommitTests:
     ) -> None:
         self.tree = tree
         self._config = config
-        self._versioned = {*Repository(tree.redirect.live).files(tree.commit), *tree.overlaid}
         translator = PathTranslator(tree.redirect)
         plan = _plan(config, tree.redirect, list(map(translator.word, forwarding.command_line(config, variables))))
         plan = replace(plan, arguments=("-p", f"{__package__}.guarding", *plan.arguments))
@@ -108,13 +107,7 @@ class CommitTests:
         return Deadline(_timeout(self._config))
 
     def generated_code(self, modules: Mapping[str, str]) -> set[str]:
-        redirect, files = self.tree.redirect, [file for name, file in modules.items() if name != file]
-        ignored = sharing.generated_code(files, redirect, self._versioned)
-        in_place = (file for file in map(Path, modules.values()) if redirect.is_live(file))
-        linked = {file.relative_to(redirect.live) for file in in_place}
-        # A compiled extension that is not shared is the ref's own build.
-        ignored = {name for name in ignored if not is_extension(Path(name))}
-        return ignored | {name.as_posix() for name in linked if self.tree.untracked.shares(name)}
+        return sharing.generated_code(modules.values(), self.tree.redirect, self.tree.untracked)
 
 
 def twins_of_the_work_tree(config: pytest.Config, pool: Pool) -> Twins:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -87,8 +87,9 @@ class Gate(ABC):
     def acceptance_of(self, nodeid: str) -> str | None:
         return accepting.source_for(nodeid, self._acceptances)
 
-    def find_renamed(self, added: Mapping[str, str], gone: Mapping[str, str], before: renames.Source) -> list[str]:
-        """Return those that are `gone` for good. Both mappings give each node id's conversion."""
+    def find_renamed(self, is_new: Callable[[str], bool], gone: Mapping[str, str], before: renames.Source) -> list[str]:
+        """Return those that are `gone` for good. That mapping gives each node id's conversion."""
+        added = {nodeid: conversion for nodeid, conversion in self.selection.wanted().items() if is_new(nodeid)}
         self.former_names = renames.matched(added, gone, renames.files_under(self.config.rootpath), before)
         self.notices += [f"{new} is taken for the new name of {old}" for new, old in self.former_names.items()]
         return [nodeid for nodeid in gone if nodeid not in self.former_names.values()]

@@ -21,13 +21,24 @@ class Selection:
         self._config = config
         self._collected: set[str] = set()
         self._opened: set[Path] = set()
-        self._deselected: dict[str, pytest.Item] = {}
+        self._items: dict[str, pytest.Item] = {}
+        self._selected: set[str] = set()
 
     def pytest_addoption(self, parser: pytest.Parser) -> None:
         self._parser = parser
 
-    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
-        self._deselected |= {collection.stable_id(item): item for item in items}
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._items[item.nodeid] = item
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> Generator[None]:
+        self._selected = set(map(collection.stable_id, session.items))
+        yield
+
+    def wanted(self) -> dict[str, str]:
+        """The conversion of each benchmark that this run selects, or that another plugin leaves to another shard."""
+        cases = {nodeid: collection.case_of(item) for nodeid, item in self._items.items()}
+        return {nodeid: case.conversion.name for nodeid, case in cases.items() if case and not self._is_dropped(nodeid)}
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_make_collect_report(
@@ -69,17 +80,21 @@ class Selection:
             return False
         if nodeid not in self._collected:
             return not self._has_passed_before(nodeid)
-        # Other plugins deselect too, as for a shard, and that is no loss.
-        item = self._deselected.get(nodeid)
-        if item is None or then is None:
-            return False
-        return self._is_deselected(nodeid, conversion, [mark.name for mark in item.iter_markers()], now)
+        return then is not None and self._is_dropped(nodeid)
 
     def options_with(self, addopts: Sequence[str], command_line: Sequence[str]) -> Namespace:
         """The filters as they would be with another ini file."""
         if list(addopts) == self._config.getini("addopts"):
             return self._config.option
         return self._parser.parse_known_args([*addopts, *command_line])
+
+    def _is_dropped(self, nodeid: str) -> bool:
+        """By pytest's filters or ours. Other plugins deselect too, as for a shard, and that is no loss."""
+        item = self._items.get(nodeid)
+        if item is None or nodeid in self._selected or (case := collection.case_of(item)) is None:
+            return False
+        marks = [mark.name for mark in item.iter_markers()]
+        return self._is_deselected(nodeid, case.conversion.name, marks, self._config.option)
 
     def _has_passed_before(self, nodeid: str) -> bool:
         file = self.file_of(nodeid)
