@@ -62,7 +62,7 @@ SUITE = """
         alma(Net(2), torch.ones({reshaped}, 128))
 
     def test_{renamed}(alma):
-        alma(Net(2), torch.ones(4, 128))
+        alma(Net(2), torch.{maker}(4, 128))
 
     @pytest.mark.skipif({skipped}, reason="later")
     def test_skipped(alma):
@@ -91,7 +91,7 @@ def test_each_kind_of_change(project, run_pytest, monkeypatch, tmp_path_factory,
             "pytest.ini": INI,
             ".gitignore": "data/\n",
             "tests/conftest.py": CONFTEST.format(side="ref"),
-            "tests/test_speed.py": SUITE.format(reshaped=4, renamed="old", skipped=False),
+            "tests/test_speed.py": SUITE.format(reshaped=4, renamed="old", maker="zeros", skipped=False),
         }
     )
     project.write(
@@ -99,7 +99,7 @@ def test_each_kind_of_change(project, run_pytest, monkeypatch, tmp_path_factory,
             **package(20, "src/"),
             "data/weights.bin": "untracked",
             "tests/conftest.py": CONFTEST.format(side="candidate"),
-            "tests/test_speed.py": SUITE.format(reshaped=8, renamed="new", skipped=True),
+            "tests/test_speed.py": SUITE.format(reshaped=8, renamed="new", maker="ones", skipped=True),
         }
     )
     before = project.state()
@@ -134,9 +134,10 @@ def test_each_kind_of_change(project, run_pytest, monkeypatch, tmp_path_factory,
 
 
 @pytest.mark.parametrize("parallel", [(), pytest.param(("-n", "2"), marks=pytest.mark.slow)], ids=["serial", "xdist"])
-def test_a_renamed_file_is_no_first_run(project, run_pytest, parallel):
+def test_a_replaced_file_is_no_first_run(project, run_pytest, parallel):
     project.commit({**package(2), "pytest.ini": INI, "test_old.py": ONE_TEST})
     project.git("mv", "test_old.py", "test_new.py")
+    project.write({"test_new.py": ONE_TEST.replace("torch.ones", "torch.zeros")})
     outcome = run_pytest("test_new.py", "--alma-against=HEAD", "--no-summary", "--junitxml=junit.xml", *parallel)
     assert outcome.ret == 1
     outcome.stdout.fnmatch_lines(["*lost: HEAD has test_old.py*", "*FAILED: nothing was compared with HEAD*1 lost*"])
@@ -227,7 +228,7 @@ def test_mishaps_on_one_side_in_strict_mode(project, run_pytest):
 @pytest.mark.slow
 def test_the_same_code_gets_a_notice_and_one_batch_size(project, run_pytest):
     project.commit({**package(2), "pytest.ini": INI, "test_speed.py": ONE_TEST})
-    outcome = run_pytest("--alma-against=HEAD", "--alma-batch-size=auto", "--alma-max-latency=0.5")
+    outcome = run_pytest("--alma-against=HEAD", "--alma-measure-all", "--alma-batch-size=auto", "--alma-max-latency=0.5")
     assert verdicts(outcome)["test_net"] in ("unchanged", "inconclusive")
     outcome.stdout.fnmatch_lines(["*HEAD is the same code as the work tree*"])
 

@@ -49,9 +49,9 @@ def test_the_same_tests_compare_a_renamed_one_and_show_a_loosened_limit(project,
     project.write({**package(20), "shop/other.py": NETWORK.format(repeats=1), "test_speed.py": AFTER})
     before = project.state()
     outcome = run_pytest(*STRICT, "--alma-same-tests", *parallel)
-    assert verdicts(outcome) == {"test_new_name": "slower", "test_limit": "unchanged", "test_new_model": "new"}
+    assert verdicts(outcome) == {"test_new_name": "slower", "test_limit": "slower", "test_new_model": "new"}
     outcome.assert_outcomes(failed=2, passed=1)
-    assert "loosens its own limit (max_regression 0.5 -> 0.99)" in outcome.results["test_limit[EAGER]"]["reason"]
+    assert outcome.results["test_limit[EAGER]"]["comparison"]["loosened"] == ["max_regression 0.5 -> 0.99"]
     assert "No module named 'shop.other'" in outcome.results["test_new_model[EAGER]"]["comparison"]["reason"]
     outcome.stdout.fnmatch_lines(["*test_new_name* is taken for the new name of *test_old_name*"])
     outcome.stdout.no_fnmatch_line("*lost:*")
