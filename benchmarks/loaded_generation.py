@@ -1,7 +1,7 @@
 """`load(...).generate` against the reported tokens per second: python benchmarks/loaded_generation.py [--help]
 
-A real worker times the conversion as a result does, and saves it. This process loads that folder, and the two take turns
-of one call. The loaded model decodes greedily, once without and once with a repetition penalty in its configuration.
+A real worker times the conversion as a result does, and saves it. This process loads that folder, and the two take
+turns of one call. The loaded model decodes greedily, without and with a repetition penalty in its configuration.
 """
 
 import argparse
