@@ -32,6 +32,7 @@ def opened(folder: Path, manifest: Manifest, opening: Opening) -> AsModel:
     generation_config = generation_settings.restored(stored["generation_config"])
     if manifest.format == "safetensors":
         engine = _in_transformers(folder / build.file, opening, stored["cache_length"])
+        opening.model.generation_config = generation_config  # the engine takes the decoder's start token from there
         return as_model(engine, opening.model.config, generation_config)
     config = transformers.CONFIG_MAPPING[stored["config"]["model_type"]].from_dict(stored["config"])
     return as_model(FORMATS[manifest.format].opener.load()(folder / build.file, opening), config, generation_config)

@@ -47,7 +47,7 @@ OF_TRANSFORMERS = (
     scope="module",
     params=[
         ("CTRANSLATE2", "llama"),
-        ("CTRANSLATE2", "t5"),
+        pytest.param(("CTRANSLATE2", "t5"), marks=pytest.mark.slow),
         pytest.param(("ONNX_GENAI", "llama"), marks=pytest.mark.slow),
         pytest.param(("LLAMA_CPP_F16", "llama"), marks=NEEDS_LLAMA_CPP),
         pytest.param(("EAGER", "t5"), marks=pytest.mark.slow),

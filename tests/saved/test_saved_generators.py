@@ -12,6 +12,7 @@ import pytest_alma
 from pytest_alma.conversions import registry
 from pytest_alma.errors import UsageError
 from pytest_alma.jobs.prompts import Prompts
+from pytest_alma.saved.loading import verify
 
 TEXT = "The sky is blue"
 SECOND_END, PENALTY, FORCED = {}, {"repetition_penalty": 2.5}, {"forced_bos_token_id": 77, "num_beams": 2}
@@ -57,6 +58,7 @@ def test_a_saved_model_generates_alike_through_load_and_through_its_snippet(
     assert prompt == transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT)
     assert transformers.GenerationConfig.from_pretrained(folder).eos_token_id == ends
     assert any("timed without the model's own" in note for note in result.notes) == bool(settings)
+    assert verify(folder, blank())
     loaded = pytest_alma.load(folder, blank())
     assert (
         language_models.error(loaded.engine.read(prompt, right), language_models.logits(original, prompt, right)) < 0.1

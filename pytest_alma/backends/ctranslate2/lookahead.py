@@ -10,7 +10,7 @@ import numpy as np
 
 from ...saved.engine import Tokens
 
-_FIRST_STEPS, _MOST_STEPS = 4, 64
+_FIRST_STEPS, _MOST_STEPS = 8, 64
 
 _Text = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -25,7 +25,7 @@ class Guess(NamedTuple):
 class Lookahead:
     """Each call of `guess(prompts, rows, count)` reads its texts again. So it runs ahead, and keeps the logits.
 
-    It runs the further ahead, the longer the caller has picked the likeliest tokens. With `by_length`, a batch of
+    It runs the further ahead, the more often the caller picks the likeliest tokens. With `by_length`, a batch of
     `guess` has prompts of one length.
     """
 
@@ -39,15 +39,16 @@ class Lookahead:
     ) -> None:
         self._guess, self._prompts, self._ends, self._by_length = guess, list(map(tuple, prompts)), set(ends), by_length
         self._known: dict[_Text, Any] = {}
-        self._served = _FIRST_STEPS // 2
+        self._steps = self._wrong_guesses = self._last_step = 0
 
     def __call__(self, rows: Sequence[Tokens]) -> Any:
         texts = list(zip(self._prompts, map(tuple, rows), strict=True))
         wanted = [text for text in dict.fromkeys(texts) if self._ends.isdisjoint(text[1])] or texts
         if any(text not in self._known for text in wanted):
-            self._known = self._run_ahead(wanted, min(2 * self._served, _MOST_STEPS))
-            self._served = 0
-        self._served += 1
+            self._wrong_guesses += self._steps < self._last_step
+            count = min((2 * self._steps + _FIRST_STEPS) // (self._wrong_guesses + 1), _MOST_STEPS)
+            self._known, self._last_step = self._run_ahead(wanted, count), self._steps + count
+        self._steps += 1
         return np.stack([self._known.get(text, self._known[wanted[0]]) for text in texts])
 
     def _run_ahead(self, texts: Sequence[_Text], count: int) -> dict[_Text, Any]:

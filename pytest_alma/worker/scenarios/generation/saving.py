@@ -18,7 +18,7 @@ from ....saved.engine import Engine
 from ....saved.formats import FORMATS
 from ....saved.forms import Names, NoFile, SavedForm
 from ....saved.manifest import Build
-from ... import loading, saving
+from ... import loading, saving, self_checking
 from ...observations import Draft
 from . import checking
 from .batching import prompts_of
@@ -28,6 +28,8 @@ _COMPARED_TOKENS = 8
 
 
 def draft(job: Job, conversion: Conversion, runnable: RunnableEngine, configs: tuple[Any, Any]) -> Draft:
+    from ....saved.transformers_engine import TransformersEngine
+
     context = runnable.converted.variants[0].context
 
     def write(folder: Path) -> None:
@@ -43,7 +45,12 @@ def draft(job: Job, conversion: Conversion, runnable: RunnableEngine, configs: t
         (folder / "generation_config.json").write_bytes(settings.encode())
         written = saving.seal(folder, conversion, form, context, [Build(file, (), (), options)])
         fresh = loading.fresh_model(job, context.device, ()) if only_weights else None
-        _require_same_logits(saved_loading.opened(folder, written, fresh).engine, runnable)
+        saved = saved_loading.opened(folder, written, fresh).engine
+        _require_same_logits(saved, runnable)
+        # On the CPU, since a GPU may have no room for a third copy.
+        original = TransformersEngine(loading.fresh_model(job, torch.device("cpu"), ()))
+        prompt = prompts_of(runnable.workload.calls[0])[0]
+        self_checking.add_for_generator(folder, saved, original, prompt, runnable.new_tokens, context.facts.precision)
 
     edits = [step.name for step in conversion.steps if relatives.edits_weights(step)]
     relative = "+".join(edits) if edits else "CTRANSLATE2"
