@@ -1,8 +1,8 @@
 // The page's sections, in the order in which a reviewer needs them.
 
 function gateSection({ verdicts, reference, verdictCounts }) {
-  const reaches = verdicts.flatMap((entry) => [entry.change, entry.limit]).filter(known).map(Math.abs);
-  const reach = Math.min(1, 1.3 * largest([0.05, ...reaches]));
+  const reaches = verdicts.flatMap((entry) => [entry.change, entry.limit, ...(entry.interval ?? [])]).filter(known).map(Math.abs);
+  const reach = Math.min(1, 1.1 * largest([0.05, ...reaches]));
   const scale = linearScale([-reach, reach]);
   const anyTimed = verdicts.some((entry) => known(entry.change));
   const hint = [
