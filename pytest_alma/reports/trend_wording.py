@@ -19,7 +19,7 @@ def clauses(trends: Sequence[Trend]) -> list[str]:
         change, commit = min(drops)
         return [f"throughput fell{scope(len(drops))} by {_most(change, len(drops))} from {commit}"]
     found = []
-    if low := [change for one in trends if (change := one.unconfirmed_drop)]:
+    if low := [depth for one in trends if (depth := one.unconfirmed_drop)]:
         found.append(f"an unconfirmed drop of {_most(min(low), len(low))}{scope(len(low))}")
     if unjudged := [one for one in trends if one.quiet_runs < 2]:
         runs = "too few runs were" if any(one.quiet_runs for one in unjudged) else "no run was"
