@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -42,7 +42,10 @@ Answers = list[list[torch.Tensor]]
 
 @dataclass(frozen=True)
 class _Subject:
-    """`original` is the unconverted model. `names` are those of the outputs, as far as they are known."""
+    """`original` is the unconverted model. `names` are those of the outputs, as far as they are known.
+
+    `most_cost` limits how much of its distance from the original another machine may add again.
+    """
 
     file: str
     run: Runner
@@ -50,6 +53,7 @@ class _Subject:
     names: Sequence[str]
     precision: str
     call: Node | None = None
+    most_cost: float = _MOST_TOLERANCE / 2
 
 
 def of_build(
@@ -75,6 +79,8 @@ def of_build(
     if precision == "fp32" and context.device.type != "cpu":  # the serving process chooses whether to use TF32
         precision = "tf32"
     subject = _Subject(build.file, run, unconverted, [port.name for port in build.outputs], precision, call)
+    if _rounds_only_weights(context.edits):  # they are the same everywhere, and the arithmetic is bfloat16 at worst
+        subject = replace(subject, most_cost=TOLERANCES["bf16"])
     return _first_usable(subject, list(map(_like, measured.tensors())))
 
 
@@ -96,6 +102,12 @@ def add(folder: Path, checks: Sequence[SelfCheck | None]) -> None:
         written = manifests.read(folder)
         files = written.files | {self_check.FILE: manifests.checksum_of(folder / self_check.FILE)}
         manifests.write(folder, manifests.sealed(msgspec.structs.replace(written, files=files)))
+
+
+def _rounds_only_weights(edits: Sequence[dict[str, Any]]) -> bool:
+    schemes = [scheme for edit in edits if edit["edit"] == "torchao" for scheme in edit["schemes"].values()]
+    activations = [edit["activations"] for edit in edits if edit["edit"] == "quanto"]
+    return bool(schemes or activations) and not any(activations) and all(s.endswith("weight_only") for s in schemes)
 
 
 def _without_data(measured: Call, context: Context) -> Node:
@@ -198,7 +210,7 @@ def _recorded(subject: _Subject, inputs: tuple[Input, ...], *, with_original: bo
         runs = ([one[position] for one in answers] for answers in (given, again, nudged, originals))
         name = subject.names[position] if position < len(subject.names) else f"output {position}"
         with suppress(_Unsteady):
-            outputs.append(_output(name, position, sample, subject.precision, *runs))
+            outputs.append(_output(name, position, sample, subject, *runs))
     # A label flips at a tie, so labels are compared only for want of numbers.
     outputs = [output for output in outputs if not output.discrete] or outputs
     repeatable = all(map(_are_equal, given[0], again[0]))
@@ -209,7 +221,7 @@ class _Unsteady(Exception):
     """An output that a right file might not give again, or that shows nothing."""
 
 
-def _output(name: str, position: int, sample: int, precision: str, *runs: list[torch.Tensor]) -> Output:
+def _output(name: str, position: int, sample: int, subject: _Subject, *runs: list[torch.Tensor]) -> Output:
     """Another machine may round anew all that the conversion rounds, so it may be off by twice what that costs."""
     given, again, nudged, originals = runs
     shapes, discrete = tuple(tuple(one.shape) for one in given), not _is_continuous(given[0].dtype)
@@ -220,11 +232,10 @@ def _output(name: str, position: int, sample: int, precision: str, *runs: list[t
     def off(run: list[torch.Tensor]) -> float:
         return self_check.distance(self_check.sampled(run, sample), expected, discrete=discrete)
 
-    least = _LEAST_FOR_LABELS if discrete else _LEAST_TOLERANCES.get(precision, _LEAST_FOR_OTHERS)
+    least = _LEAST_FOR_LABELS if discrete else _LEAST_TOLERANCES.get(subject.precision, _LEAST_FOR_OTHERS)
     if not off(again) <= least / 10 or not off(nudged) <= _MOST_TOLERANCE / 2:
         raise _Unsteady
-    # Beyond the precision's own tolerance, the original took a path that the file lacks.
-    cost = min(off(originals) if originals else math.inf, TOLERANCES.get(precision, math.inf), _MOST_TOLERANCE / 2)
+    cost = min(off(originals) if originals else TOLERANCES.get(subject.precision, math.inf), subject.most_cost)
     tolerance = max(least, 2 * cost, 2 * off(nudged))
     return Output(name, position, shapes, discrete, tolerance, sample, expected.numpy().astype("<f4").tobytes())
 

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -78,7 +79,10 @@ def test_the_file_and_its_snippet_give_the_outputs_that_were_checked(measure, tm
     def untrained():
         return zoo.Scorer() if file == "model.safetensors" else None
 
-    outputs = pytest_alma.load(result.artifact, untrained())(**dict(reversed(batch.items())))
+    at_once = 8 if name == "EXPORT" else 1  # torch's reader of these files is not made for threads
+    with ThreadPoolExecutor(at_once) as threads:
+        *_, saved = threads.map(lambda _: pytest_alma.load(result.artifact, untrained()), range(at_once))
+    outputs = saved(**dict(reversed(batch.items())))
     assert list(outputs) == ["logits", "hidden"]
     # Another build of an int8 model, or the float model, would have another error.
     assert worst_error(outputs.values(), expected.values()) == pytest.approx(result.output_error, rel=0.01, abs=1e-6)
@@ -166,14 +170,6 @@ def test_channels_last_weights_run_with_torch_alone(measure, tmp_path):
     assert "pytest_alma" not in scope
     assert scope["model"][0].weight.is_contiguous(memory_format=torch.channels_last)
     torch.testing.assert_close(scope["outputs"], model.eval()(images))
-
-
-def test_weights_need_the_model_that_they_came_from(measure, tmp_path):
-    folder = measure("FP16", *zoo.mlp(), save=tmp_path).artifact
-    with pytest.raises(UsageError, match=r"holds only weights.*load\(path, model\)"):
-        pytest_alma.load(folder)
-    with pytest.raises(UsageError, match=r"not the one in .*0.weight is \[3, 8\]"):
-        pytest_alma.load(folder, nn.Sequential(nn.Linear(8, 3)))
 
 
 @slow

@@ -1,8 +1,10 @@
 """A saved folder on another machine: what is compared, the self-check, and `verify`."""
 
 import json
+import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -190,9 +192,18 @@ def test_a_file_that_cannot_be_written_fails_the_item_and_one_without_a_form_doe
     assert write(NoFile("it is code")).reason == "not saved: it is code; its nearest relative with a file is ONNX_CPU"
 
 
-def test_threads_load_an_exported_program_at_once(measure, tmp_path):
-    model, (batch, _) = zoo.mlp()
-    folder = measure("EXPORT", model, [batch], save=tmp_path).artifact
-    with ThreadPoolExecutor(4) as threads:
-        outputs = list(threads.map(lambda _: pytest_alma.load(folder)(batch), range(8)))
-    torch.testing.assert_close(outputs, [model(batch)] * 8)
+@pytest.mark.slow
+def test_openvinos_int8_stays_right_without_vnni(measure, tmp_path):
+    pytest.importorskip("nncf")
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 64)), torch.randn(16, 128)
+    result = measure("OPENVINO_INT8", model, [x], save=tmp_path / "models")
+    torch.save((x, model(x).detach()), tmp_path / "call.pt")
+    program = """
+import sys, torch, pytest_alma
+x, expected = torch.load(sys.argv[1])
+print(float((pytest_alma.load(sys.argv[2])(x) - expected).norm() / expected.norm()))
+"""
+    command = [sys.executable, "-c", program, tmp_path / "call.pt", result.artifact]
+    error = float(subprocess.check_output(command, env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}))
+    assert error == pytest.approx(result.output_error, rel=0.1)

@@ -37,6 +37,12 @@ def test_a_method_with_tensors_outside_the_state_dict_loads_into_its_owner(measu
     for given in (Net(), Net().predict):
         torch.testing.assert_close(pytest_alma.load(folder, given)(x).float(), expected, atol=0.01, rtol=0)
     assert not [name for name in safetensors.torch.load_file(Path(folder, "model.safetensors")) if "last_input" in name]
+    with pytest.raises(pytest_alma.UsageError, match=r"holds only weights.*load\(path, model\)"):
+        pytest_alma.load(folder)
+    narrower = Net()
+    narrower.layer = nn.Linear(8, 3)
+    with pytest.raises(pytest_alma.UsageError, match=r"not the one in .*layer.weight is \[3, 8\]"):
+        pytest_alma.load(folder, narrower)
     with pytest.raises(pytest_alma.UsageError, match="has no method predict"):
         pytest_alma.load(folder, nn.Linear(8, 8))
     with pytest.raises(pytest_alma.UsageError, match=r"fails its self-check: output is off by .*code and settings"):
@@ -68,6 +74,7 @@ def test_int4_weights_are_right_with_other_vector_instructions(measure, tmp_path
     model, x = nn.Linear(256, 128), torch.randn(4, 256)
     names = ("TORCHAO_QUANT_I4_WEIGHT_ONLY", "BF16+OPTIMUM_QUANTO_WI4")
     folders = [measure(name, model, [x], save=tmp_path, tolerance=0.2).artifact for name in names]
+    assert [self_check.read(Path(folder))[0].outputs[0].tolerance for folder in folders] == [0.1, 0.1]
     torch.save((x, model(x).detach()), tmp_path / "call.pt")
     program = """
 import sys, torch, pytest_alma
