@@ -21,6 +21,8 @@ import numpy as np
 _SAMPLED = 4096
 _STORAGES = {"Float": "f4", "Double": "f8", "Half": "f2", "Long": "i8", "Int": "i4", "Short": "i2", "Char": "i1"}
 _CODE = ("co_code", "co_consts", "co_names", "co_varnames", "co_freevars", "co_cellvars", "co_filename", "co_name")
+# The globals of pytest's rewritten asserts, which the ref lacks, and transformers' `hash` of a config's text.
+_IDLE_KEYS = ("@pytest_ar", "@py_builtins", "_original_object_hash")
 # cloudpickle gives each class that goes by value a random id.
 _CLASS_ID = re.compile("[0-9a-f]{32}")
 
@@ -133,8 +135,7 @@ class _Walk:
         if isinstance(value, CodeType):
             return [getattr(value, name) for name in _CODE]
         if isinstance(value, dict):
-            # pytest's rewritten asserts add globals, and the ref's are not rewritten.
-            return [entry for entry in value.items() if entry[0] not in ("@pytest_ar", "@py_builtins")]
+            return [entry for entry in value.items() if entry[0] not in _IDLE_KEYS]
         # The order of a set of texts differs between processes.
         return sorted(value, key=repr) if isinstance(value, set | frozenset) else list(value)
 

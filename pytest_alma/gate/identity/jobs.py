@@ -25,6 +25,8 @@ _FILES = {
 }
 # The gate itself gives these other values in the ref's pytest, or only pytest reads them.
 _OUR_VARIABLES = (*HOOK_VARIABLES, "PWD", "PYTEST_ADDOPTS", "PYTEST_CURRENT_TEST")
+# torch sets these once any test imports its compiler.
+_CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 # pytest's rewritten asserts name these, and the ref's are not rewritten.
 _OF_ASSERTS = ("_pytest.assertion.", "builtins.locals", "builtins.AssertionError")
 # Two draws from one distribution pass the Kolmogorov-Smirnov test at this bound in all but one case in a million.
@@ -73,7 +75,9 @@ class Packed:
     def _conditions(self) -> Mapping[str, object]:
         job, origin = self.job, self.job.origin
         variables = {
-            name: one for name, one in for_fork_server(origin.environment).items() if name not in _OUR_VARIABLES
+            name: one
+            for name, one in for_fork_server(origin.environment).items()
+            if name not in _OUR_VARIABLES + _CACHE_VARIABLES
         }
         searched = (Path(self._placeless(entry)) for entry in origin.path)
         return {

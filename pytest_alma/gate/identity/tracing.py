@@ -7,6 +7,8 @@ import pathlib
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from types import FrameType
 from typing import Any, Literal, NamedTuple
@@ -14,14 +16,16 @@ from typing import Any, Literal, NamedTuple
 from ...system.source import library_folders
 
 _LOOKUPS = ("stat", "lstat", "access", "readlink")
-_LAUNCHES = ("subprocess.Popen", "os.system", "os.exec", "os.spawn", "os.posix_spawn", "os.fork", "os.forkpty")
+_LAUNCHES = ("subprocess.Popen", "os.system", "os.exec", "os.spawn", "os.posix_spawn", "os.forkpty")
 # These search the whole project for tests, modules and source lines, whichever of them an item needs.
 _SEARCHERS = (
     *("_pytest.", "pytest_alma.", "xdist.", "coverage.", "inspect.", "linecache."),
     *("importlib._bootstrap", "_frozen_importlib", "importlib.metadata.", "importlib_metadata."),
 )
-# Their processes compile what they were handed, or are forks, which are traced too.
-_KNOWN_LAUNCHERS = ("_pytest.", "pytest_alma.", "torch._inductor.", "torch._dynamo.", "torch.utils.data.")
+# These read code for a message or for the gate, and do not run it.
+_SOURCE_READERS = ("linecache.", "pytest_alma.gate.")
+# Their processes look at the machine, or compile what they were handed.
+_KNOWN_LAUNCHERS = ("_pytest.", "pytest_alma.", "torch._inductor.", "torch._dynamo.")
 
 
 class Use(NamedTuple):
@@ -50,6 +54,7 @@ class Tracer:
         handlers = self._handlers
         handlers.update(dict.fromkeys(_LAUNCHES, self._launched))
         handlers.update(dict.fromkeys(("os.listdir", "os.scandir"), self._listed))
+        handlers["os.fork"] = self._forked
         handlers.update({"open": self._opened, "exec": self._executed, "socket.connect": self._connected})
 
         def hear(event: str, arguments: tuple[Any, ...]) -> None:
@@ -61,8 +66,9 @@ class Tracer:
         # Looking a file up raises no audit event. Python 3.10's pathlib keeps the functions for itself.
         for owner in (os, getattr(pathlib, "_normal_accessor", None)):
             for name in filter(lambda name: hasattr(owner, name), _LOOKUPS):
-                self._replaced.append((owner, name, original := getattr(owner, name)))
-                setattr(owner, name, _Lookup(original, lambda path: self._handle(self._looked_up, path)))
+                self._replace(owner, name, self._looked_up)
+        # Nor does multiprocessing, when it starts an interpreter.
+        self._replace(import_module("_posixsubprocess"), "fork_exec", self._launched)
 
     def stop(self) -> None:
         self._handlers.clear()
@@ -82,6 +88,10 @@ class Tracer:
         place = given if given.startswith(self._root) else os.path.realpath(given)
         return place if os.path.join(place, "").startswith(self._root) else None
 
+    def _replace(self, owner: object, name: str, handler: Callable[[Any], None]) -> None:
+        self._replaced.append((owner, name, original := getattr(owner, name)))
+        setattr(owner, name, _Noticed(original, partial(self._handle, handler)))
+
     def _handle(self, handler: Callable[..., None], *arguments: Any) -> None:
         if getattr(self._thread, "is_busy", False):
             return
@@ -94,7 +104,7 @@ class Tracer:
             self._thread.is_busy = False
 
     def _opened(self, path: Any, mode: object, flags: int) -> None:
-        if (file := self.in_project(path)) and not any(_is_in(frame, ("linecache.",)) for frame in _nearest()):
+        if (file := self.in_project(path)) and not any(_is_in(frame, _SOURCE_READERS) for frame in _nearest()):
             self._note(Use("written", file) if flags & os.O_WRONLY else Use("read", source_of(file)))
 
     def _executed(self, code: Any) -> None:
@@ -115,8 +125,13 @@ class Tracer:
         """The ref may have a module that is not found here, or that is found further down the path."""
         last = name.rpartition(".")[2]
         for folder in filter(None, map(self.in_project, sys.path if path is None else path)):
-            for entry in (f"{last}.py", os.path.join(last, "__init__.py")):
+            for entry in (f"{last}.py", last, os.path.join(last, "__init__.py")):
                 self._note(Use("sought", os.path.join(folder, entry)))
+
+    def _forked(self) -> None:
+        """A DataLoader's forks go on being traced."""
+        if not any(_is_in(frame, ("torch.utils.data.",)) for frame in _nearest()):
+            self._launched()
 
     def _launched(self, *_: Any) -> None:
         for frame in _callers():
@@ -128,6 +143,7 @@ class Tracer:
                 return
             if frame.f_code.co_name == "<module>":
                 return  # a library looks at the machine as it is imported
+        self._note(Use("doubt", "a thread starts a subprocess"))
 
     def _connected(self, _: object, address: Any) -> None:
         """A server on this machine may run the project's code."""
@@ -140,7 +156,7 @@ class Tracer:
         self._report(use, [file for file in files if file.startswith(self._root)])
 
 
-class _Lookup:
+class _Noticed:
     """It equals the function that it stands for, which sets such as `os.supports_fd` hold."""
 
     def __init__(self, original: Callable[..., Any], notice: Callable[[Any], None]) -> None:

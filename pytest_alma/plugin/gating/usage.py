@@ -66,7 +66,7 @@ class Usage:
             self.modules |= modules
             self.ledger.add_modules(modules.values())
             for use in workers.uses_of(worker.job):
-                if use.kind != "written":
+                if use.kind != "written":  # it would hide that Linux saw the file opened
                     self.ledger.add(use)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
