@@ -66,6 +66,15 @@ def torch_modes_and_global_hooks() -> list[str]:
     return found
 
 
+def profiled_spans(profiler: Any) -> list[tuple[int, int, int, str]]:
+    """The thread, start, end and name of each range on the host. torch takes 20 times as long to make its objects."""
+    return [
+        (event.start_thread_id(), event.start_ns(), event.end_ns(), event.name())
+        for event in profiler.profiler.kineto_results.events()
+        if not event.is_async() and event.start_thread_id() == event.end_thread_id()
+    ]
+
+
 def profiler_without_operators() -> AbstractContextManager[Any]:
     """A profiler that starts in this block records only named ranges, such as gloo's, and a GPU's kernels."""
     from unittest.mock import patch
