@@ -5,10 +5,14 @@ A speed-up, a gate and a search differ only in the jobs that they pass, and in w
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from itertools import chain
+from statistics import stdev
 from typing import Any
 
 from ..errors import AlmaError, OutputMismatch, UsageError
@@ -20,15 +24,17 @@ from ..system import clock
 from ..worker.observations import Progress
 from ..worker.protocol import Side
 from .arrivals import serving
+from .disturbances import LEAST_ROUNDS
 from .measurement import Measurement
 from .rounds import Until
-from .turns import time_in_turns
+from .turns import time_in_turns, warm_up_for_legs
 
 _PROFILED_PASSES = 7
-_PROFILING_SECONDS = 15.0
+_PROFILING_SECONDS = 8.0
 _FIRST_TOKEN_ROUNDS = 20
 _FIRST_TOKEN_SECONDS = 8.0
-_LEGS_SECONDS = 12.0
+_FIRST_TOKEN_PRECISION = 0.007
+_LEGS_SECONDS = 6.0
 
 Vet = Callable[[Sequence[Measurement]], None]
 
@@ -56,6 +62,8 @@ class Probe(Enum):
     FIRST_TOKENS = auto()
     # Whole calls of a generation, during which the sides take turns every few tokens.
     LEGS = auto()
+    # A second such pass, however long the first took.
+    WARM_LEGS = auto()
     # For two sides with the same model at two commits. The second side gets the answer.
     DRIFT = auto()
 
@@ -94,6 +102,8 @@ def measure(
                 for side, timing in zip(sides, timings, strict=True):
                     side.add(timing=timing)
                 _serve_requests(sides, bench)
+            elif Probe.LEGS in probes or Probe.FIRST_TOKENS in probes:
+                warm_up_for_legs([side.worker for side in sides], bench.pool.timing_lock, bench.deadline)
             _probe(sides, bench, probes)
             if witness:
                 for side in sides:
@@ -166,13 +176,22 @@ def _serve_requests(sides: Sequence[_Side], bench: Bench) -> None:
             side.add(traffic=serving.serve(side.worker, side.seen, bench.pool.timing_lock, bench.deadline))
 
 
-def _in_turns(sides: Sequence[_Side], rounds: int, seconds: float) -> Iterator[_Side]:
-    """Whole rounds in mirrored order, of which at least two are taken."""
+def _rounds(sides: Sequence[_Side], most: int, seconds: float, *, least: int) -> Iterator[Sequence[_Side]]:
+    """The sides in mirrored order."""
     start = clock.now()
-    for number in range(rounds):
-        if number >= 2 and clock.now() - start > seconds:
+    for number in range(most):
+        if number >= least and clock.now() - start > seconds:
             return
-        yield from sides[::-1] if number % 2 else sides
+        yield sides[::-1] if number % 2 else sides
+
+
+def _time_first_tokens(sides: Sequence[_Side]) -> None:
+    for order in _rounds(sides, _FIRST_TOKEN_ROUNDS, _FIRST_TOKEN_SECONDS, least=2):
+        for side in order:
+            side.add(first_tokens=(*side.seen.first_tokens, side.worker.ask(Side.first_token)))
+        ratios = [math.log(a / b) for a, b in zip(sides[0].seen.first_tokens, sides[-1].seen.first_tokens, strict=True)]
+        if len(ratios) >= LEAST_ROUNDS and stdev(ratios) <= _FIRST_TOKEN_PRECISION * math.sqrt(len(ratios)):
+            return
 
 
 def _pass_in_legs(sides: Sequence[_Side]) -> None:
@@ -190,14 +209,13 @@ def _probe(sides: Sequence[_Side], bench: Bench, probes: Collection[Probe]) -> N
     if Probe.FIRST_TOKENS in probes:
         with bench.pool.timing_lock.alone(sides[0].worker.job.device, deadline):
             deadline.phase = "timing prompts"
-            for side in _in_turns(sides, _FIRST_TOKEN_ROUNDS, _FIRST_TOKEN_SECONDS):
-                side.add(first_tokens=(*side.seen.first_tokens, side.worker.ask(Side.first_token)))
+            _time_first_tokens(sides)
     if Probe.LEGS in probes:
         with bench.pool.timing_lock.alone(sides[0].worker.job.device, deadline):
             deadline.phase = "timing tokens"
-            end = clock.now() + min(_LEGS_SECONDS, sides[0].worker.job.settings.max_time)
-            while not sides[0].seen.passes_in_legs or clock.now() < end:
-                _pass_in_legs(sides[:: -1 if len(sides[0].seen.passes_in_legs) % 2 else 1])
+            seconds = min(_LEGS_SECONDS, sides[0].worker.job.settings.max_time)
+            for order in _rounds(sides, sys.maxsize, seconds, least=2 if Probe.WARM_LEGS in probes else 1):
+                _pass_in_legs(order)
     if Probe.MEMORY in probes:
         deadline.phase = "measuring memory"
         for side in sides:
@@ -209,7 +227,8 @@ def _probe(sides: Sequence[_Side], bench: Bench, probes: Collection[Probe]) -> N
     if Probe.OPERATORS in probes:
         with bench.pool.timing_lock.alone(sides[0].worker.job.device, deadline):
             deadline.phase = "profiling operators"
-            for side in _in_turns(sides, _PROFILED_PASSES, _PROFILING_SECONDS):
+            # Beside a pass that takes all the time, the profiler's own start does not count.
+            for side in chain.from_iterable(_rounds(sides, _PROFILED_PASSES, _PROFILING_SECONDS, least=1)):
                 side.add(profiles=(*side.seen.profiles, side.worker.ask(Side.operators)))
     if Probe.TRACE in probes:
         deadline.phase = "profiling"

@@ -68,6 +68,10 @@ class Side(ABC):
         """Call the model until it is ready to be timed, and pin its busy threads to the cores."""
 
     @abstractmethod
+    def warm_up_on_prompts(self, cores: list[int]) -> None:
+        """In place of `warm_up`, for a generation that is timed in legs."""
+
+    @abstractmethod
     def turn(self, seconds: float) -> Turn:
         """Time calls for about this long."""
 

@@ -36,14 +36,19 @@ def test_a_slower_prompt_fails_although_throughput_is_within_its_limit(pytester,
 
 
 @pytest.mark.slow
-def test_a_long_answer_fails_if_only_its_last_tokens_are_slower(pytester, run_pytest):
+def test_a_long_answer_fails_if_its_last_tokens_lose_their_cache(pytester, run_pytest):
     project = Project(pytester.path)
-    project.commit({"pytest.ini": INI, "model.py": MODEL.format(prompt=0.05, token=0.04), "test_chat.py": TEST})
-    late = '0.2 if kwargs["position_ids"].item() > 15 else 0.04'
-    project.write({"model.py": MODEL.format(prompt=0.05, token=late)})
+    # The ref is as slow in its first call, and then has a cache.
+    model = MODEL.format(prompt=0.05, token='0.3 if is_late(kwargs["position_ids"].item()) else 0.04')
+    model += "\n    def is_late(position, seen=[]):\n        seen.append(position)\n        return position > 15"
+    test = TEST.replace("warmup=1, ", "")
+    project.commit({"pytest.ini": INI, "model.py": f"{model} and seen.count(position) == 1", "test_chat.py": test})
+    project.write({"model.py": model})
     outcome = run_pytest("--alma-against=main", "--alma-max-regression=0.2")
     outcome.assert_outcomes(failed=1)
     (entry,) = outcome.results.values()
     found = {figure["name"]: figure["outcome"] for figure in entry["comparison"]["figures"] if figure["limit"]}
     assert (entry["verdict"], found["time_per_token"]) == ("slower", "worse")
     assert found["time_to_first_token"] != "worse"
+    per_token = next(figure for figure in entry["comparison"]["figures"] if figure["name"] == "time_per_token")
+    assert 0.04 <= per_token["before"] < 0.3

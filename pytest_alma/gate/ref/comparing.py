@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from statistics import geometric_mean, median
+from statistics import fmean, geometric_mean, median
 
 from ...errors import AlmaError
 from ...jobs.job import Job
 from ...measure import stalls
 from ...measure.judging import Measured
+from ...measure.measuring import Probe
 from ...measure.stalls import Stalls
 from ...results import Comparison, Verdict, units
 from .. import causes, watching
@@ -18,6 +19,8 @@ from .pairs import Incomparable, Pair, Pairs, Vetting
 from .stopping import UntilPrecise
 
 _STALLS_PER_PAIR = 3
+# As a share of the limit.
+_COLD_BIAS = 0.4
 
 
 class PairedComparison:
@@ -34,6 +37,7 @@ class PairedComparison:
         self._watched = stalls.found_in(timing.all_turns if timing else ())
         self._stalls = self._watched if watching.matter(self._watched, self._settings.max_regression) else None
         self._timed: list[Pair] = []
+        self._cold_biases: list[float] = []
 
     def run(self, blank: Comparison) -> tuple[Verdict, Comparison]:
         deadline, verdict, taken = self._measured.bench.deadline, None, 0
@@ -41,8 +45,10 @@ class PairedComparison:
             start, taken = deadline.elapsed, taken + 1
             others = self._others
             pair = self._pairs.take(
-                self._until(verdict), others.probes(), afresh=others.need_fresh_builds, request_rate=others.request_rate
+                *self._plan(verdict), afresh=others.need_fresh_builds, request_rate=others.request_rate
             )
+            if (bias := pair.cold_bias()) is not None:
+                self._cold_biases.append(bias)
             # The first pair includes the reference's conversion, so it says little about the next.
             out_of_time = taken > 1 and deadline.elapsed + 3 * (deadline.elapsed - start) > deadline.timeout
             others.add(pair, last=out_of_time)
@@ -85,6 +91,20 @@ class PairedComparison:
                 before = median(before for _, before in known)
                 seconds[name] = before, before * median(after / before for after, before in known)
         return causes.by_phase(seconds, self._settings.max_regression)
+
+    def _plan(self, verdict: Verdict | None) -> tuple[UntilPrecise | None, set[Probe]]:
+        """A generation that is timed in legs makes no call that decides nothing, since each takes seconds."""
+        others, probes = self._others, set(self._others.probes())
+        if Probe.LEGS not in probes or self._stalls or others.is_open("p99"):
+            return self._until(verdict), probes
+        if not others.is_open("peak_memory", "peak_device_memory"):
+            probes.discard(Probe.MEMORY)
+        if verdict is not None and not others.is_open("time_per_token"):
+            probes.discard(Probe.LEGS)
+        # A pass without a warm-up counts only once the pairs have shown that it gives the same change.
+        if not self._cold_biases or abs(fmean(self._cold_biases)) > _COLD_BIAS * self._settings.max_regression:
+            probes.add(Probe.WARM_LEGS)
+        return None, probes
 
     def _until(self, verdict: Verdict | None) -> UntilPrecise:
         max_time = self._settings.max_time
@@ -142,10 +162,7 @@ class PairedComparison:
     def _operators(self) -> causes.Explanation:
         result = self._measured.result
         # From the pairs alone: a figure that was taken at another moment may not fit theirs.
-        now, then = (
-            geometric_mean(stalls.overall_pace(one.timing.turns) for one in side if one.timing)
-            for side in zip(*self._timed, strict=True)
-        )
+        now, then = map(geometric_mean, zip(*(pair.seconds_per_call() for pair in self._timed), strict=True))
         after, before = self._pairs.profiles(eager=False)
         if self._measured.experiment.conversion.is_eager or causes.shows_operators(after, now):
             return causes.explain(before, after, then, now, rare=bool(self._stalls))

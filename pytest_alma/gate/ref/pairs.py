@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from statistics import median
+from statistics import fmean, median
 from typing import NamedTuple
 
 from ...errors import AlmaError
@@ -55,16 +55,36 @@ class Pair(NamedTuple):
         rounds = self.candidate.phase_rounds(phase, self.reference)
         if phase == "prompt" and self.candidate.first_tokens:
             timed = zip(self.candidate.first_tokens, self.reference.first_tokens, strict=True)
-            rounds = tuple(Round(1, after, 1, before) for after, before in timed)
+            rounds = tuple(Round(self._calls, after, self._calls, before) for after, before in timed)
         if phase == "decoding" and (passes := self._passes_in_legs()):
-            rounds = tuple(Round(1, after.decoding_seconds, 1, before.decoding_seconds) for after, before in passes)
+            tokens = max(passes[0][1].steps - self._calls, 1)
+            rounds = tuple(Round(tokens, new.decoding_seconds, tokens, old.decoding_seconds) for new, old in passes)
         if not rounds:
             return None, None
-        before = median(self.reference.phases()[phase])
+        typical = [one.reference_seconds / one.samples for one in rounds if one.reference_seconds]
+        before = median(self.reference.phases().get(phase) or typical)
         return before / statistics.speedup(rounds), before
 
+    def seconds_per_call(self) -> list[float]:
+        """After and before."""
+        if not self.candidate.timing and (passes := self._passes_in_legs()):
+            return [fmean(one.seconds for one in side) / self._calls for side in zip(*passes, strict=True)]
+        return [stalls.overall_pace(side.timing.turns) for side in self if side.timing]
+
+    def cold_bias(self) -> float | None:
+        """How much more of a slowdown the first pass in legs showed than the later ones, as a cache would make it."""
+        passes = zip(self.candidate.passes_in_legs, self.reference.passes_in_legs, strict=True)
+        ratios = [after.seconds / before.seconds for after, before in passes]
+        return ratios[0] / fmean(ratios[1:]) - 1 if len(ratios) > 1 else None
+
+    @property
+    def _calls(self) -> int:
+        return len(self.reference.loaded.labels) if self.reference.loaded else 1
+
     def _passes_in_legs(self) -> list[tuple[Progress, Progress]]:
-        return list(zip(self.candidate.passes_in_legs, self.reference.passes_in_legs, strict=True))
+        """The first of several is the warm-up."""
+        passes = list(zip(self.candidate.passes_in_legs, self.reference.passes_in_legs, strict=True))
+        return passes[1:] or passes
 
 
 class Pairs:
@@ -86,7 +106,12 @@ class Pairs:
             self._give_the_ref_its_metric()  # it shapes the build
 
     def take(
-        self, until: Until, probes: Collection[Probe] = (), *, afresh: bool = False, request_rate: float | None = None
+        self,
+        until: Until | None,
+        probes: Collection[Probe] = (),
+        *,
+        afresh: bool = False,
+        request_rate: float | None = None,
     ) -> Pair:
         """The next timed pair. With `afresh`, both sides convert from nothing, one after the other.
 
