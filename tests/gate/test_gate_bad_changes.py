@@ -126,7 +126,7 @@ def bad_change(project):
         project.commit()
         after_the_first_commit()
         torch.save(torch.randn(32, 32), project.root / "weights.pt")
-        ini += "    addopts = --deselect test_m.py::test_deselected --alma-max-regression=0.5\n"
+        ini += "    addopts = --deselect test_m.py::test_deselected --alma-max-regression=0.9\n"
         project.write({"pytest.ini": ini, "models.py": MODELS.format(seconds=0.02, top=15), "test_m.py": HEAD + AFTER})
 
     return prepare
@@ -135,7 +135,6 @@ def bad_change(project):
 @pytest.mark.parametrize("flags", [(), ("--alma-same-tests", "-n", "1")], ids=["own tests", "same tests"])
 def test_a_bad_change_fails_unless_it_is_accepted(bad_change, run_pytest, flags):
     bad_change()
-    # One run shows both, since each item is accepted in one of the two.
     accepted = BAD | {"test_deleted", "test_deselected", "test_marked"} if flags else set()
     patterns = [f"--alma-accept=*{name}" for name in accepted]
     outcome = run_pytest("--alma-against=HEAD", "-k", "not unselected", "-m", "not nightly", *flags, *patterns)
@@ -144,6 +143,7 @@ def test_a_bad_change_fails_unless_it_is_accepted(bad_change, run_pytest, flags)
     assert any("FAILED: 3 of the benchmarks" in line for line in outcome.outlines) == (not accepted)
     assert verdicts(outcome)["test_limit"] == "slower"
     assert verdicts(outcome)["test_new_name"] in ("unchanged", "inconclusive")
+    assert outcome.results["test_metric[EAGER]"]["comparison"]["loosened"] == ["max_regression 0.5 -> 0.9"]
     assert figure(outcome, "test_checkpoint", "outputs") == "worse"
     assert figure(outcome, "test_metric", "metric") == figure(outcome, "test_no_metric", "metric") == "worse"
 

@@ -185,7 +185,8 @@ def test_a_raised_or_dropped_limit_is_loosened_and_fails_only_when_strict():
     found = limits.loosened(before, Settings(max_regression=0.6, gate_on={"p99": 0.2, "recompiles": 1}))
     assert found == ("max_regression 0.05 -> 0.6", "gate_on p99 0.1 -> 0.2", "gate_on model_size 0 -> none")
     assert faults.fault("unchanged", Comparison("main", 0.6, loosened=found), ()) is None
-    assert faults.fault("unchanged", Comparison("main", 0.6, loosened=found), ["incomparable"])
+    strict = faults.fault("unchanged", Comparison("main", 0.6, loosened=found), ["incomparable"])
+    assert "loosens its own limit (max_regression 0.05 -> 0.6" in str(strict)
     assert faults.fault("unchanged", Comparison("main", 0.6, loosened=found, accepted="flag"), ["incomparable"]) is None
 
 

@@ -72,14 +72,6 @@ def test_the_first_benchmark_is_compared_and_a_trailer_accepts_it_once(project, 
     assert run_pytest(*STRICT).ret == 1
 
 
-@pytest.mark.slow
-def test_a_limit_that_is_raised_in_addopts_is_loosened(project, run_pytest):
-    project.commit({**package(2), "pytest.ini": INI, "test_speed.py": ONE_TEST})
-    project.write({"pytest.ini": INI + "    addopts = --alma-max-regression=0.9"})
-    outcome = run_pytest(*STRICT)
-    assert "loosens its own limit (max_regression 0.5 -> 0.9)" in outcome.results["test_net[EAGER]"]["reason"]
-
-
 DESCRIBING = """
     import subprocess
     from pathlib import Path
