@@ -91,8 +91,8 @@ class Runner:
             return report
         # A subtest has a report of its own, and its test goes on.
         benchmark.has_failed |= report.failed
-        if call.when == "teardown" and self._workplace.destination:
-            saving.settle(self._workplace.destination, benchmark, report)
+        if call.when == "teardown" and self._workplace.destination and benchmark.reported:
+            saving.settle(self._workplace.destination, benchmark.reported, report, has_failed=benchmark.has_failed)
         elif call.when == "call" or (call.when == "setup" and not report.passed):
             error = call.excinfo.value if call.excinfo else None
             benchmark.reported = _final_result(benchmark, report, error)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import pytest
 
@@ -13,9 +12,6 @@ from ..reports.text import ascii_only
 from ..results import Result, cautions, results_file, units
 from ..saved import folders
 from . import SETTLED_ATTRIBUTE, collection, options
-
-if TYPE_CHECKING:
-    from .item import BenchmarkItem
 
 DESTINATION = pytest.StashKey[Destination]()
 
@@ -30,11 +26,9 @@ def configure(config: pytest.Config) -> None:
         config.pluginmanager.register(_Summary(config))
 
 
-def settle(destination: Destination, benchmark: BenchmarkItem, teardown: pytest.TestReport) -> None:
+def settle(destination: Destination, result: Result, teardown: pytest.TestReport, *, has_failed: bool) -> None:
     """Publish the item's model or drop it. Only now is it known whether the item has passed."""
-    if (result := benchmark.reported) is None:
-        return
-    if result.status != "success" or benchmark.has_failed or not teardown.passed:
+    if result.status != "success" or has_failed or not teardown.passed:
         result = destination.discard(result)
     else:
         try:

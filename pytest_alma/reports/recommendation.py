@@ -117,7 +117,7 @@ def _against_own_eager(best: Row) -> str | None:
 
 def _against_eager_elsewhere(ranking: Ranking, best: Row) -> str | None:
     row = faster_eager_elsewhere(best, ranking.rows)
-    return row and f"slower than eager {_difference(row, best)}"
+    return f"slower than eager {_difference(row, best)}" if row else None
 
 
 def _difference(row: Row, best: Row) -> str:

@@ -54,6 +54,8 @@ def _verdict_cell(result: Result) -> str:
         return f"{'worse' if worse else verdict}, accepted"
     if worse:
         return f"worse in {findings.names(worse) if len(worse) == 1 else units.counted(len(worse), 'figure')}"
+    if result.comparison and result.comparison.identical:
+        verdict = f"{verdict}, identical"
     return f"{verdict}, loosened" if findings.loosened(result) else verdict
 
 

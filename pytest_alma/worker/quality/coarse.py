@@ -22,7 +22,7 @@ def is_coarse(precision: str | None) -> bool:
 def in_plain_torch(steps: Sequence[Step]) -> tuple[Step, ...] | None:
     """The chain up to its coarse step, which gives way to plain torch. None if that step has no such form."""
     place, step = next((place, step) for place, step in enumerate(steps) if is_coarse(step.precision))
-    return step.in_plain_torch and (*steps[:place], replace(step, convert=step.in_plain_torch))
+    return (*steps[:place], replace(step, convert=step.in_plain_torch)) if step.in_plain_torch else None
 
 
 def judged(check: Check, against_plain: Check, steps: Sequence[Step], native_precision: str | None) -> Check:
