@@ -114,7 +114,7 @@ class AsModel(nn.Module):
     def _of_decoder(
         self, prompts: list[list[int]], decoder_input_ids: torch.Tensor | None, labels: torch.Tensor | None
     ) -> torch.Tensor:
-        if decoder_input_ids is not None and bool((decoder_input_ids[:, 0] == self._start).all()):
+        if decoder_input_ids is not None and set(decoder_input_ids[:, 0].tolist()) == {self._start}:
             texts = [[*row[1:], 0] for row in readable(decoder_input_ids, None, self.config, "decoder_input_ids")]
         elif decoder_input_ids is None and labels is not None:
             filled = labels.masked_fill(labels == _IGNORED_LABEL, self.config.pad_token_id)

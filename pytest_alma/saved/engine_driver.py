@@ -17,6 +17,7 @@ from .engine import Decoder, Engine
 from .engine_greedy import Greedy
 from .token_rows import readable
 
+_GENERATION: Any = transformers.GenerationMixin  # its annotations fit only transformers' own models
 _INPUTS = ("input_ids", "attention_mask", "decoder_input_ids")
 # These only tell transformers how to get the same tokens sooner from a cache of its own.
 _OF_ITS_CACHE = (
@@ -35,6 +36,9 @@ class _Encoder(nn.Module):
 class Driver(transformers.PreTrainedModel, transformers.GenerationMixin):  # type: ignore[misc]
     """It has no cache, so that each step gets the whole text. `start` is the decoder's start token in the engine."""
 
+    _held: ExitStack
+    _decoder: Decoder | None
+
     def __init__(self, engine: Engine, config: Any, start: int | None) -> None:
         config = copy.deepcopy(config)
         config._attn_implementation = "eager"
@@ -48,7 +52,7 @@ class Driver(transformers.PreTrainedModel, transformers.GenerationMixin):  # typ
         call = copy.copy(self)  # several callers may be here at once
         call._decoder, call._ends = None, []
         with ExitStack() as call._held:
-            return transformers.GenerationMixin.generate(call, *args, **options)
+            return _GENERATION.generate(call, *args, **options)
 
     def get_encoder(self, *_: Any, **__: Any) -> nn.Module:
         return _Encoder()
@@ -72,13 +76,12 @@ class Driver(transformers.PreTrainedModel, transformers.GenerationMixin):  # typ
             self._width = 1 if self.config.is_encoder_decoder else text.shape[1]
             ends = self._ends if text.shape[1] == self._width else ()
             decoding = self._engine.decoding(prompts, self._settings.max_length - self._width, ends)
-            self._decoder: Decoder | None = self._held.enter_context(decoding)
-        assert self._decoder is not None
+            self._decoder = self._held.enter_context(decoding)
         logits = torch.from_numpy(self._decoder(text[:, self._width :].tolist()))
         return CausalLMOutput(logits=logits[:, None])  # type: ignore[arg-type]
 
     def _prepare_generation_config(self, *args: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
-        settings, inputs = super()._prepare_generation_config(*args, **options)
+        settings, inputs = _GENERATION._prepare_generation_config(self, *args, **options)
         if self.config.model_type != "gpt2":  # the others have no use for them
             inputs.pop("token_type_ids", None)
         if others := [name for name, value in inputs.items() if name not in _INPUTS and value is not None]:
@@ -87,7 +90,7 @@ class Driver(transformers.PreTrainedModel, transformers.GenerationMixin):  # typ
         self._settings = settings
         return settings, inputs
 
-    def _sample(
+    def _sample(  # type: ignore[override]
         self,
         input_ids: torch.Tensor,
         logits_processor: Any,
@@ -110,8 +113,8 @@ class Driver(transformers.PreTrainedModel, transformers.GenerationMixin):  # typ
             or (is_watched and len(input_ids) > 1)  # an engine's rows need not keep step
             or (self.config.is_encoder_decoder and input_ids.shape[1] > 1)
         ):
-            return super()._sample(
-                input_ids, logits_processor, stopping_criteria, generation_config, streamer=streamer, **inputs
+            return _GENERATION._sample(
+                self, input_ids, logits_processor, stopping_criteria, generation_config, streamer=streamer, **inputs
             )
         text = input_ids
 
@@ -123,7 +126,7 @@ class Driver(transformers.PreTrainedModel, transformers.GenerationMixin):  # typ
             return bool(stopping_criteria(text, None))
 
         most = max(stopping_criteria.max_length - input_ids.shape[1], 1)
-        greedy = Greedy(most=most, ends=ends, **rules, **({"on_token": watch} if is_watched else {}))
+        greedy = Greedy(most=most, ends=ends, on_token=watch if is_watched else lambda _: False, **rules)
         self._engine.write(
             self._prompts(input_ids, inputs.get("attention_mask"), inputs.get("encoder_outputs")), greedy
         )
@@ -136,7 +139,7 @@ class Driver(transformers.PreTrainedModel, transformers.GenerationMixin):  # typ
 
     def _prompts(self, text: torch.Tensor, mask: torch.Tensor | None, encoded: Any) -> list[list[int]]:
         if self.config.is_encoder_decoder:
-            if bool((text[:, 0] != self._start).any()):
+            if set(text[:, 0].tolist()) != {self._start}:
                 raise UnsupportedInput(
                     f"this model's decoder starts at the token {self._start}. Put other tokens after that one in"
                     " decoder_input_ids, or save the model with another decoder_start_token_id."

@@ -140,7 +140,7 @@ def test_a_pipeline_takes_it_without_complaint_and_a_translator_takes_the_start_
         return
     monkeypatch.setattr(transformers.pipelines.base.logger, "error", complaints.append)
     words, texts = language_models.tokenizer(), []
-    words.pad_token = words.eos_token
+    words.pad_token, words.padding_side = words.eos_token, "left"
     for model in models:
         torch.manual_seed(0)
         write = transformers.pipeline("text-generation", model, tokenizer=words, device="cpu")

@@ -52,7 +52,7 @@ class Lookahead:
         return np.stack([self._known.get(text, self._known[wanted[0]]) for text in texts])
 
     def _run_ahead(self, texts: Sequence[_Text], count: int) -> dict[_Text, Any]:
-        groups, known = defaultdict(list), {}
+        groups, known = defaultdict(list), dict[_Text, Any]()
         for text in texts:
             groups[len(text[0]) if self._by_length else 0].append(text)
         for group in groups.values():

@@ -145,7 +145,7 @@ class CTranslate2(Engine):
         made = [set(prompt[len(prompt) - count :]) for prompt, count in zip(prompts, forced, strict=True)]
 
         def on_token(step: Any) -> bool:
-            row, token = step.batch_id, step.token_id
+            row, token = int(step.batch_id), step.token_id
             if step.step < forced[row]:
                 return False
             if not greedy.is_surely_best(row, token, made[row]) or len(greedy.rows[row]) == count:
@@ -175,9 +175,10 @@ class CTranslate2(Engine):
             greedy.add(row, token)
             return greedy.done[row] or token != step.token_id
 
-        count = self._room(len(prompt) + len(before), min(greedy.most - len(before), _MOST_WITH_LOGITS))
+        needs_logits, left = greedy.penalty != 1, greedy.most - len(before)
+        count = self._room(len(prompt) + len(before), min(left, _MOST_WITH_LOGITS) if needs_logits else left)
         least = min(max(greedy.least - len(before), 0), count)
-        options = {"callback": on_token, "repetition_penalty": greedy.penalty, "return_logits_vocab": True}
+        options = {"callback": on_token, "repetition_penalty": greedy.penalty, "return_logits_vocab": needs_logits}
         self._go_on([prompt], [before], count, greedy.ends, least, **options)
 
     def _room(self, length: int, wanted: int) -> int:

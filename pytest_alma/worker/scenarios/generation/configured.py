@@ -51,7 +51,7 @@ def agreement(runnable: RunnableEngine, configs: tuple[Any, Any], right: list[Pi
         steps = iter(right[position])
 
         def force(scores: torch.Tensor) -> torch.Tensor:
-            tops = next(steps, [[]] * len(scores))
+            tops: list[list[int]] = next(steps, [[]] * len(scores))
             agreeing.extend(own in top for own, top in zip(scores.argmax(1).tolist(), tops, strict=True) if top)
             wanted = torch.tensor([top[:1] or [0] for top in tops], device=scores.device)
             return torch.zeros_like(scores).scatter_(1, wanted, 1)
