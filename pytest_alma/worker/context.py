@@ -27,9 +27,9 @@ from ..results.cautions import OPTIMISTIC, Caution
 from ..saved import naming
 from ..saved.forms import Names, SavedForm
 from ..system import clock, machine
+from .capture import frozen
+from .capture.record import Record
 from .checking import padding
-from .domain import frozen
-from .domain.record import Record
 from .generating import Generating
 from .observations import Facts
 

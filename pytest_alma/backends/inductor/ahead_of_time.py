@@ -17,8 +17,8 @@ from ...errors import fixable
 from ...saved.domain import Condition
 from ...saved.forms import SavedForm, copy_of
 from ...system import machine
+from ...worker.capture.guards import Guards
 from ...worker.context import Context
-from ...worker.domain.guards import Guards
 from ..shared import build_keys, builds, export
 from . import compiling, portability
 

@@ -7,8 +7,8 @@ from torch import nn
 
 from ...errors import ConversionError, Unavailable
 from ...worker import models
+from ...worker.capture.tracing import SelfChecking
 from ...worker.context import Context
-from ...worker.domain.tracing import SelfChecking
 from . import saved_scripts
 
 

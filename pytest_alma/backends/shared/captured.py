@@ -143,7 +143,8 @@ class _Backend:
         if len(runs) != 1:
             raise NoFile(f"torch.compile split the model into {len(runs)} graphs, with Python between them")
         takes, gives = _places(runs[0].inputs, call.tensors()), _places(returned, runs[0].outputs)
-        if runs[0].writes or takes is None or gives is None:
+        # An output that is not returned is one that Python goes on with, as in a decision.
+        if runs[0].writes or takes is None or gives is None or len(set(gives)) < len(runs[0].outputs):
             raise NoFile(f"part of the model's work or state is outside the graph that {self._runtime} runs")
         return replace(forms[runs[0].name], takes=takes, gives=gives)
 

@@ -1,9 +1,10 @@
 """torch.export."""
 
 import inspect
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -11,9 +12,9 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ...errors import ConversionError
 from ...saved.forms import Names
+from ...worker.capture import frozen, lines
+from ...worker.capture.guards import Guards, only_excludes_one
 from ...worker.context import Context
-from ...worker.domain import frozen, lines
-from ...worker.domain.guards import Guards, only_excludes_one
 from ...worker.models import without_fused_attention
 
 
@@ -60,7 +61,7 @@ def _exported(
 ) -> torch.export.ExportedProgram:
     guards = Guards()
     try:
-        with without_fused_attention(), guards.gathered() if shapes else nullcontext():
+        with without_fused_attention(), _on_symbolic_sizes(guards) if shapes else nullcontext():
             program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
     except GuardOnDataDependentSymNode as error:
         if context is None or (line := lines.raising(error)) is None:
@@ -76,6 +77,25 @@ def _exported(
             raise frozen.unused_inputs()
         context.record.add_export(guards.conditions(symbolic_inputs(program, context.names)))
     return program
+
+
+@contextmanager
+def _on_symbolic_sizes(guards: Guards) -> Iterator[None]:
+    def max_pool1d(
+        x: torch.Tensor,
+        kernel_size: Any,
+        stride: Any = (),
+        padding: Any = 0,
+        dilation: Any = 1,
+        ceil_mode: bool = False,
+    ) -> Any:
+        """torch's own fixes the length."""
+        given = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
+        pairs = [[first, *([size] if isinstance(size, int) else size)] for first, size in given]
+        return torch.max_pool2d(x.unsqueeze(-2), pairs[0], pairs[1], pairs[2], pairs[3], ceil_mode).squeeze(-2)
+
+    with guards.gathered(), patch.object(torch, "max_pool1d", max_pool1d):
+        yield
 
 
 def _example(inputs: tuple[torch.Tensor, ...], dynamic: Sequence[Sequence[int]]) -> tuple[tuple[Any, ...], Any]:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from ...worker.capture.tracing import SelfChecking
 from ...worker.context import Context
-from ...worker.domain.tracing import SelfChecking
 from . import export, graph_edits
 from .graph_edits import HALF_TYPES
 

@@ -19,8 +19,9 @@ from ...saved.domain import Condition, Domain, Range
 from ...saved.forms import SavedForm
 from ...system import torch_state
 from .. import converting, loading, models
+from ..capture import guards
 from ..context import Context
-from . import guards, integers, replay
+from . import integers, replay
 from .probing import Axis, Prober, Sizes
 from .replay import Trace
 
@@ -91,14 +92,29 @@ class _Finder:
     def _captured_conditions(self) -> list[Condition]:
         assumed = self._assumed
         # torch.compile's graphs have fixed sizes, and end at any decision on a value.
-        if assumed.is_exported or callable(self._context.saved_form) or (assumed.is_traced and not self._axes):
-            return list(assumed.sizes)
+        if callable(self._context.saved_form) or (assumed.is_traced and not self._axes):
+            return []
+        if assumed.is_exported:
+            return self._without_false_pins(list(assumed.sizes))
         if not assumed.is_traced and (reads := self._trace.value_reads):
             raise ConversionError(
                 f"{reads[0].line}: a step of your own traced the model, and so baked in a value that is read there."
                 " Use JIT_TRACE, whose file checks it at each call"
             )
         return list(self._trace.conditions)
+
+    def _without_false_pins(self, exported: list[Condition]) -> list[Condition]:
+        """torch.export fixes a size at an operator such as an LSTM, which a runtime may then take at any size.
+
+        The batches show that. The decisions that the fixed size hid from the export show in a trace.
+        """
+        pins = self._pins(self._example)
+        false = [one for one in exported if one.test in pins and not all(self._holds([one], m) for m in self._measured)]
+        if false:
+            with suppress(Exception):  # a model that cannot be traced keeps them
+                kept = {one.test: one for one in (*self._trace.conditions, *exported) if one not in false}
+                return list(kept.values())
+        return exported
 
     def _require_no_frozen_values(self) -> None:
         if self._prober.is_right(self._example) is False:

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ...errors import ConversionError
 from ...jobs import trees
 from ...saved.domain import Range
-from . import lines
+from ..capture import lines
 
 # OpenVINO's CPU kernels compute whole numbers in float32 or int32, without a word.
 _EXACT = 2**24 - 1

@@ -16,12 +16,13 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext, free_symbols
 
 from ...saved.domain import Condition
+from ..capture import guards
+from ..capture.dependence import ARITHMETIC, SIZES, Source, operation
+from ..capture.guards import Guards
+from ..capture.lines import Line, is_the_models
+from ..capture.reads import Read, Reads
 from ..models import without_fused_attention
-from . import guards, sampling
-from .dependence import ARITHMETIC, SIZES, Source, operation
-from .guards import Guards
-from .lines import Line, is_the_models
-from .reads import Read, Reads
+from . import sampling
 
 _Number = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
 
