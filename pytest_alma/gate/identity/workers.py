@@ -12,7 +12,6 @@ from pathlib import Path
 from ...jobs.job import Job
 from .tracing import Tracer, Use
 
-
 _LOG = "uses.jsonl"
 
 
