@@ -73,7 +73,7 @@ class _Server:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config, args: list[str]) -> Generator[None]:
-        vars(early_config.known_args_namespace).update(no_cov=True)
+        vars(early_config.known_args_namespace).update(no_cov=True, alma_against=None)
         yield
         plugins = early_config.pluginmanager.get_plugins()
         args.extend(forwarding.for_project(self._plan.words, plugins, self._plan.redirect.checkout))

@@ -93,7 +93,7 @@ class Usage:
         if fixturedef.scope == "function":
             self._request = request  # it comes to know all of the item's fixtures
             return (yield)
-        key = fixturedef.baseid.removeprefix("."), fixturedef.argname
+        key = "" if fixturedef.baseid == "." else fixturedef.baseid, fixturedef.argname
         self._fixtures.add(key)
         with self.ledger.part(key, anew=True):
             return (yield)
