@@ -126,7 +126,8 @@ def test_each_kind_of_change(project, run_pytest, monkeypatch, tmp_path_factory,
     assert len(lost) == 2
     assert "test_old[EAGER], which was removed" in lost[0]
     assert "test_skipped[EAGER], which is now skipped (later)" in lost[1]
-    (failure,) = ElementTree.parse(project.root / "junit.xml").iter("failure")
+    failure, of_the_run = ElementTree.parse(project.root / "junit.xml").iter("failure")
+    assert "2 of the benchmarks in main did not run here" in of_the_run.text
     assert all(part in failure.get("message") for part in ("ThroughputRegression", "against", "interval", "aten::mm"))
     log = events.read_text().splitlines()
     assert 1 <= log.count("built ref") == log.count("closed ref") <= (2 if parallel else 1)
