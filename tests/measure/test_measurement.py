@@ -43,8 +43,13 @@ def test_the_speedup_is_over_the_unconverted_model(measure):
 @pytest.mark.parametrize(("count", "size"), [(1, None), (2, None), (1, 1)])
 def test_a_value_baked_in_by_tracing_is_caught_even_with_one_batch(measure, count, size):
     batches = [torch.randn(4, 8) for _ in range(count)]
+
+    def model(x):
+        # As an extension in C reads a tensor, which no watch on the trace sees.
+        return {"y": x * torch._C.TensorBase.item(x[0, 0])}
+
     with pytest.raises(OutputMismatch, match=r"output\.y has a relative error of") as caught:
-        measure("JIT_TRACE", lambda x: {"y": x * float(x[0, 0])}, batches, timed=True, batch_size=size)
+        measure("JIT_TRACE", model, batches, timed=True, batch_size=size)
     assert (caught.value.result.status, caught.value.result.throughput) == ("error", None)
 
 

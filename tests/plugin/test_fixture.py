@@ -135,7 +135,7 @@ def test_check_only_and_strict_under_coverage_and_without_a_report(pytester, run
 
     @conversions("JIT_TRACE")
     def test_mismatch(alma):
-        alma.run(lambda x: x * x.sum().item(), [X, 2 * X])
+        alma.run(lambda x: x * torch._C.TensorBase.item(x.sum()), [X, 2 * X])
 
     @pytest.fixture
     def measured(alma):

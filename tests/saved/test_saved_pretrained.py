@@ -44,11 +44,11 @@ def resnet(transformers):
 class Detector(nn.Module):
     def __init__(self, model, processor):
         super().__init__()
-        self.model, self.processor = model, processor
+        self.model, self.processor, self.threshold = model, processor, 0
 
     def forward(self, pixel_values, target_sizes):
         outputs = self.model(pixel_values)
-        return self.processor.post_process_object_detection(outputs, threshold=0.002, target_sizes=target_sizes)
+        return self.processor.post_process_object_detection(outputs, self.threshold, target_sizes)
 
 
 def detr(transformers):
@@ -56,7 +56,8 @@ def detr(transformers):
     name = "facebook/detr-resnet-50"
     backbone = transformers.ResNetConfig(out_features=["stage1", "stage2", "stage3", "stage4"])
     config = transformers.DetrConfig(backbone_config=backbone, num_labels=91)
-    model = transformers.DetrForObjectDetection.from_pretrained(name, config=config)
+    model, loaded = transformers.DetrForObjectDetection.from_pretrained(name, config=config, output_loading_info=True)
+    assert all(".backbone." in key for key in loaded["missing_keys"])
     resnet = transformers.ResNetModel.from_pretrained("microsoft/resnet-50")
     assert not model.model.backbone.model.load_state_dict(resnet.state_dict(), strict=False).missing_keys
 
@@ -64,7 +65,11 @@ def detr(transformers):
         return [one | {"target_sizes": 3 * torch.tensor([one["pixel_values"].shape[2:]])} for one in images(*shapes)]
 
     detector = Detector(model, transformers.DetrImageProcessorPil())
-    return detector, sized((1, 96, 128), (1, 160, 100)), sized((1, 224, 300), (1, 65, 64), (1, 333, 90))
+    batches, unseen = sized((1, 96, 128), (1, 160, 100)), sized((1, 224, 300), (1, 65, 64), (1, 333, 90), (1, 20, 30))
+    # Noise holds no object, so this leaves each image some of its boxes.
+    with torch.no_grad():
+        detector.threshold = min(float(detector.eval()(**one)[0]["scores"].quantile(0.9)) for one in batches + unseen)
+    return detector, batches, unseen
 
 
 @pytest.mark.parametrize("name", ["JIT_TRACE", "ONNX_CPU", "ONNX+DYNAMO_EXPORT", "OPENVINO", "EXPORT"])

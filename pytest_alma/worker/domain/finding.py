@@ -153,7 +153,9 @@ class _Finder:
     def _has_same_path(self, sizes: Sizes) -> bool:
         with suppress(Exception):  # a model that cannot be traced keeps its conditions
             other = self._traced(self._prober.call(sizes), self._changed(sizes))
-            return other.path == self._trace.path and other.decided <= self._trace.decided
+            # Those against a size of 1 are tried where all sizes are small.
+            further = other.decided - self._trace.decided
+            return other.path == self._trace.path and all(map(guards.only_excludes_one, further))
         return False
 
     @cached_property

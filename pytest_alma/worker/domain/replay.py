@@ -34,7 +34,7 @@ class Trace:
     `decided` holds those of the `conditions` that the model's code made. The others are its operators'.
     """
 
-    path: list[tuple[str, str]]
+    path: list[tuple[str, ...]]
     conditions: list[Condition]
     decided: set[str]
     value_reads: list[Read]
@@ -50,7 +50,7 @@ def traced(flat: nn.Module, inputs: Mapping[str, torch.Tensor], varying: Sequenc
     on_sizes = [read for read in reads if read.source is Source.SIZE]
     returned = list(next(graph.outputs()).node().inputs())
     outputs, numbers = returned[: len(returned) - len(on_sizes)], returned[len(returned) - len(on_sizes) :]
-    path = [(node.kind(), _constant(node)) for node in _needed(graph, outputs)]
+    path = _path(_needed(graph, outputs))
     value_reads = [read for read in reads if read.source is Source.VALUES]
     # These fix the number of pieces that a tensor is split into.
     splits = [node.input() for node in graph.nodes() if node.kind() == "prim::ListUnpack"]
@@ -211,6 +211,12 @@ def _needed(graph: Any, values: Iterable[Any]) -> list[Any]:
             wanted.update(value.unique() for value in node.inputs())
             nodes.append(node)
     return nodes[::-1]
+
+
+def _path(nodes: Iterable[Any]) -> list[tuple[str, ...]]:
+    """Each operator with its constants. A size of 1 changes only whether `contiguous` copies."""
+    working = (node for node in nodes if operation(node) not in ("Constant", "clone", "contiguous"))
+    return [(node.kind(), *(_constant(value.node()) for value in node.inputs())) for node in working]
 
 
 def _constant(node: Any) -> str:
