@@ -99,7 +99,7 @@ class Copier:
 
     def copy_data(self, repositories: Iterable[Repository]) -> None:
         self._pending = [path for repository in repositories for path in self._listed(repository)]
-        units = []
+        units: list[_Unit] = []
         while self._pending:
             units += filter(None, [self._unit(self._pending.pop())])
         # The small ones first, so that one large folder cannot crowd out the rest.
