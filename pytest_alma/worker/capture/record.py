@@ -40,7 +40,9 @@ class Record:
     def refusal(self, error: Exception) -> ConversionError | None:
         """For an error of the graph, if it refused the call."""
         broken = domain.broken_decision(error, self.read().decisions)
-        return broken and ConversionError(
+        if broken is None:
+            return None
+        return ConversionError(
             f"{broken.line}: tracing baked in a value of its example batch, for which {broken.test}, and another batch"
             " differs there. Use torch.where there, or TORCH_SCRIPT or a COMPILE_ conversion"
         )

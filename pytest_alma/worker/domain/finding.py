@@ -83,7 +83,8 @@ class _Finder:
         call = self._calls[0].clone()
         if all(tensor.is_floating_point() for tensor in call.tensors()):
             return []
-        with integers.Integers(dict(zip(self._names, call.tensors(), strict=True))) as followed:
+        followed = integers.Integers(dict(zip(self._names, call.tensors(), strict=True)))
+        with followed:
             self._original(*call.args, **call.kwargs)
         columns = zip(self._names, zip(*(call.tensors() for call in self._calls), strict=True), strict=True)
         largest = {name: max(map(integers.magnitude, same)) for name, same in columns}
