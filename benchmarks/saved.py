@@ -34,17 +34,18 @@ TURN_SECONDS = 0.1
 
 def through_load(folder, arrays):
     model = pytest_alma.load(folder, threads=manifest.read(folder).threads)
-    return partial(model, **{name: torch.from_numpy(array) for name, array in arrays.items()})
+    return [partial(model, **{name: torch.from_numpy(array) for name, array in one.items()}) for one in arrays]
 
 
 def through_snippet(folder, arrays):
     stored = manifest.read(folder)
     takes_arrays = stored.format in ("onnx", "openvino", "tvm")
-    scope = {name: array if takes_arrays else torch.from_numpy(array) for name, array in arrays.items()}
+    batches = [{name: x if takes_arrays else torch.from_numpy(x) for name, x in one.items()} for one in arrays]
+    scope = dict(batches[0])
     lines = snippets.snippet(folder, stored).splitlines()
     exec("\n".join(lines), scope)
-    call = lines[-2:] if lines[-1].startswith(" ") else lines[-1:]
-    return partial(exec, compile("\n".join(call), "snippet", "exec"), scope)
+    call = [line for line in lines if line.startswith(("assert", "with", "    outputs", "outputs"))]
+    return [partial(exec, compile("\n".join(call), "snippet", "exec"), scope | batch) for batch in batches]
 
 
 WAYS = {"load": through_load, "snippet": through_snippet}
@@ -52,13 +53,14 @@ WAYS = {"load": through_load, "snippet": through_snippet}
 
 def serve(connection, way, folder, arrays):
     warnings.simplefilter("ignore")
-    call = WAYS[way](folder, arrays)
+    each = WAYS[way](folder, arrays)
     while seconds := connection.recv():
-        call()
+        each[-1]()
         calls, start = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - start) < seconds:
-            call()
-            calls += 1
+            for call in each:
+                call()
+            calls += len(each)
         connection.send(calls / elapsed)
 
 
@@ -117,11 +119,13 @@ def main():
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
     tokens = tokenizer(TEXT * 40, truncation=True, max_length=arguments.tokens, return_tensors="pt")
     batch = {name: tokens[name] for name in ("input_ids", "attention_mask")}
-    arrays = {name: tensor.numpy() for name, tensor in batch.items()}
-    settings = Settings(device="cpu", threads=arguments.threads, timeout=3600)
+    # The second length makes the file dynamic, so that its domain has conditions to check.
+    batches = [batch, {name: tensor[:, :-1].clone() for name, tensor in batch.items()}]
+    arrays = [{name: tensor.numpy() for name, tensor in one.items()} for one in batches]
+    settings = Settings(device="cpu", threads=arguments.threads, dynamic_shapes=True, timeout=3600)
     with closing(Pool()) as pool:
         for name in arguments.conversions:
-            with Experiment(parse(name), settings, model, [batch]).packed(pool) as packed:
+            with Experiment(parse(name), settings, model, batches).packed(pool) as packed:
                 job = replace(packed, saves=True)
                 runs = [contest(pool, job, arrays, arguments.rounds) for _ in range(arguments.processes)]
             figures = {side: [figure for run in runs for figure in run[side]] for side in runs[0]}
