@@ -184,6 +184,7 @@ def test_a_run_of_identical_items_passes_says_so_and_keeps_their_limits(pytester
     outcome = run_pytest("--alma-against=HEAD~1", "--alma-strict", "--alma-gate-on=p99=0.1,outputs=0", "-n", "2")
     outcome.assert_outcomes(passed=2, failed=1)
     outcome.stdout.fnmatch_lines(["*every item is identical to HEAD~1*"])
+    outcome.stdout.fnmatch_lines(["*EAGER*unchanged, identical"])
     assert "min_throughput" in outcome.results["test_limited[EAGER]"]["reason"]
     for entry in outcome.results.values():
         assert (entry["verdict"], entry["comparison"]["identical"], entry["comparison"]["pairs"]) == (
