@@ -56,8 +56,6 @@ def _verdict_cell(result: Result) -> str:
         return f"worse in {findings.names(worse) if len(worse) == 1 else units.counted(len(worse), 'figure')}"
     if result.comparison and result.comparison.identical:
         verdict = f"{verdict}, identical"
-    if result.comparison and result.comparison.identical:
-        verdict = f"{verdict}, identical"
     return f"{verdict}, loosened" if findings.loosened(result) else verdict
 
 

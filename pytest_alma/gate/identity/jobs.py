@@ -24,7 +24,7 @@ _FILES = {
     CONVERSION_FILE: "the conversion",
 }
 # The gate itself gives these other values in the ref's pytest, or only pytest reads them.
-_OUR_VARIABLES = (*HOOK_VARIABLES, "PWD", "PYTEST_ADDOPTS", "PYTEST_CURRENT_TEST")
+_OUR_VARIABLES = (*HOOK_VARIABLES, "PWD", "PYTEST_ADDOPTS", "PYTEST_CURRENT_TEST", "LINES", "COLUMNS")
 # torch sets these once any test imports its compiler.
 _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 # pytest's rewritten asserts name these, and the ref's are not rewritten.

@@ -22,8 +22,8 @@ def notices(results: Sequence[Result], reference: str) -> Iterator[str]:
     if count := sum(one.identical for one in judged):
         which = f"{count} of {len(judged)} items are" if count < len(judged) else "every item is"
         yield (
-            f"{which} identical to {reference}, and needed no timing against it: the change touches nothing that"
-            " they use. --alma-measure-all times them too."
+            f"{which} identical to {reference}, and needed no timing against it."
+            " --alma-measure-all times identical items too."
         )
 
 

@@ -45,7 +45,8 @@ class Identity:
     def prepare(self, ref: CommitTests, workplace: Workplace) -> None:
         """`ref` is the one that items are compared with first."""
         self._ref, workplace.pool.witness = ref, self._usage
-        _ = workplace.source  # git reads changed files for this, which would count for the first item
+        if self._usage:
+            workplace.source = self._usage.source
 
     @contextmanager
     def untraced(self) -> Iterator[None]:

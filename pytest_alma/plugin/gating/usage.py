@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Generator, Hashable
 from contextlib import suppress
+from dataclasses import asdict
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -13,6 +15,8 @@ from ...gate.identity import workers
 from ...gate.identity.ledger import Ledger
 from ...gate.identity.tracing import Use
 from ...gate.ref.repository import Repository
+from ...results import Source
+from ...system.source import describe
 from ...worker.protocol import Side
 from .. import collection
 
@@ -21,11 +25,12 @@ if TYPE_CHECKING:
     from ...processes.workers import Worker
 
 USAGE = pytest.StashKey["Usage"]()
+_SOURCE = "alma_source"
 
 
 def start(config: pytest.Config) -> None:
     with suppress(UsageError):  # the gate says so, once it is configured
-        config.stash[USAGE] = usage = Usage(Ledger(Repository.around(config.rootpath).root))
+        config.stash[USAGE] = usage = Usage(config, Ledger(Repository.around(config.rootpath).root))
         config.add_cleanup(usage.ledger.close)
         config.pluginmanager.register(usage)
         if config.inipath:
@@ -35,13 +40,20 @@ def start(config: pytest.Config) -> None:
 class Usage:
     """`modules` has the files of the modules that the running item's workers loaded."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, config: pytest.Config, ledger: Ledger) -> None:
+        self._config = config
         self.ledger = ledger
         self.modules: dict[str, str] = {}
         self._parts: list[Hashable] = []
         self._request: pytest.FixtureRequest | None = None
         self._fixtures: set[tuple[str, str]] = set()
         self._nodeid = ""
+
+    @cached_property
+    def source(self) -> Source:
+        """git reads changed files for this, which every process that is tracing by then would take for its own use."""
+        given = getattr(self._config, "workerinput", {}).get(_SOURCE)
+        return Source(**given) if given else describe(self._config.rootpath)
 
     def of_item(self) -> set[Use]:
         """What the running item has used so far, also through fixtures that were built for an earlier one."""
@@ -68,6 +80,10 @@ class Usage:
             for use in workers.uses_of(worker.job):
                 if use.kind != "written":  # it would hide that Linux saw the file opened
                     self.ledger.add(use)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput[_SOURCE] = asdict(self.source)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, object, object]:
