@@ -51,6 +51,9 @@ class Destination:
         if found := fitness.objection_to_file(result):
             remedy = f"; to save it, set {found.remedy}" if found.remedy else ""
             return _noting(result, cautions.NOT_SAVED, f"not saved: {found.reason}{remedy}")
+        if result.throughput is None and (earlier := self._timed_folder(result)):
+            why = f"--alma-check-only skips the rest of the test, which the model in {earlier} has passed"
+            return _noting(result, cautions.NOT_SAVED, f"not saved: {why}; to replace it, run without that flag")
         completed = msgspec.structs.replace(
             manifest.read(draft.folder), nodeid=result.nodeid, versions=result.versions, measured=_figures(result)
         )
@@ -92,6 +95,10 @@ class Destination:
         for staged in self._staged:
             shutil.rmtree(staged.parent, ignore_errors=True)
         folders.sweep(self.root)
+
+    def _timed_folder(self, result: Result) -> Path | None:
+        folder = folders.own_folder(self.root, result.nodeid)
+        return self.shown / folder.name if folder and "throughput" in manifest.read(folder).measured else None
 
     def _naming(self, folder: Path, saved: manifest.Manifest, result: Result) -> Result:
         shown = self.shown / folder.relative_to(self.root)

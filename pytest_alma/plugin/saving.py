@@ -74,5 +74,7 @@ class _Summary:
         left = [folder for folder, mark in folders.models(root).items() if mark in self._earlier]
         lines += [f"{shown / folder.name} is left from an earlier run" for folder in left]
         saved = sum(result.artifact is not None for result in results)
+        if saved and self._config.option.alma_check_only:
+            lines.append("--alma-check-only saved without the limits on speed and the assertions after each alma call")
         for line in [*lines, f"saved {units.counted(saved, 'model')} in {root}"]:
             terminalreporter.line(ascii_only(f"alma: {line}"))

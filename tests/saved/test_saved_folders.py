@@ -125,6 +125,19 @@ def test_a_model_that_could_not_be_recommended_is_not_saved(saved, tmp_path):
     )
 
 
+@pytest.mark.parametrize(("earlier", "later", "replaces"), [(None, None, True), (5.0, 7.0, True), (5.0, None, False)])
+def test_a_model_that_was_only_checked_does_not_replace_one_that_passed_its_whole_test(
+    saved, tmp_path, earlier, later, replaces
+):
+    destination = Destination.of("models", tmp_path)
+    for throughput, error in ((earlier, 0.01), (later, 0.02)):
+        draft = Draft(shutil.copytree(saved, tmp_path / "draft"))
+        result = Result("JIT_TRACE", "JIT_TRACE", "success", throughput=throughput, output_error=error)
+        result = destination.publish(destination.stage(draft, result))
+    assert manifest.read(saved).measured["output_error"] == (0.02 if replaces else 0.01)
+    assert replaces or result.notes[0].startswith("not saved: --alma-check-only skips the rest of the test")
+
+
 def test_a_metric_that_ran_on_other_builds_is_not_claimed_for_the_file(measure, tmp_path):
     model, (batch, _) = zoo.mlp()
     result = measure("JIT_TRACE", model, [batch], metric=lambda m: m(batch[:3]).sum(), min_metric=-1e9, save=tmp_path)
