@@ -38,7 +38,8 @@ def _verified(folder: Path, make: Callable[[], Any] | None) -> tuple[int, str]:
     from ..saved import hosts, loading, manifest
 
     try:
-        needs_model = manifest.read(folder).format == "safetensors"
+        saved = manifest.read(folder)
+        needs_model = saved.format == "safetensors"
         if needs_model and not make:
             raise UsageError(f"{folder} holds only weights. Pass --model=FILE.py:FUNCTION, which makes their model.")
         checked = loading.verify(folder, make() if make and needs_model else None)
@@ -46,9 +47,12 @@ def _verified(folder: Path, make: Callable[[], Any] | None) -> tuple[int, str]:
         return _WRONG, f"wrong here: {error}"
     except UsageError as error:
         return _UNREADABLE, f"unreadable: {error}"
-    if not checked:
-        return _HOLDS, f"unchecked: {folder} is whole and loads, but has no self-check."
-    return _HOLDS, f"holds: {folder} gives the outputs that it was saved with."
+    if checked:
+        return _HOLDS, f"holds: {folder} gives the outputs that it was saved with."
+    unchecked = f"unchecked: {folder} is whole and loads, but has no self-check."
+    if differences := loading.differences_from(saved):
+        return _UNREADABLE, f"{unchecked} {differences} Save it again here, or compare its outputs yourself."
+    return _HOLDS, f"{unchecked} It was checked on this kind of machine, with these runtimes, when it was saved."
 
 
 def _factory(named: str) -> Callable[[], Any]:

@@ -42,6 +42,8 @@ def here(device: str) -> Host:
 
 
 def is_the_same(manifest: Manifest) -> bool:
+    if manifest.host is None:  # version 1 names only the processor
+        return (manifest.instructions, _cpu_in_version_1(manifest)) == (instructions(), machine.cpu_name())
     return (manifest.instructions, manifest.host) == (instructions(), here(manifest.device))
 
 
@@ -101,13 +103,17 @@ def _require_fit_for_version_1(folder: Path, manifest: Manifest) -> None:
             f"{folder} holds int4 weights that are packed for {then}, and this machine uses {now}."
             " Save the model again: this release writes them for any processor."
         )
-    cpu = manifest.measured.get("machine", {}).get("cpu")
+    cpu = _cpu_in_version_1(manifest)
     if manifest.format == "aot-inductor" and cpu != machine.cpu_name():
         warnings.warn(
             f"{folder} was built for the very processor that saved it, {cpu}, and may crash on this one."
             " Save the model again.",
             stacklevel=5,
         )
+
+
+def _cpu_in_version_1(manifest: Manifest) -> object:
+    return manifest.measured.get("machine", {}).get("cpu")
 
 
 def _holds_packed_int4(folder: Path, manifest: Manifest) -> bool:

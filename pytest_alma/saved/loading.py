@@ -38,11 +38,11 @@ def load(path: str | os.PathLike[str], model: Any = None, *, threads: int | None
     manifest = _admitted(folder)
     if threads and "torch" in FORMATS[manifest.format].runtimes:
         torch.set_num_threads(threads)
+    differences = differences_from(manifest)
     # The code of a model that the caller passes cannot be compared, so it may always differ.
-    is_as_saved = hosts.is_the_same(manifest) and not _other_runtimes(manifest) and manifest.format != "safetensors"
-    checks = [] if is_as_saved else _self_checks(folder, manifest)
-    if manifest.host and not checks and not hosts.is_the_same(manifest):
-        warnings.warn(f"{folder} has no self-check, so its outputs on this machine are unchecked.", stacklevel=2)
+    checks = _self_checks(folder, manifest) if differences or manifest.format == "safetensors" else []
+    if manifest.host and differences and len(checks) < len(manifest.builds):
+        warnings.warn(f"{folder} has no self-check, so its outputs here are unchecked. {differences}", stacklevel=2)
     with _explained(folder):
         if manifest.format != "safetensors" and not all(check.repeatable for check in checks):
             # The check may change the state inside a file, so it gets a copy of its own.
@@ -61,6 +61,18 @@ def verify(folder: Path, model: Any = None) -> bool:
     with _explained(folder):
         _require_passing(folder, manifest, checks, files_of(folder, manifest, model))
     return len(checks) == len(manifest.builds)
+
+
+def differences_from(manifest: Manifest) -> str:
+    """Sentences on how this machine and its runtimes differ from those that saved the folder. Empty if none does."""
+    found = [
+        f"It was saved with {name} {saved}, and {now} is installed." for name, saved, now in _other_runtimes(manifest)
+    ]
+    if not hosts.is_the_same(manifest):
+        then = hosts.shown(manifest.host, manifest.instructions[1]) if manifest.host else "another machine"
+        now = hosts.shown(hosts.here(manifest.device), hosts.instructions()[1])
+        found.append(f"It was saved on {then}, and this is {now}.")
+    return " ".join(found)
 
 
 def opened(folder: Path, manifest: Manifest, model: Any = None, threads: int | None = None) -> Any:
@@ -122,18 +134,10 @@ def _require_passing(
 
 
 def _likely_causes(manifest: Manifest) -> str:
-    causes = [
-        f"It was saved with {name} {saved}, and {now} is installed." for name, saved, now in _other_runtimes(manifest)
-    ]
-    if manifest.host and not hosts.is_the_same(manifest):
-        then = hosts.shown(manifest.host, manifest.instructions[1])
-        now = hosts.shown(hosts.here(manifest.device), hosts.instructions()[1])
-        causes.append(f"It was saved on {then}, and this is {now}.")
+    fix = "Save the model again on a machine of this kind."
     if manifest.format == "safetensors":
-        return " ".join(
-            [*causes, "Pass a model with the code and settings of the one that was saved, or save it again."]
-        )
-    return " ".join([*causes, "Save the model again on a machine of this kind."])
+        fix = "Pass a model with the code and settings of the one that was saved, or save it again."
+    return f"{differences_from(manifest)} {fix}".lstrip()
 
 
 def _device(manifest: Manifest) -> torch.device:

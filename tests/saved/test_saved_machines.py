@@ -17,7 +17,7 @@ from torch import nn
 import pytest_alma
 from pytest_alma import cli
 from pytest_alma.errors import ConversionError, UsageError
-from pytest_alma.saved import hosts, manifest, self_check
+from pytest_alma.saved import hosts, loading, manifest, self_check, snippets
 from pytest_alma.saved.forms import NoFile
 from pytest_alma.saved.manifest import Build, Host, Manifest
 from pytest_alma.worker import saving, self_checking
@@ -72,6 +72,30 @@ def test_load_and_verify_refuse_a_file_that_answers_otherwise_here(measure, tmp_
         with pytest.raises(UsageError, match=f"fails its self-check: logits is off by .*{cause}"):
             pytest_alma.load(wrong)
     assert torch.equal(torch.get_rng_state(), state)
+
+    # Without a self-check, nothing vouches for a folder on another machine or runtime.
+    (good / self_check.FILE).unlink()
+    for changes in ({}, {"host": XEON}, {"versions": {"torch": "2.0.0"}}, {"host": None, "measured": {}}):
+        resealed(good, **{"host": stored.host, "versions": stored.versions} | changes)
+        assert cli.main(["verify", str(good)]) == (2 if changes else 0)
+        assert capsys.readouterr().out.startswith("unchecked: ")
+
+
+def test_onnx_int8_from_a_processor_with_vnni_gets_exact_sums(measure, tmp_path, monkeypatch):
+    runtime = pytest.importorskip("onnxruntime")
+    model, (batch, _) = zoo.mlp()
+    folder, asked = Path(measure("ONNX_INT8_DYNAMIC", model, [batch], save=tmp_path, tolerance=0.2).artifact), []
+
+    def session(path, options, session=runtime.InferenceSession, **others):
+        asked.append(options.get_session_config_entry("session.x64quantprecision"))
+        return session(path, options, **others)
+
+    monkeypatch.setattr(runtime, "InferenceSession", session)
+    for host, exact in ((XEON, True), (Host("Linux", "Ryzen", ("avx2",)), False)):
+        resealed(folder, host=host, instructions=("x86_64", "AVX2"))
+        loading.opened(folder, manifest.read(folder))
+        assert asked.pop() == str(int(exact))
+        assert ('"session.x64quantprecision", "1"' in snippets.snippet(folder, manifest.read(folder))) == exact
 
 
 def test_verify_makes_the_model_for_weights_and_the_check_holds_none_of_the_data(measure, tmp_path, capsys):
