@@ -6,11 +6,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ..conversions.step import TOLERANCES
-from ..results import Result, fitness, metrics
+from ..results import Result, cautions, fitness, metrics
 from ..results.metrics import Metric
 from . import request_rates
 from .rows import Row, rows_of
 from .ties import are_tied, loses_over_all_calls, ties_with_eager
+
+# What a repetition penalty costs a saved CTranslate2 decoder, by benchmarks/loaded_generation.py. Sampling costs more.
+_SLOWDOWN_IN_USE = 3
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,7 @@ def best_trade_offs(ranking: Ranking, quality: Metric = metrics.OUTPUT_ERROR) ->
 def _rank(test: str, results: Sequence[Result]) -> Ranking:
     rows = rows_of(results)
     eligible = request_rates.at_their_highest([row for row in rows if row.rank and not fitness.objection(row.result)])
+    eligible = [row for row in eligible if not is_overtaken_in_use(row, eligible)]
     if not eligible:
         return Ranking(test, rows, None, ())
     contenders = [row for row in eligible if are_tied(eligible[0], row)]
@@ -90,6 +94,16 @@ def _rank(test: str, results: Sequence[Result]) -> Ranking:
     return Ranking(
         test, rows, best, tuple(row for row in eligible if row is not best and are_tied(best, row)), keeps_original
     )
+
+
+def is_overtaken_in_use(row: Row, good_enough: Iterable[Row]) -> bool:
+    """Whether its saved model loses so much of the timed speed that a row which keeps its own would be faster."""
+
+    def slows(one: Row) -> bool:
+        return bool(cautions.of_kind(one.result.cautions, cautions.SLOWER_IN_USE))
+
+    in_use = row.throughput / _SLOWDOWN_IN_USE
+    return slows(row) and any(other.throughput > in_use and not slows(other) for other in good_enough)
 
 
 def faster_eager_elsewhere(best: Row, rows: Iterable[Row]) -> Row | None:

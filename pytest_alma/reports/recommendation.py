@@ -6,7 +6,7 @@ from ..results import cautions, counted_in, fitness, metrics, units
 from ..results.units import counted
 from . import columns, remarks, request_rates, task_metric
 from .places import device_type, hardware
-from .ranking import Ranking, faster_eager_elsewhere
+from .ranking import Ranking, faster_eager_elsewhere, is_overtaken_in_use
 from .references import reference_device
 from .rows import Row
 from .text import sentence
@@ -99,6 +99,8 @@ def _against(ranking: Ranking, row: Row) -> str | None:
     """Why a row above the best one was passed over."""
     if objection := fitness.objection(row.result):
         return objection.reason
+    if is_overtaken_in_use(row, ranking.contenders):
+        return "the model's own generation_config makes it several times slower than was timed"
     if doubt := _against_own_eager(row):
         return None if row in ranking.ties else f"it is {doubt}"
     return "it changes the outputs, and is not clearly faster" if row in ranking.ties else None

@@ -89,7 +89,7 @@ def below_table(ranking: Ranking, *, brief: bool = False, with_throughput: bool 
 
 def doubts(result: Result) -> list[Caution]:
     """The cautions that say that a figure may not be what it seems. Every run prints them."""
-    return [caution for caution in result.cautions if caution.kind in (cautions.QUESTIONABLE, cautions.OPTIMISTIC)]
+    return [caution for caution in result.cautions if caution.kind in cautions.DOUBTS]
 
 
 def doubts_about(ranking: Ranking) -> list[Remark]:

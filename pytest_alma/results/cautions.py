@@ -17,12 +17,15 @@ SEARCHED_BATCH_SIZE = "searched-batch-size"
 QUESTIONABLE = "questionable"
 # An error or a metric was measured on data that also shaped the conversion.
 OPTIMISTIC = "optimistic"
+# The model's own generation_config makes the saved model several times slower than the greedy decoding that was timed.
+SLOWER_IN_USE = "slower-in-use"
 # Some of the metric's calls went to other builds than the one that was checked, timed and saved.
 FURTHER_BUILDS = "further-builds"
 # Where --alma-save put the model and what it takes, or why it has no file.
 SAVED = "saved"
 NOT_SAVED = "not-saved"
 ABOUT_FILES = (SAVED, NOT_SAVED)
+DOUBTS = (QUESTIONABLE, OPTIMISTIC, SLOWER_IN_USE)
 # Anything else that is worth knowing, such as a step's remark.
 NOTE = "note"
 

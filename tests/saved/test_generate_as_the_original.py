@@ -97,6 +97,17 @@ def test_the_models_own_settings_apply_and_the_engines_loop_takes_those_that_it_
             assert bool(steps) == (given in OF_TRANSFORMERS and not isinstance(pair[1], TransformersEngine))
 
 
+@pytest.mark.parametrize(
+    ("settings", "kinds"),
+    [({}, []), ({"repetition_penalty": 1.1}, ["slower-in-use"]), ({"suppress_tokens": [3]}, ["questionable"])],
+)
+def test_ctranslate2_says_what_the_models_own_settings_will_cost(settings, kinds, tmp_path):
+    original = language_models.model("llama")
+    original.generation_config.update(**settings)
+    _, context = language_models.converted("CTRANSLATE2", original, tmp_path)
+    assert [caution.kind for caution in context.facts.cautions] == kinds
+
+
 def test_a_decoder_follows_rows_that_change_their_earlier_tokens(pair):
     (original, engine), prompts = pair, BATCHES[2]
     turns = ([[], [], []], [[4], [5], [6]], [[5, 9], [5, 8], [4, 7]], [[5, 8, 1], [5, 8, 2], [6, 6, 6]], [[3]] * 3)

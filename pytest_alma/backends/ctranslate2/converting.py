@@ -7,6 +7,7 @@ from typing import Any
 import ctranslate2
 
 from ...errors import ConversionError, Unavailable
+from ...results.cautions import QUESTIONABLE, SLOWER_IN_USE, Caution
 from ...saved import generation_settings
 from ...worker import models
 from ...worker.context import Context
@@ -18,6 +19,7 @@ from .running import NAME
 _ARCHITECTURES = (*architectures.LLAMA_FAMILY, "gpt2", "t5")
 _ACTIVATIONS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu", "silu", "swish")
 _FLOAT_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_CHANGE_MANY_TOKENS = {"do_sample", "num_beams", "repetition_penalty"}
 
 
 def convert(model: Any, context: Context, *, int8: bool, **options: Any) -> running.CTranslate2:
@@ -47,10 +49,11 @@ def convert(model: Any, context: Context, *, int8: bool, **options: Any) -> runn
             " which adds to the time to the first token"
         )
     if names := _beyond_its_loop(model):
-        context.note(
-            f"{NAME}'s own loop cannot follow the model's {', '.join(names)}. A saved model does, and reads its text"
-            " again wherever that changes a token, so it is slower than was timed"
+        text = (
+            f"a saved model is slower than was timed, since {NAME} reads its text again wherever the model's"
+            f" {', '.join(names)} changes a token"
         )
+        context.facts.cautions.append(Caution(SLOWER_IN_USE if _CHANGE_MANY_TOKENS & {*names} else QUESTIONABLE, text))
     context.verify(lambda _: _evidence(engine.runtime, compute_type, context.device.type))
     files.hand_over(context, "ctranslate2", path, [path], opening)
     return engine
