@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
@@ -94,6 +95,7 @@ class Copier:
         self._bytes = min(MOST_BYTES, shutil.disk_usage(redirect.checkout).free // 2)
         self._files = MOST_FILES
         self._of_the_change: set[Path] = set()
+        self._folders: set[Path] = set()
         self._pending: list[Path] = []
         self._libraries: list[_Entry] = []
 
@@ -143,7 +145,7 @@ class Copier:
         """A link that leaves the work tree is followed, since what it leads to is the user's too."""
         if path.name in _NEVER or path in self._of_the_change or path == self._scratch:
             return
-        if self._is_shared(path) and not self._target(path).is_dir():
+        if self._share and self._is_shared(path) and not self._target(path).is_dir():
             if target := self._vacancy(path):
                 target.symlink_to(path, path.is_dir())
                 self.record.shared.append(self._name(path))
@@ -199,13 +201,14 @@ class Copier:
     def _vacancy(self, path: Path) -> Path | None:
         """None where the commit has something of its own, or a link of its own on the way."""
         target = self._target(path)
-        if os.path.lexists(target) or os.path.realpath(target.parent) != str(target.parent):
-            return None
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-        except (FileExistsError, NotADirectoryError):
-            return None
-        return target
+        return None if os.path.lexists(target) or not self._has_folder(target.parent) else target
+
+    def _has_folder(self, folder: Path) -> bool:
+        if folder not in self._folders and os.path.realpath(folder) == str(folder):
+            with suppress(FileExistsError, NotADirectoryError):
+                folder.mkdir(parents=True, exist_ok=True)
+                self._folders.add(folder)
+        return folder in self._folders
 
     def _leads_back(self, link: Path) -> bool:
         real, live = Path(os.path.realpath(link)), self._redirect.live
