@@ -43,7 +43,7 @@ class Admission:
             return None
         broken = domains.broken_decision(error, decisions)
         needed = broken or " and ".join(map(str, decisions))
-        found = "they are not" if broken else "the file failed on these"
+        found = "they are not" if broken else f"either they are not, or the original fails too ({_cause(error)})"
         return UnsupportedInput(
             f"the saved model cannot take this call: it is right only for values of {self._names} for which"
             f" {needed}, and {found}. {_OTHER_VALUES}"
@@ -54,6 +54,11 @@ class Admission:
         names = domains.names_in(broken.test) if broken else self._varying
         sizes = " and ".join(f"{name} is {shown(tensors[name].shape)}" for name in names)
         return f"it is right only where {broken or 'no size is 0'}, and {sizes}"
+
+
+def _cause(error: Exception) -> str:
+    """TorchScript puts it after a traceback."""
+    return str(error).strip().rpartition("\n")[2] or type(error).__name__
 
 
 def _require_within(allowed: Range, tensor: torch.Tensor) -> None:

@@ -41,17 +41,18 @@ _MADE_CONTIGUOUS = "the inputs were made contiguous before timing, so that copy 
 class Flat(nn.Module):
     """A model that takes and gives flat tuples of tensors, which every exporter can handle."""
 
-    def __init__(self, model: Callable[..., Any], example: Call) -> None:
+    def __init__(self, model: Callable[..., Any], example: Call, outputs: Any) -> None:
         super().__init__()
         self.model = model
         self.training = False
         skeleton = example.map_tensors(lambda _: torch.empty(0))
         # In a closure, the placeholders stay hidden from exporters that scan a module's attributes.
         self.nest = lambda tensors: trees.with_tensors((skeleton.args, skeleton.kwargs), tensors)
+        self.tensors_of = frozen.tensors_as_in(outputs)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         args, kwargs = self.nest(tensors)
-        return tuple(trees.tensors(self.model(*args, **kwargs)))
+        return tuple(self.tensors_of(self.model(*args, **kwargs)))
 
 
 @dataclass(frozen=True)
@@ -233,7 +234,7 @@ class Context:
         frozen.require_tensor_inputs(model, self.calls[0])
         self._output_skeleton = [trees.map_tensors(lambda _: torch.empty(0), outputs)]
         self.names = naming.of(naming.arguments(self.parameters, self.calls[0]), outputs)
-        flat, self.input_names = Flat(model, self.calls[0]), padding.input_names(self.calls[0], model)
+        flat, self.input_names = Flat(model, self.calls[0], outputs), padding.input_names(self.calls[0], model)
         given = [call.tensors() for call in self.calls]
         layouts = [_common_layout(same) for same in zip(*given, strict=True)]
 

@@ -115,6 +115,7 @@ def write_to_a_view(x):
         (lambda x: x * len(x[x > 5]) if len(x[x > 5]) else x, 9 * draw(4, 6)),
         (lambda x: x * 2 if torch.equal(x, x.clamp(-9, 9)) else x, 9 * draw(4, 6)),
         (lambda x: x * int(x.max() / 20 + 1), 19 * draw(4, 6)),
+        (lambda x: x * (torch.tensor([x.shape[1]]) < 60), draw(4, 70)),
         pytest.param(lambda x: x if torch.arange(x.shape[1]).max() < 24 else -x, draw(4, 40), marks=slow),
     ],
 )
@@ -129,12 +130,67 @@ def test_no_way_of_reading_a_tensor_escapes_the_check(ship, decide, other):
     [
         ("JIT_TRACE", lambda x: x / float(x.abs().max()), "reads a number from a tensor"),
         ("ONNX_CPU", lambda x: x + torch.from_numpy(np.sort(x.numpy())), "takes a tensor's values out of torch"),
+        ("JIT_TRACE", lambda x: x * (torch.tensor([x.max()]) < 10), "reads a number from a tensor"),
         ("EXPORT", lambda x: x if x.max() < 10 else -x, "decides on a tensor's values"),
     ],
 )
 def test_what_cannot_be_checked_fails_the_item_with_its_line(measure, name, before, message):
     with pytest.raises(ConversionError, match=rf"{HERE}: in `.*`, the model {message}"):
         measure(name, Net(before), [draw(1)])
+
+
+def test_a_plain_number_in_the_outputs_is_a_condition_or_fails_the_item(ship, measure):
+    model = Net(after=lambda hidden: (hidden.shape[1], hidden))
+    assert_right(ship("JIT_TRACE", model, [draw(2)])[1], model, -draw(2))
+    model = Net(after=lambda hidden: (hidden, (hidden.max() - 9).relu().item()))
+    with pytest.raises(ConversionError, match=rf"{HERE}: in `model = .*`, the model reads a number"):
+        measure("JIT_TRACE", model, [draw(2)])
+    with pytest.raises(ConversionError, match=r"output\[1\] is a number that it read from a tensor"):
+        measure("EXPORT", model, [draw(2)])
+
+
+def test_static_int8_decides_on_an_input_before_it_is_clipped(ship):
+    model = Net(before=lambda x: x if x.abs().max() < 10 else -x)
+    _, saved = ship("ONNX_INT8_STATIC", model, [draw(32)])
+    with pytest.raises(UnsupportedInput, match=HERE):
+        saved(30 * draw(32))
+
+
+class Packed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(8, 8, batch_first=True)
+
+    def forward(self, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+        hidden, _ = nn.utils.rnn.pad_packed_sequence(self.lstm(packed)[0], batch_first=True)
+        return hidden, hidden.topk(x.shape[0] // 2 + 1, dim=0).values
+
+
+@pytest.mark.parametrize("name", ["ONNX_CPU", *in_slow("JIT_TRACE")])
+def test_packed_sequences_and_sizes_that_only_operators_take_are_no_decisions(ship, name):
+    model = Packed()
+    batches = [{"x": draw(len(one), max(one)), "lengths": torch.tensor(one)} for one in ([3, 5], [6, 2, 4])]
+    _, saved = ship(name, model, batches, dynamic_shapes=True)
+    for lengths, padded in [([1], 1), ([9, 2, 9, 4], 9), ([2, 3], 5)]:
+        assert_right(saved, model, draw(len(lengths), padded), torch.tensor(lengths))
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+
+    def forward(self, x, padding):
+        return self.layers(x, src_key_padding_mask=padding)
+
+
+def test_a_traced_encoder_that_drops_padding_at_the_end_refuses_padding_at_the_start(ship):
+    model, padding = Encoder().eval(), torch.arange(5) >= torch.tensor([[3], [5]])
+    _, saved = ship("JIT_TRACE", model, [{"x": draw(2, 5), "padding": padding}])
+    assert_right(saved, model, draw(2, 5), padding.flip(0))
+    with pytest.raises(UnsupportedInput, match=HERE):
+        saved(draw(2, 5), padding.flip(1))
 
 
 def embed(texts):
@@ -183,7 +239,7 @@ def test_openvino_refuses_whole_numbers_that_it_would_round(ship):
 def test_a_decision_on_a_size_of_one_is_kept_only_if_it_changes_the_path(ship):
     model = Net(
         before=lambda x: x.clamp(-99, 99) if x.shape[0] == 1 else x,
-        after=lambda hidden: hidden * (2 if hidden.shape[1] > 1 and False else 1),  # noqa: SIM223
+        after=lambda hidden: hidden * (2 if hidden.shape[1] > 1 and False else 1),
     )
     _, saved = ship("ONNX_CPU", model, LENGTHS, dynamic_shapes=True)
     assert_right(saved, model, draw(2, 1))

@@ -75,12 +75,34 @@ def _write_most_exact(source: Path, target: Path, context: Context) -> None:
                     "TensorQuantOverrides": _seven_bits_for_signed_inputs(graph, nodes),
                 },
             )
+            if context.record.read().decisions:
+                _unround_for_float_readers(draft, nodes)
             drafts[draft] = seven_bits
         best = min(
             drafts, key=lambda draft: _squared_error(sessions.open_file(draft, context, _DISABLED), feeds, expected)
         )
         shutil.copytree(best.parent, target.parent, dirs_exist_ok=True)
     context.facts.choices.update(seven_bits=drafts[best], sums_can_overflow=sums_can_overflow())
+
+
+def _unround_for_float_readers(path: Path, quantized: Sequence[Any]) -> None:
+    """Every reader of a layer's input gets it clipped to the calibrated range, where a check would never fail."""
+    model, names = onnx.load(path, load_external_data=False), {node.name for node in quantized}
+    makers = {name: node for node in model.graph.node for name in node.output}
+
+    def exact(name: str) -> str:
+        if (rounded := makers.get(name)) is None or rounded.op_type != "DequantizeLinear":
+            return name
+        if (rounding := makers.get(rounded.input[0])) is None:
+            return name
+        maker = makers.get(rounding.input[0])
+        is_int8 = maker is not None and maker.name in names and maker.op_type not in _PRODUCTS
+        return name if is_int8 else str(rounding.input[0])
+
+    for node in model.graph.node:
+        if node.name not in names and node.op_type != "QuantizeLinear":
+            node.input[:] = list(map(exact, node.input))
+    onnx.save(model, path)
 
 
 def _seven_bits_for_signed_inputs(graph: Any, nodes: Sequence[Any]) -> dict[str, Any]:

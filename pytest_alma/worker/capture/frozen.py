@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ...errors import ConversionError
 from ...jobs import trees
@@ -30,6 +32,36 @@ def require_tensor_inputs(model: Callable[..., Any], call: Call) -> None:
             raise ConversionError(
                 f"the model computes on {name}, which a graph would freeze as it is no tensor. {_FIX}"
             )
+
+
+def tensors_as_in(example: Any) -> Callable[[Any], list[torch.Tensor]]:
+    """A function that lists the tensors in a model's outputs while it is captured.
+
+    A file returns the example's plain numbers. One that follows from a size or a value is by then a tensor or a
+    symbol, and reading it makes it a condition of the file.
+    """
+    kinds = {path: type(leaf) for path, leaf in trees.leaves([example]) if type(leaf) in (bool, int, float)}
+
+    def tensors(outputs: Any) -> list[torch.Tensor]:
+        if not kinds:
+            return trees.tensors(outputs)
+        leaves = list(trees.leaves([outputs]))
+        for path, leaf in leaves:
+            if path in kinds and type(leaf) is not kinds[path]:
+                _read(leaf, kinds[path], path.removeprefix("[0]"))
+        return [leaf for path, leaf in leaves if path not in kinds and isinstance(leaf, torch.Tensor)]
+
+    return tensors
+
+
+def _read(number: Any, kind: type, path: str) -> None:
+    try:
+        kind(number)
+    except GuardOnDataDependentSymNode as error:
+        raise ConversionError(
+            f"the model's output{path} is a number that it read from a tensor, and a file would always return that of"
+            " its example batch. Return the tensor, or use a COMPILE_ conversion"
+        ) from error
 
 
 def unused_inputs(line: Line | None = None) -> ConversionError:

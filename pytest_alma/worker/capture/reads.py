@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import torch
 
-from . import lines
+from . import frozen, lines
 from .dependence import Dependence, Source, operation
 from .lines import Line
 
@@ -32,13 +32,13 @@ class Read:
 
 
 class Reads:
-    """Make it at the start of a traced call. `numbers` holds the tensors that stand in for floats."""
+    """Make it at the start of a traced call."""
 
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         self.dependence = Dependence(inputs)
-        self.numbers: list[Read] = []
+        self._numbers: dict[int, Read] = {}  # by the tensors that stand in for floats
         self._reads: list[Read] = []
-        self._indices: dict[int, tuple[Any, Read, int]] = {}
+        self._indices: dict[int, tuple[Any, Read, int, list[Any]]] = {}
 
     @contextmanager
     def watched(self) -> Iterator[None]:
@@ -51,6 +51,8 @@ class Reads:
         patches = [
             *((tensor, name, self._noting(name, getattr(tensor, name))) for name in _CONVERSIONS),
             *((owner, name, _as_bool(twin)) for name, twin in twins.items() for owner in (torch, tensor)),
+            (torch, "_nested_tensor_from_mask_left_aligned", _as_bool(_is_padded_at_the_end)),
+            (torch._VF, "_pad_packed_sequence", self._padding(torch._pad_packed_sequence)),
             (tensor, "item", self._item(tensor.item)),
             (tensor, "__iter__", _counting(tensor.__iter__)),
             # The tracer takes `x.data` for a constant.
@@ -83,35 +85,60 @@ class Reads:
         def item(tensor: torch.Tensor) -> Any:
             """A float stays in the graph, where arithmetic and comparisons with it are traced."""
             if tensor.is_floating_point() and (read := self._read(tensor.reshape(()), "item")) is not None:
-                self.numbers.append(read)
+                self._numbers[id(read.tensor)] = read
                 return read.tensor
             return noted(tensor)
 
         return item
+
+    def _padding(self, unpack: Callable[..., Any]) -> Callable[..., Any]:
+        def pad(data: torch.Tensor, sizes: torch.Tensor, batch_first: bool, value: float, total: Any) -> Any:
+            """ONNX would pad as far as the batch was padded, where torch ends with the longest sequence."""
+            padded, lengths = unpack(data, sizes, batch_first, value, total)
+            if torch.is_tensor(total) and self.dependence.of(total) is Source.VALUES:
+                padded = padded[:, : lengths.max()] if batch_first else padded[: lengths.max()]
+            return padded, lengths
+
+        return pad
 
     def _read(self, tensor: torch.Tensor, how: str) -> Read | None:
         reader = sys._getframe(2).f_code
         is_shown = reader.co_name == "__format__" or reader.co_filename.endswith("_tensor_str.py")
         if not torch._C._is_tracing() or is_shown or reader.co_filename == _ONLY_VALIDATES:
             return None
-        source = self.dependence.of(tensor)
-        return Read(tensor.clone(), how, source, lines.running()) if source else None
+        # torch pauses the tracer while it reads the elements of a list, as in `torch.tensor([x.max()])`.
+        with torch._C._SetExcludeDispatchKeyGuard(torch._C._dispatch_key_parse("Tracer"), False):
+            source = self.dependence.of(tensor)
+            # A float that the model returns is read after its last line.
+            number = self._numbers.get(id(tensor)) if reader.co_filename == frozen.__file__ else None
+            line = number.line if number else lines.running()
+            return Read(tensor.clone(), how, source, line) if source else None
 
     def _note_index(self, value: Any, read: Read) -> None:
-        """The bound of a slice is read too, but is then traced. Only the graph's next nodes show which this was."""
+        """A slice's bound and an operator's argument are read too, but are then traced. The next nodes show that."""
         self._settle(value.unique())
-        self._indices[value.unique()] = value, read, _slices_by(value)
+        # The tracer turns an argument into a number before it is read, and a bound after.
+        waiting = [number for number in _numbers_of(value) if not number.uses()]
+        self._indices[value.unique()] = value, read, _slices_by(value), waiting
 
     def _settle(self, key: int) -> None:
         if key in self._indices:
-            value, read, before = self._indices.pop(key)
-            if _slices_by(value) == before:
+            value, read, before, waiting = self._indices.pop(key)
+            if _slices_by(value) == before and not any(number.uses() for number in waiting):
                 self._reads.append(read)
 
 
+def _numbers_of(value: Any) -> list[Any]:
+    return [use.user.output() for use in value.uses() if operation(use.user) == "Int"]
+
+
 def _slices_by(value: Any) -> int:
-    numbers = (use.user.output() for use in value.uses() if operation(use.user) == "Int")
-    return sum(operation(use.user) == "slice" for number in numbers for use in number.uses())
+    return sum(operation(use.user) == "slice" for number in _numbers_of(value) for use in number.uses())
+
+
+def _is_padded_at_the_end(_: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """nn.TransformerEncoder asks this before it drops the padding."""
+    return (mask[:, 1:] <= mask[:, :-1]).all()
 
 
 def _as_bool(twin: Callable[..., torch.Tensor]) -> Callable[..., bool]:

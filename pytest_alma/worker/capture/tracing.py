@@ -37,9 +37,6 @@ class SelfChecking(nn.Module):
         unsafe = [read for read in reads.found() if read.source >= self._least]
         for read in unsafe:
             _require_checkable(read)
-        for number in reads.numbers:
-            if any(output is number.tensor for output in outputs):
-                raise _unchecked(number, "returns a number that it read from a tensor")
         if not any(map(reads.dependence.of, outputs)):
             raise frozen.unused_inputs(unsafe[0].line if unsafe else None)
         self._record.add_trace([_condition(read) for read in unsafe])

@@ -43,6 +43,11 @@ class Prober:
         for (position, axis), size in sizes.items():
             rows = torch.arange(size, device=tensors[position].device) % max(tensors[position].shape[axis], 1)
             tensors[position] = tensors[position].index_select(axis, rows)
+        for (position, axis), size in sizes.items():
+            for place, own in enumerate(self._example.tensors()):
+                if axis and _holds_lengths(own, self._example.tensors()[position], axis):
+                    lengths = tensors[place]
+                    tensors[place] = lengths.masked_fill(lengths == lengths.max(), size).clamp(max=size)
         varied = [self._varied(tensor, is_first=not position) for position, tensor in enumerate(tensors)]
         return Call(*trees.with_tensors((self._example.args, self._example.kwargs), varied))
 
@@ -93,6 +98,12 @@ class Prober:
         if tensor.is_floating_point() and len(tensor.flatten()[:4096].unique()) > 2:
             return tensor * (1 - 0.3 * torch.rand(tensor.shape, generator=self._random)).to(tensor)
         return tensor[..., torch.randperm(tensor.shape[-1], generator=self._random)] if is_first else tensor
+
+
+def _holds_lengths(tensor: torch.Tensor, padded: torch.Tensor, axis: int) -> bool:
+    """Whether it says how far each sequence of a batch reaches. They have to follow when the batch is resized."""
+    is_whole = tensor.dtype in (torch.int64, torch.int32)
+    return is_whole and tensor.ndim == 1 and len(tensor) > 0 and int(tensor.max()) == padded.shape[axis]
 
 
 def _answer(model: Callable[..., Any], call: Call) -> Any:
