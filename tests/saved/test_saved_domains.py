@@ -221,7 +221,7 @@ class Hashed(nn.Module):
         self.rows, self.kinds, self.factor = nn.Embedding(101, 8), nn.Embedding(3, 8), factor
 
     def forward(self, ids, kinds):
-        return self.rows(ids * self.factor % 101) + self.kinds(kinds)
+        return self.rows(ids * self.factor % 101) + self.kinds(kinds.int())
 
 
 def test_openvino_refuses_whole_numbers_that_it_would_round(ship):

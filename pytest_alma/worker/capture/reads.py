@@ -96,7 +96,8 @@ class Reads:
             """ONNX would pad as far as the batch was padded, where torch ends with the longest sequence."""
             padded, lengths = unpack(data, sizes, batch_first, value, total)
             if torch.is_tensor(total) and self.dependence.of(total) is Source.VALUES:
-                padded = padded[:, : lengths.max()] if batch_first else padded[: lengths.max()]
+                longest = lengths.float().max().long()  # ONNX's lengths have 32 bits, and the tracer does not know
+                padded = padded[:, :longest] if batch_first else padded[:longest]
             return padded, lengths
 
         return pad

@@ -20,6 +20,7 @@ _NARROW = "OpenVINO computes in 32 bits, which loses larger numbers. Measure ONN
 _NO_ROW = "It looks up a row of an embedding, and the original model refuses it too."
 # A sum may run over more elements than the example has.
 _LONG_SUM = 4096
+_COPIES = ("to_copy", "clone", "unsafe_view")
 
 Rule = Callable[[Sequence[float]], float]
 
@@ -34,6 +35,7 @@ class Integers(TorchDispatchMode):
         # Each result's magnitude follows by a rule from earlier ones, given by their places, and from constants.
         self._steps: list[tuple[Rule, list[int | float], str]] = []
         self._kept: list[torch.Tensor] = []
+        self._copied: dict[int, int] = {}  # the place of each copy's original
         self._rows: dict[str, Range] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -46,6 +48,8 @@ class Integers(TorchDispatchMode):
             for tensor in filter(_is_whole, trees.tensors(result)):
                 self._kept.append(tensor)  # so that no other tensor gets its address
                 self._places[_storage(tensor)] = len(self._inputs) + len(self._steps)
+                if name in _COPIES and isinstance(source := operands[0], int):
+                    self._copied[self._places[_storage(tensor)]] = self._copied.get(source, source)
                 self._steps.append((_rule(name, args), operands, str(lines.running() or "")))
         return result
 
@@ -103,6 +107,7 @@ class Integers(TorchDispatchMode):
     def _note_rows(self, weight: torch.Tensor, ids: torch.Tensor) -> None:
         """Runtimes answer for a row that does not exist, with zeros or with another row."""
         place = self._places.get(_storage(ids), len(self._inputs))
+        place = self._copied.get(place, place)
         for name, tensor in list(self._inputs.items())[place : place + 1]:
             if ids.numel() == tensor.numel():
                 rows = Range(name, 0, len(weight) - 1, _NO_ROW, str(lines.running() or ""))
