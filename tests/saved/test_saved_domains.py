@@ -247,6 +247,22 @@ def test_a_decision_on_a_size_of_one_is_kept_only_if_it_changes_the_path(ship):
         saved(draw(1, 5))
 
 
+@pytest.mark.parametrize("name", ["JIT_TRACE", *in_slow("OPENVINO")])
+def test_bert_takes_a_single_token(ship, name):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    torch.manual_seed(0)
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=20, **sizes)).eval()
+
+    def tokens(*lengths):
+        mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+        return {"input_ids": torch.randint(20, mask.shape), "token_type_ids": 0 * mask, "attention_mask": mask}
+
+    _, saved = ship(name, model, [tokens(3, 6), tokens(9, 4, 7)], dynamic_shapes=True)
+    for batch in (tokens(1), tokens(1, 1), tokens(12, 1)):
+        torch.testing.assert_close(saved(**batch)[0], model(**batch)[0], rtol=1e-4, atol=1e-4)
+
+
 def test_a_size_that_only_the_exporter_baked_in_is_found_by_trying(ship):
     model = Net(after=lambda hidden: hidden if hidden.stride(0) < 200 else -hidden)
     _, saved = ship("JIT_TRACE", model, LENGTHS, dynamic_shapes=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -77,7 +78,9 @@ class _Finder:
                 self._conditions += [Condition(test, _PROBED) for test in self._excluding(sizes)]
         outside = (sizes for sizes in self._measured if not self._holds(self._conditions, sizes) or 0 in sizes.values())
         measured = dict.fromkeys(domains.all_of(self._pins(sizes)) for sizes in outside)
-        return Domain(tuple(self._conditions), tuple(measured), tuple(ranges), self._assumed.decisions)
+        tests = {one.test for one in self._conditions}
+        needed = (one for one in self._conditions if re.sub(r" != 1$", " > 1", one.test) not in tests - {one.test})
+        return Domain(tuple(needed), tuple(measured), tuple(ranges), self._assumed.decisions)
 
     def _integer_ranges(self, *, is_narrow: bool) -> list[Range]:
         call = self._calls[0].clone()

@@ -47,8 +47,10 @@ def traced(flat: nn.Module, inputs: Mapping[str, torch.Tensor], varying: Sequenc
         warnings.simplefilter("ignore")
         module = torch.jit.trace(recorder, tuple(tensor.clone() for tensor in inputs.values()), check_trace=False)
     graph, reads = module.inlined_graph, recorder.reads
+    # The recorded reads leave each module in a tuple with its outputs, which would tie them into the path.
+    torch._C._jit_pass_lower_all_tuples(graph)
     on_sizes = [read for read in reads if read.source is Source.SIZE]
-    returned = list(next(graph.outputs()).node().inputs())
+    returned = list(graph.outputs())
     outputs, numbers = returned[: len(returned) - len(on_sizes)], returned[len(returned) - len(on_sizes) :]
     path = _path(_needed(graph, outputs))
     value_reads = [read for read in reads if read.source is Source.VALUES]
