@@ -113,9 +113,10 @@ def test_a_file_answers_as_the_model_does_or_refuses(measure, tmp_path, record_p
     try:
         result = measure(name, model, batches, dynamic_shapes=is_dynamic, save=tmp_path, isolate=name in FIXED)
     except (pytest_alma.ConversionError, pytest_alma.OutputMismatch) as failure:
-        record_property("failed", str(failure))
-        assert decides, failure  # noqa: PT017
-        assert re.search(r"test_generated_models.py:\d+|baked in the shape|not with dynamic ones", str(failure))
+        reason = str(failure)
+        record_property("failed", reason)
+        assert decides, reason
+        assert re.search(r"test_generated_models.py:\d+|baked in the shape|not with dynamic ones", reason)
         return
     if result.artifact is None:
         assert decides, result.notes

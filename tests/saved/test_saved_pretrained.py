@@ -12,7 +12,7 @@ pytestmark = [
     pytest.mark.usefixtures("torch_as_it_was"),
 ]
 
-TEXT = "the quick brown fox jumps over the lazy dog and runs far away into the deep dark wood ".split() * 30
+TEXT = ("the quick brown fox jumps over the lazy dog and runs far away into the deep dark wood " * 30).split()
 
 
 def bert(transformers):
