@@ -20,16 +20,18 @@ _MOST_REASONS = 3
 
 @dataclass
 class Outcome:
-    """`failures` fail the run, whatever its items did."""
+    """`failures` fail the run, whatever its items did. `lost` says of each lost benchmark whether it is accepted."""
 
     strict: bool = False
     acceptances: Sequence[Acceptance] = ()
     notices: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
+    lost: dict[str, bool] = field(default_factory=dict)
 
     def add_lost(self, lost: Mapping[str, str], reference: str, fix: str | None) -> None:
         """Without a `fix`, they fail the run only in strict mode."""
         for nodeid, how in sorted(lost.items()):
+            self.lost[nodeid] = bool(self._excuse(nodeid))
             self.notices.append(f"lost: {reference} has {nodeid}, which {how}{self._excuse(nodeid)}")
         if (fix or self.strict) and (count := sum(not self._excuse(nodeid) for nodeid in lost)):
             text = f"{count} of the benchmarks in {reference} did not run here, or could not fail."

@@ -33,6 +33,7 @@ class Recorder:
 
     def __init__(self, config: pytest.Config) -> None:
         self.notices: list[str] = []
+        self.lost: dict[str, bool] = {}
         self._config = config
         self._results: dict[tuple[str, str], Result] = {}
         self._awaiting_teardown: dict[tuple[str, str], Result] = {}
@@ -89,9 +90,8 @@ class Recorder:
         notices = list(self.notices)
         if interrupted := session.exitstatus == pytest.ExitCode.INTERRUPTED:
             notices.append("The run was interrupted, so results may be missing.")
-        contents = Contents(
-            self.results, notices, run_failed=session.exitstatus != pytest.ExitCode.OK, interrupted=interrupted
-        )
+        failed = session.exitstatus != pytest.ExitCode.OK
+        contents = Contents(self.results, notices, run_failed=failed, interrupted=interrupted, lost=self.lost)
         problems = outputs.write(self._outputs, contents)
         if self._config.get_verbosity() >= 0:
             self._remarks += [f"wrote {output.path}" for output in self._outputs if output not in problems]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from ..results import Result
 from . import findings, trend_wording, wording
@@ -12,7 +12,10 @@ from .trends import Trend
 
 @dataclass(frozen=True)
 class Contents:
-    """`results` are the current ones. `earlier` and `trends` come from merging files of several commits."""
+    """`results` are the current ones. `earlier` and `trends` come from merging files of several commits.
+
+    `lost` says of each benchmark that the gate lost, by node id, whether that is accepted.
+    """
 
     results: Sequence[Result]
     notices: Sequence[str] = ()
@@ -20,6 +23,7 @@ class Contents:
     trends: Sequence[Trend] = ()
     run_failed: bool = False
     interrupted: bool = False
+    lost: Mapping[str, bool] = field(default_factory=dict)
 
     @property
     def is_red(self) -> bool:
@@ -30,7 +34,8 @@ class Contents:
         """A run can fail although no benchmark did: when the gate compared nothing, say."""
         counts = wording.outcome_counts(self.results)
         failed = ["the run failed"] if self.run_failed and not self._has_failures else []
-        run, history = [counts, *failed, *findings.clauses(self.results)], trend_wording.clauses(self.trends)
+        run = [counts, *failed, *findings.losses(self.lost), *findings.clauses(self.results)]
+        history = trend_wording.clauses(self.trends)
         # A count of passes must not stand in front of a drop.
         return "; ".join([*run, *history] if self.run_failed or self._has_failures else [*history, *run])
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ..results import Comparison, FigureChange, Result
@@ -55,6 +55,14 @@ def clauses(results: Sequence[Result]) -> list[str]:
         if some := [figure for result in results for figure in figures(result, outcomes)]:
             found.append(words.format(names(some)))
     return found
+
+
+def losses(lost: Mapping[str, bool]) -> Iterator[str]:
+    """For a headline. `lost` says of each node id whether its loss is accepted."""
+    for is_accepted, suffix in ((False, ""), (True, " (accepted)")):
+        if some := [nodeid.partition("[")[0].rpartition("::")[2] for nodeid in lost if lost[nodeid] == is_accepted]:
+            others = " and others" if len(set(some)) > 1 else ""
+            yield f"lost {counted(len(some), 'benchmark')} of {some[0]}{others}{suffix}"
 
 
 def _loosened_limits(results: Sequence[Result]) -> list[str]:

@@ -1,5 +1,6 @@
 """Changes that must fail with the default settings, good ones that must not, and what the ref's tests may write."""
 
+import os
 import shlex
 import shutil
 import subprocess
@@ -87,6 +88,9 @@ BEFORE = """
     def test_marked(alma):
         alma(Net(), X.abs())
 
+    def test_hooked(alma):
+        alma(Net(), X.sqrt())
+
     def test_unselected(alma):
         alma(Net(), X.neg())
 """
@@ -111,7 +115,16 @@ AFTER = """
     @pytest.mark.nightly
     def test_marked(alma):
         alma(Net(), X.abs())
+
+    @pytest.mark.heavy
+    def test_hooked(alma):
+        alma(Net(), X.sqrt())
 """
+CONFTEST = """
+    def pytest_collection_modifyitems(items):
+        items[:] = [item for item in items if "heavy" not in item.keywords]
+"""
+LOST = {"test_deleted", "test_deselected", "test_marked", "test_hooked"}
 BAD = {"test_metric", "test_checkpoint", "test_limit", "test_no_metric"}
 
 
@@ -119,7 +132,8 @@ BAD = {"test_metric", "test_checkpoint", "test_limit", "test_no_metric"}
 def bad_change(project):
     def prepare(after_the_first_commit=lambda: None):
         torch.save(torch.randn(32, 32), project.root / "weights.pt")
-        ini = INI + "    markers = nightly\n"
+        ini = INI + "    markers =\n        nightly\n        heavy\n"
+        project.write({"conftest.py": CONFTEST})
         project.write(
             {"pytest.ini": ini, "models.py": MODELS.format(seconds=0.001, top=99), "test_m.py": HEAD + BEFORE}
         )
@@ -133,19 +147,29 @@ def bad_change(project):
 
 
 @pytest.mark.parametrize("flags", [(), ("--alma-same-tests", "-n", "1")], ids=["own tests", "same tests"])
-def test_a_bad_change_fails_unless_it_is_accepted(bad_change, run_pytest, flags):
+def test_a_bad_change_fails_unless_it_is_accepted(project, bad_change, run_pytest, flags):
     bad_change()
-    accepted = BAD | {"test_deleted", "test_deselected", "test_marked"} if flags else set()
-    patterns = [f"--alma-accept=*{name}" for name in accepted]
-    outcome = run_pytest("--alma-against=HEAD", "-k", "not unselected", "-m", "not nightly", *flags, *patterns)
+    accepted = BAD | LOST if flags else set()
+    project.commit(message="Change\n\nAlma-Accept: *test_deleted" if accepted else "Change")
+    flags += (*(f"--alma-accept=*{name}" for name in accepted - {"test_deleted"}), "--alma-output=comment.md")
+    outcome = run_pytest("--alma-against=HEAD~1", "-k", "not unselected", "-m", "not nightly", *flags)
     assert (outcome.ret, failed(outcome)) == ((0, set()) if accepted else (1, BAD))
-    assert lost(outcome) == {"test_deleted", "test_deselected", "test_marked"}
-    assert any("FAILED: 3 of the benchmarks" in line for line in outcome.outlines) == (not accepted)
+    assert lost(outcome) == LOST
+    headline = (project.root / "comment.md").read_text().partition("\n")[0]
+    assert f"; lost 4 benchmarks of test_deleted and others{' (accepted)' if accepted else ''};" in headline
+    assert any("FAILED: 4 of the benchmarks" in line for line in outcome.outlines) == (not accepted)
     assert verdicts(outcome)["test_limit"] == "slower"
     assert verdicts(outcome)["test_new_name"] in ("unchanged", "inconclusive")
     assert outcome.results["test_metric[EAGER]"]["comparison"]["loosened"] == ["max_regression 0.5 -> 0.9"]
     assert figure(outcome, "test_checkpoint", "outputs") == "worse"
     assert figure(outcome, "test_metric", "metric") == figure(outcome, "test_no_metric", "metric") == "worse"
+
+
+def test_the_labels_flag_accepts_the_removal_of_the_last_benchmark(project, run_pytest):
+    project.commit({"test_m.py": "def test_m(alma): pass"})
+    project.write({"test_m.py": ""})
+    outcome = run_pytest("--alma-against=HEAD", "--alma-accept=*")
+    assert (outcome.ret, lost(outcome)) == (0, {"test_m"})
 
 
 def test_a_bad_change_fails_against_a_baseline(project, bad_change, run_pytest):
@@ -203,9 +227,18 @@ def test_what_is_random_and_other_outputs_fail_nothing(project, run_pytest, monk
 WRITING = """
     import os
     import shutil
+    import subprocess
+    import sys
+    from contextlib import suppress
     from pathlib import Path
     import pytest
     import torch
+
+    def model(x, path={root!r} and Path({root!r}, "best.pt")):
+        if path:
+            with suppress(PermissionError):
+                torch.save(1, path)
+        return x + 1
 
     def test_writes(alma):
         if {at_ref}:
@@ -216,7 +249,10 @@ WRITING = """
             for write in (fixed.unlink, lambda: fixed.write_text(""), lambda: torch.save(1, fixed)):
                 with pytest.raises(PermissionError):
                     write()
-        alma(torch.relu, torch.ones(4))
+            subprocess.run([sys.executable, "-c", "import tool"], cwd="/", check=True)
+            assert Path("out.txt").read_text() == "the tool's"
+            assert subprocess.run([sys.executable, "-c", f"open({{str(fixed)!r}}, 'w')"]).returncode
+        alma(model, torch.ones(4))
 
     def test_reads(alma):
         open("huge.bin").close()
@@ -230,6 +266,8 @@ WRITING = """
 
 def test_the_refs_tests_change_no_file_of_the_work_tree(project, run_pytest, monkeypatch):
     project.commit({"pytest.ini": INI, "test_m.py": WRITING.format(at_ref=True, root=str(project.root))})
+    project.commit({"tool.py": """open(__file__.replace("tool.py", "out.txt"), "w").write("the tool's")"""})
+    monkeypatch.setenv("PYTHONPATH", str(project.root), prepend=os.pathsep)
     mine = {"best.pt": "mine", "runs/1.log": "mine", "out.txt": "mine", "data/.keep": ""}
     project.write({**mine, "test_m.py": WRITING.format(at_ref=False, root="")})
     for name in ("huge.bin", "data/huge.pt"):

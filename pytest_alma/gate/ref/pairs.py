@@ -18,6 +18,7 @@ from ...results import Round, statistics
 from ...worker.observations import Progress
 from .. import causes
 from . import advice
+from .confinement import Confinement
 
 # Gets the module files of the candidate's worker and of the reference's, and raises if they are the wrong ones.
 Vetting = Callable[[Mapping[str, str], Mapping[str, str]], None]
@@ -95,9 +96,12 @@ class Pairs:
         first = measured.trial.candidate
         # A pair is timed too briefly to outlast a slow start that only the full measurement saw the end of.
         slow_calls = first.timing.slow_calls if first.timing else 0
+        own, confinement = first.job, reference.origin.prepare
+        if own.origin.prepare is None and isinstance(confinement, Confinement):
+            own = replace(own, origin=replace(own.origin, prepare=confinement.idle()))
         self.jobs = [
             replace(job.with_settings(isolate=True, n_samples=None, request_rate=None), slow_calls=slow_calls)
-            for job in (first.job, reference)
+            for job in (own, reference)
         ]
         self._vet = vet
         self._count = 0

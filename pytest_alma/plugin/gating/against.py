@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -125,7 +126,11 @@ class RefGate(Gate):
         gone = {
             nodeid: conversion
             for nodeid, (conversion, marks) in inventory.benchmarks.items()
-            if self._was_in_reach(nodeid) and selection.misses(nodeid, conversion, marks, then)
+            if self._was_in_reach(nodeid)
+            and (
+                selection.misses(nodeid, conversion, marks, then)
+                or (nodeid not in inventory.dropped and selection.is_newly_dropped(nodeid, marks, self._is_changed))
+            )
         }
         nodeids = [collection.stable_id(item) for item in selected if collection.case_of(item)]
         self._note_left_out()
@@ -134,6 +139,10 @@ class RefGate(Gate):
         unknown = [name for name in inventory.broken if self._was_in_reach(name) and own.mentions(name, r"\balma\b")]
         self.overlaps = not all(map(own.lacks, nodeids)) or bool(unknown)
         return lost + [name for name in unknown if not selection.file_of(name).exists()]
+
+    def _is_changed(self, file: Path) -> bool:
+        former = self._trees[0].redirect.moved(file)
+        return not (former.exists() and filecmp.cmp(file, former, shallow=False))
 
     def _note_left_out(self) -> None:
         if large := sorted(name for name, why in self._trees[0].untracked.left_out.items() if why == "too large"):

@@ -15,11 +15,14 @@ _TEST_CASE = "pytest-alma::gate"
 def announce(session: pytest.Session, found: Outcome) -> None:
     config = session.config
     recorder(config).notices += [*found.failures, *found.notices]
+    recorder(config).lost = found.lost
     if found.failures:
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
         # pytest prints this just above its last line, which counts only tests and so may be green.
         session.shouldfail = session.shouldfail or "the alma gate failed this run"
         _fail_in_junit(config, found)
+    elif found.lost and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+        session.exitstatus = pytest.ExitCode.OK  # the last benchmark was removed, and that is accepted
     terminal = config.pluginmanager.get_plugin("terminalreporter")
     if terminal and terminal.no_summary:
         show(terminal, found)

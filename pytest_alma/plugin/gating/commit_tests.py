@@ -78,7 +78,8 @@ class CommitTests:
         self._config = config
         translator = PathTranslator(tree.redirect)
         plan = _plan(config, tree.redirect, list(map(translator.word, forwarding.command_line(config, variables))))
-        plan = replace(plan, arguments=("-p", f"{__package__}.guarding", *plan.arguments))
+        shared = (tree.redirect.live / name for name in tree.untracked.shared)
+        plan = replace(plan, writable=(tree.redirect.checkout.parents[2], *shared))
         self.process = RefProcess(pool, python, plan, translator.variables(variables), self.patience())
         self._twins = Twins(pool, python, plan, translator.variables(variables), _timeout(config))
         config.add_cleanup(self.kill)

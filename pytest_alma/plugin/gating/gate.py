@@ -64,6 +64,7 @@ class Gate(ABC):
         self.workplace = Workplace(config, judge=self._judge, rule=rule)
         install(config, self.workplace)
         config.pluginmanager.register(self.selection)
+        config.pluginmanager.register(self.selection.deselections)
 
     @abstractmethod
     def compare(self, measured: Measured, blank: Comparison) -> Judgement: ...

@@ -16,7 +16,10 @@ from ...jobs.job import Job
 
 @dataclass(frozen=True)
 class Plan:
-    """`arguments` are for pytest. `words` is the user's command line, which may hold the project's own options."""
+    """`arguments` are for pytest. `words` is the user's command line, which may hold the project's own options.
+
+    `writable` has the places in the work tree that the tests may write to, besides libraries' caches.
+    """
 
     redirect: Redirect
     root: Path
@@ -24,6 +27,7 @@ class Plan:
     arguments: tuple[str, ...]
     words: tuple[str, ...]
     folder_on_path: bool
+    writable: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Inventory:
 
     `opened` has the node ids of the files that were searched for tests, and `functions` the file and the
     name of each test that was found, benchmark or not. `addopts` are those of its ini file.
+    `dropped` has the benchmarks that its conftest files deselect.
     """
 
     benchmarks: dict[str, tuple[str, tuple[str, ...]]] = field(default_factory=dict)
@@ -39,6 +44,7 @@ class Inventory:
     opened: set[str] = field(default_factory=set)
     functions: set[tuple[str, str]] = field(default_factory=set)
     addopts: list[str] = field(default_factory=list)
+    dropped: set[str] = field(default_factory=set)
 
 
 def function_of(nodeid: str) -> tuple[str, str]:

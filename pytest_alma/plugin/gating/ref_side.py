@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytest
 
 from ... import plugin
+from ...gate.ref import confinement, places
 from ...processes.channel import Channel
 from ...processes.pool import Pool
 from ...results import Result
@@ -22,6 +23,7 @@ from ..item import CheckedOnly
 from ..running import install
 from ..workplace import Workplace
 from . import forwarding
+from .deselection import ConftestDeselections
 from .messages import Inventory, Offer, Plan, Request, function_of
 
 if TYPE_CHECKING:
@@ -51,10 +53,11 @@ def main(scratch: str) -> int:
     plan: Plan = channel.receive()
     if plan.folder_on_path:
         sys.path.insert(0, str(plan.folder))
-    plan.redirect.install()
+    server = _Server(channel, plan, Path(scratch))
+    server.confine()
     # Rewriting asserts would put pytest's import hook before the redirect.
     arguments = [*plan.arguments, "--assert=plain", "--color=no", f"--basetemp={Path(scratch, 'tmp')}"]
-    return int(pytest.main(arguments, plugins=[_Server(channel, plan, Path(scratch))]))
+    return int(pytest.main(arguments, plugins=[server, server.deselections]))
 
 
 class _Server:
@@ -66,6 +69,14 @@ class _Server:
         self._inventory = Inventory()
         self._request = Request("", {})
         self._offered = False
+        writable = (*plan.writable, *places.common_folders(plan.redirect.live))
+        self._confinement = confinement.Confinement(plan.redirect, tuple(map(str, writable)))
+        self._start_up = scratch / "start-up"
+        self.deselections = ConftestDeselections()
+
+    def confine(self) -> None:
+        self._confinement.install()
+        self._confinement.pass_on(self._start_up)
 
     def pytest_addoption(self, pluginmanager: pytest.PytestPluginManager) -> None:
         # Under its entry point's name, so that it loads once, also where it is not installed.
@@ -112,6 +123,8 @@ class _Server:
             if case := collection.case_of(item):
                 marks = tuple(str(mark.name) for mark in item.iter_markers())
                 self._inventory.benchmarks[nodeid] = case.conversion.name, marks
+                if item.nodeid in self.deselections.by:
+                    self._inventory.dropped.add(nodeid)
         self._channel.send(self._inventory)
         while request := self._channel.receive():
             self._request, self._offered = request, False
@@ -122,7 +135,8 @@ class _Server:
     def _hand_over(self, experiment: Experiment, bench: Bench, blank: Result) -> NoReturn:
         experiment = replace(experiment, settings=replace(experiment.settings, **self._request.settings, isolate=True))
         with experiment.packed(bench.pool) as job:
-            job = replace(job, origin=replace(job.origin, prepare=self._plan.redirect.install))
+            environment = confinement.without(self._start_up, job.origin.environment)
+            job = replace(job, origin=replace(job.origin, environment=environment, prepare=self._confinement))
             self._offered = True
             self._channel.send(Offer(job, experiment.versions(), source.module_files()))
             self._channel.receive()

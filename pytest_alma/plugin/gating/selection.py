@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from argparse import Namespace
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -14,6 +14,7 @@ import pytest
 from ...conversions import selectors
 from ...system import private_apis
 from .. import collection, ini
+from .deselection import ConftestDeselections
 
 
 class Selection:
@@ -23,6 +24,7 @@ class Selection:
         self._opened: set[Path] = set()
         self._items: dict[str, pytest.Item] = {}
         self._selected: set[str] = set()
+        self.deselections = ConftestDeselections()
 
     def pytest_addoption(self, parser: pytest.Parser) -> None:
         self._parser = parser
@@ -81,6 +83,15 @@ class Selection:
         if nodeid not in self._collected:
             return not self._has_passed_before(nodeid)
         return then is not None and self._is_dropped(nodeid)
+
+    def is_newly_dropped(self, nodeid: str, marks: Collection[str], is_changed: Callable[[Path], bool]) -> bool:
+        """By a conftest file that changed, or for other marks than these. An old hook may only deal out shards."""
+        item, file = self._items.get(nodeid), self.deselections.by.get(nodeid)
+        if item is None or file is None or (case := collection.case_of(item)) is None:
+            return False
+        if self._is_deselected(nodeid, case.conversion.name, marks, self._config.option):
+            return False
+        return is_changed(file) or set(marks) != {mark.name for mark in item.iter_markers()}
 
     def options_with(self, addopts: Sequence[str], command_line: Sequence[str]) -> Namespace:
         """The filters as they would be with another ini file."""
