@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import filecmp
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..conversions.selectors import parse
 from ..errors import AlmaError
@@ -16,6 +16,7 @@ from ..measure.measuring import Bench, Probe, measure
 from ..worker.observations import WeightSample
 from ..worker.protocol import Side
 from . import metric
+from .job_contents import Contents
 
 # A metric may draw random numbers of its own, and give the same value twice by chance.
 _SCORINGS = 2
@@ -44,7 +45,7 @@ class Reruns:
                 if job is None or not job.has_metric:
                     return
                 job = job.with_settings(batch_size=first.settings.batch_size)
-                is_same = _packed_alike(job, first)
+                is_same = packed_alike(job, first)
                 values = [_score(job, bench) for _ in range(_SCORINGS if is_same else 1)]
             yield from values
             if not values or (is_same and len(set(values)) == 1):
@@ -69,7 +70,20 @@ def _score(job: Job, bench: Bench) -> float:
     return side.score.value
 
 
-def _packed_alike(one: Job, other: Job) -> bool:
-    files = [MODEL_FILE, METRIC_FILE]
-    states = [{(carried.slot, carried.fingerprint) for carried in job.carried} for job in (one, other)]
-    return states[0] == states[1] and filecmp.cmpfiles(one.folder, other.folder, files, shallow=False)[0] == files
+def packed_alike(one: Job, other: Job) -> bool:
+    try:
+        return _digests(one) == _digests(other)
+    except Exception:  # the user's objects are pickled as they see fit
+        return False
+
+
+def _digests(job: Job) -> dict[object, object]:
+    """Two processes write other bytes for the same objects, such as a set of texts or a model of transformers."""
+    files: dict[object, Path] = {name: job.folder / name for name in (MODEL_FILE, METRIC_FILE)}
+    files |= {one.slot: one.file for one in job.carried if one.file}
+    found: dict[object, object] = {one.slot: one.fingerprint for one in job.carried}
+    for name, file in files.items():
+        if file.exists():
+            contents = Contents.of(file, str)
+            found[name] = contents.outline, [array.digest for array in contents.arrays]
+    return found

@@ -20,6 +20,7 @@ from pytest_alma.gate.identity.jobs import Packed
 from pytest_alma.gate.identity.ledger import Ledger
 from pytest_alma.gate.identity.tracing import Use
 from pytest_alma.gate.ref.redirect import Redirect
+from pytest_alma.gate.reruns import packed_alike
 from pytest_alma.jobs import data, packing
 from pytest_alma.settings import Settings
 
@@ -160,6 +161,19 @@ def test_jobs_differ_in_all_but_their_place_and_their_draws(pack, trees, monkeyp
     assert pack(abs, torch.ones(4, 4)).difference(pack(abs, torch.ones(4, 4).T)) == "the data differs"
     monkeypatch.setenv("USE_FAST_PATH", "0")
     assert ours.difference(pack(scaled(2, trees.checkout))) == "the variable USE_FAST_PATH differs"
+
+
+def test_a_rerun_is_alike_if_only_its_bytes_differ(pack):
+    def job(value):
+        class Local(torch.nn.Module):
+            pass
+
+        model = Local()
+        model.register_buffer("weight", torch.full([4], value))
+        return pack(model).job
+
+    assert packed_alike(job(1.0), job(1.0))
+    assert not packed_alike(job(1.0), job(2.0))
 
 
 @pytest.mark.parametrize("kind", [torch.from_numpy, lambda values: torch.from_numpy(values).bfloat16(), np.asarray])
