@@ -125,12 +125,17 @@ class Reads:
     def _settle(self, key: int) -> None:
         if key in self._indices:
             value, read, before, waiting = self._indices.pop(key)
-            if _slices_by(value) == before and not any(number.uses() for number in waiting):
+            if _slices_by(value) == before and not any(map(_is_traced, waiting)):
                 self._reads.append(read)
 
 
 def _numbers_of(value: Any) -> list[Any]:
     return [use.user.output() for use in value.uses() if operation(use.user) == "Int"]
+
+
+def _is_traced(number: Any) -> bool:
+    """Not by an operator such as `chunk`, as the graph fixes the number of its pieces."""
+    return any("[]" not in str(use.user.schema()).rpartition("->")[2] for use in number.uses())
 
 
 def _slices_by(value: Any) -> int:
