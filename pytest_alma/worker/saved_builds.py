@@ -12,6 +12,7 @@ import torch
 
 from ..jobs import trees
 from ..jobs.calls import Call
+from ..results import texts
 from ..saved import naming, structures
 from ..saved.forms import Names, NoFile, SavedForm
 from ..saved.manifest import Build, Node, Parameter, Port
@@ -45,7 +46,8 @@ def write(
     if form.flat:
         structure["arguments"] = {name: structures.describe(value, remaining, name) for name, value in given.items()}
         structure["returns"] = structures.describe(results[0], iter(names.outputs), "the output", with_texts=True)
-        if _texts(results[0]) & _texts([given, [one.default for one in context.parameters]]):
+        passed = dict.fromkeys(_texts([given, [one.default for one in context.parameters]]), "")
+        if any(text in passed or texts.masked(text, passed) != text for text in _texts(results[0])):
             raise NoFile("the model returns a text that it was given, and a file keeps no argument's text")
     else:
         with suppress(NoFile):  # it is only for show

@@ -1,6 +1,7 @@
 """torch.export."""
 
 import inspect
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -71,7 +72,9 @@ def _exported(
             " Use torch.where or torch.cond there, or a COMPILE_ conversion"
         ) from error
     # The program would refuse a size of 1 that it gets right. A saved file's domain says whether it does.
-    program._guards_code = [code for code in program._guards_code if not only_excludes_one(code)]
+    kept = (code for code in program._guards_code if not only_excludes_one(code))
+    # torch 2.9 looks for the members of `*tensors` under the names that the program gives them.
+    program._guards_code = [re.sub(r"L\['tensors'\]\[(\d+)\]", r"L['tensors_\1']", code) for code in kept]
     if context is not None and context.names is not None:
         if not any(node.users for node in _user_inputs(program)):
             raise frozen.unused_inputs()

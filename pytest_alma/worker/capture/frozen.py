@@ -40,16 +40,16 @@ def tensors_as_in(example: Any) -> Callable[[Any], list[torch.Tensor]]:
     A file returns the example's plain numbers. One that follows from a size or a value is by then a tensor or a
     symbol, and reading it makes it a condition of the file.
     """
-    kinds = {path: type(leaf) for path, leaf in trees.leaves([example]) if type(leaf) in (bool, int, float)}
+    kinds = {path: type(leaf) for path, leaf in trees.leaves(example) if type(leaf) in (bool, int, float)}
 
-    def tensors(outputs: Any) -> list[torch.Tensor]:
-        if not kinds:
-            return trees.tensors(outputs)
-        leaves = list(trees.leaves([outputs]))
-        for path, leaf in leaves:
-            if path in kinds and type(leaf) is not kinds[path]:
-                _read(leaf, kinds[path], path.removeprefix("[0]"))
-        return [leaf for path, leaf in leaves if path not in kinds and isinstance(leaf, torch.Tensor)]
+    def tensors(tree: Any, path: str = "") -> list[torch.Tensor]:
+        if path in kinds:
+            _read(tree, kinds[path], path)
+            return []
+        children = trees.children_of(tree) if any(one.startswith((f"{path}.", f"{path}[")) for one in kinds) else None
+        if children is None:
+            return trees.tensors(tree)
+        return [tensor for key, child in children.items() for tensor in tensors(child, path + trees.label(key))]
 
     return tensors
 

@@ -102,7 +102,7 @@ def _reduced(guard: Any) -> Any:
     """Guards on strides repeat other sizes on both sides: `8 * n != 8` is `n != 1`."""
     if not isinstance(guard, sympy.Eq | sympy.Ne):
         return guard
-    sides = [side.as_powers_dict() if not side.is_Number else {} for side in guard.args]
+    sides: list[Any] = [side.as_powers_dict() if not side.is_Number else {} for side in guard.args]
     numbers = [side.as_coeff_Mul()[0] for side in guard.args]
     shared = sympy.Mul(*(size for size in guard.free_symbols if all(side.get(size, 0) == 1 for side in sides)))
     if all(number.is_Integer and number for number in numbers):
