@@ -263,6 +263,14 @@ def test_bert_takes_a_single_token(ship, name):
         torch.testing.assert_close(saved(**batch)[0], model(**batch)[0], rtol=1e-4, atol=1e-4)
 
 
+def test_onnx_takes_a_last_piece_of_any_length(ship):
+    model = Net(after=lambda hidden: torch.cat([piece.softmax(1) for piece in hidden.split(10, 1)], 1))
+    _, saved = ship("ONNX_CPU", model, [draw(2, 12), draw(2, 17)], dynamic_shapes=True)
+    assert_right(saved, model, draw(2, 20))
+    with pytest.raises(UnsupportedInput, match=HERE):
+        saved(draw(2, 21))
+
+
 def test_a_size_that_only_the_exporter_baked_in_is_found_by_trying(ship):
     model = Net(after=lambda hidden: hidden if hidden.stride(0) < 200 else -hidden)
     _, saved = ship("JIT_TRACE", model, LENGTHS, dynamic_shapes=True)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import fx
@@ -16,6 +18,9 @@ from ...worker.context import Context
 from ...worker.models import without_fused_attention
 from ..shared import build_keys, builds
 from ..shared.graphs import Graph
+
+_SPLIT: Any = torch.Tensor.split
+_INT: Any = torch.Tensor.__int__
 
 
 class ExportFailed(ConversionError):
@@ -59,11 +64,21 @@ def _trace(graph: Graph, path: Path, options: Mapping[str, Any]) -> None:
         if varying
     }
     module: Any = graph.to_trace()
-    with without_fused_attention():
+    with without_fused_attention(), patch.object(torch.Tensor, "split", _split) if axes else nullcontext():
         # The exporter's own tracer cannot enter a scripted module, and TorchScript's can.
         if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
             module = torch.jit.trace(module, graph.inputs(), check_trace=False)
         torch.onnx.export(module, graph.inputs(), str(path), dynamo=False, **{"dynamic_axes": axes, **options})
+
+
+def _split(tensor: torch.Tensor, split_size: Any, dim: int = 0) -> Sequence[torch.Tensor]:
+    """Along a dimension that varies, the exporter takes the last piece to be as long as the others."""
+    pieces: Sequence[torch.Tensor] = _SPLIT(tensor, split_size, dim)
+    # This reads the example's size without making it a condition.
+    if not isinstance(split_size, int) or not _INT(torch.as_tensor(tensor.size(dim))) % split_size:
+        return pieces
+    whole = len(pieces) - 1
+    return tensor.split_with_sizes([*[split_size] * whole, tensor.size(dim) - split_size * whole], dim)
 
 
 def _translate(graph: Graph, context: Context, path: Path, options: Mapping[str, Any]) -> None:
