@@ -19,9 +19,10 @@ _OWN_NAMES = {
     *("torch", "ort", "ov", "tvm", "runtime", "math", "operator"),
 }
 _MOST_LINES = 10
-_EXACT_SUMS = 'options.add_session_config_entry("session.x64quantprecision", "1")  # right without VNNI too'
+_CPU = "from numpy._core._multiarray_umath import __cpu_features__ as cpu"
+_EXACT_SUMS = (_CPU, 'options.add_session_config_entry("session.x64quantprecision", "0" if cpu["AVX512VNNI"] else "1")')
 _REQUIRE_VNNI = (
-    "from numpy._core._multiarray_umath import __cpu_features__ as cpu",
+    _CPU,
     'assert cpu["AVX512VNNI"] or not cpu["SSE2"], "int8 sums overflow without VNNI: use pytest_alma.load"',
 )
 # These formats do not look at a tensor's sizes, or not even at its type and strides.
@@ -78,7 +79,7 @@ def _onnx(folder: PurePath, build: Build, manifest: Manifest) -> list[str]:
         "import onnxruntime as ort",
         "options = ort.SessionOptions()",
         f"options.intra_op_num_threads = {manifest.threads}",
-        *[_EXACT_SUMS] * manifest.needs_exact_sums,
+        *_EXACT_SUMS * manifest.needs_exact_sums,
         f"session = ort.InferenceSession({_quoted(folder / build.file)}, options{extras})",
         f"outputs = session.run(None, {_arrays(build)})",
     ]

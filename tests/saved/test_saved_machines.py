@@ -91,11 +91,18 @@ def test_onnx_int8_from_a_processor_with_vnni_gets_exact_sums(measure, tmp_path,
         return session(path, options, **others)
 
     monkeypatch.setattr(runtime, "InferenceSession", session)
-    for host, exact in ((XEON, True), (Host("Linux", "Ryzen", ("avx2",)), False)):
+    ryzen = Host("Linux", "Ryzen", ("avx2",))
+    for host, has_vnni, exact in ((XEON, False, True), (XEON, True, False), (ryzen, False, False)):
+        monkeypatch.setattr("pytest_alma.backends.shared.overflow.sums_can_overflow", lambda v=has_vnni: not v)
+        monkeypatch.setattr("numpy._core._multiarray_umath.__cpu_features__", {"AVX512VNNI": has_vnni})
         resealed(folder, host=host, instructions=("x86_64", "AVX2"))
         loading.opened(folder, manifest.read(folder))
         assert asked.pop() == str(int(exact))
-        assert ('"session.x64quantprecision", "1"' in snippets.snippet(folder, manifest.read(folder))) == exact
+        if host is XEON:
+            exec(snippets.snippet(folder, manifest.read(folder)), {"input": batch.numpy()})
+            assert asked.pop() == str(int(exact))
+        else:
+            assert "x64quantprecision" not in snippets.snippet(folder, manifest.read(folder))
 
 
 def test_verify_makes_the_model_for_weights_and_the_check_holds_none_of_the_data(measure, tmp_path, capsys):

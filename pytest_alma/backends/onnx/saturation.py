@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from ..shared import overflow
+
 
 def safe_options() -> dict[str, Any]:
-    """ONNX Runtime then makes the weights unsigned, on such a processor only, which its kernels add exactly."""
-    return {"exact_sums": True}
+    """ONNX Runtime then makes the weights unsigned. It would with VNNI too, and leave the timed kernels."""
+    return {"exact_sums": overflow.sums_can_overflow()}
