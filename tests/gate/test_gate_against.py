@@ -229,7 +229,9 @@ def test_mishaps_on_one_side_in_strict_mode(project, run_pytest):
 @pytest.mark.slow
 def test_the_same_code_gets_a_notice_and_one_batch_size(project, run_pytest):
     project.commit({**package(2), "pytest.ini": INI, "test_speed.py": ONE_TEST})
-    outcome = run_pytest("--alma-against=HEAD", "--alma-measure-all", "--alma-batch-size=auto", "--alma-max-latency=0.5")
+    outcome = run_pytest(
+        "--alma-against=HEAD", "--alma-measure-all", "--alma-batch-size=auto", "--alma-max-latency=0.5"
+    )
     assert verdicts(outcome)["test_net"] in ("unchanged", "inconclusive")
     outcome.stdout.fnmatch_lines(["*HEAD is the same code as the work tree*"])
 
