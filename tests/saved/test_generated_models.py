@@ -35,7 +35,7 @@ PLAIN = {
     "positions": lambda h, k: h + torch.arange(h.shape[1])[:, None] / k,
     "pad": lambda h, k: functional.pad(h, (0, 0, 1, 2)),
     "pool": lambda h, k: functional.max_pool1d(h.transpose(1, 2), 3, 2, 1).transpose(1, 2),
-    "where": lambda h, k: torch.where(h.abs().amax() > k, h / k, h),
+    "where": lambda h, k: torch.where(h.abs().max() > k, h / k, h),
 }
 ON_SIZES = {
     "long": lambda h, k: h[:, ::2] if h.shape[1] > k else h,
@@ -116,7 +116,7 @@ def test_a_file_answers_as_the_model_does_or_refuses(measure, tmp_path, record_p
         reason = str(failure)
         record_property("failed", reason)
         assert decides, reason
-        assert re.search(r"test_generated_models.py:\d+|baked in the shape|not with dynamic ones", reason)
+        assert re.search(r"test_generated_models.py:\d+|baked in the shape|not with dynamic ones|left out$", reason)
         return
     if result.artifact is None:
         assert decides, result.notes

@@ -263,6 +263,19 @@ def test_bert_takes_a_single_token(ship, name):
         torch.testing.assert_close(saved(**batch)[0], model(**batch)[0], rtol=1e-4, atol=1e-4)
 
 
+def test_openvino_takes_the_length_of_a_slice(ship):
+    def regrouped(hidden):
+        inner = hidden[:, 1:-1][:, :30]
+        return inner.reshape(inner.shape[0], inner.shape[1], 2, 4)
+
+    model = Net(after=regrouped)
+    _, saved = ship("OPENVINO", model, LENGTHS, dynamic_shapes=True)
+    for length in (3, 32):
+        assert_right(saved, model, draw(1, length))
+    with pytest.raises(UnsupportedInput, match=HERE):
+        saved(draw(2, 40))
+
+
 def test_onnx_takes_a_last_piece_of_any_length(ship):
     model = Net(after=lambda hidden: torch.cat([piece.softmax(1) for piece in hidden.split(10, 1)], 1))
     _, saved = ship("ONNX_CPU", model, [draw(2, 12), draw(2, 17)], dynamic_shapes=True)

@@ -108,7 +108,7 @@ def _write(source: Path, path: Path, names: Names) -> list[str]:
 
 
 def _save(graph: Graph, context: Context, path: Path) -> None:
-    program = graph.program()
+    program = graph.decided_program()
 
     def build() -> None:
         with patch.dict(os.environ, NO_TELEMETRY), _explained():

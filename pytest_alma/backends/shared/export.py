@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -49,6 +50,32 @@ def capture(
 
 def symbolic_inputs(program: torch.export.ExportedProgram, names: Names) -> dict[str, torch.Tensor]:
     return dict(zip(names.inputs, (node.meta["val"] for node in _user_inputs(program)), strict=True))
+
+
+def decide_extremes(program: torch.export.ExportedProgram, context: Context) -> None:
+    """For a runtime without `min` and `max` of sizes, which slices give: keep the example's choice, as a condition."""
+    guards = Guards()
+    for node in [node for node in program.graph.nodes if node.target in (torch.sym_min, torch.sym_max)]:
+        sizes = {one: one.meta["val"] if isinstance(one, torch.fx.Node) else one for one in node.args}
+        least, most = sorted(node.args, key=lambda one: _in_example(sizes[one]))
+        with guards.gathered(partial(lines.in_traceback, node.stack_trace or "")):
+            bool(sizes[least] <= sizes[most])  # this makes the guard
+        chosen = least if node.target is torch.sym_min else most
+        for user in list(node.users):
+            user.args, user.kwargs = torch.fx.node.map_arg((user.args, user.kwargs), partial(_replaced, node, chosen))
+        program.graph.erase_node(node)
+    program.graph_module.recompile()
+    assert context.names is not None
+    context.record.add_export(guards.conditions(symbolic_inputs(program, context.names)))
+
+
+def _in_example(size: Any) -> int:
+    """-1 for a size that depends on values, for which no guard can be made."""
+    return int((size.node.hint if size.node.hint is not None else -1) if isinstance(size, torch.SymInt) else size)
+
+
+def _replaced(old: torch.fx.Node, new: Any, given: torch.fx.Node) -> Any:
+    return new if given is old else given
 
 
 def _user_inputs(program: torch.export.ExportedProgram) -> list[torch.fx.Node]:

@@ -48,6 +48,13 @@ class Graph:
     def program(self) -> torch.export.ExportedProgram:
         return export.capture(Positional(self.module), self.inputs(), self.dynamic, self.context)
 
+    def decided_program(self) -> torch.export.ExportedProgram:
+        """Without `min` and `max` of sizes."""
+        program = self.program()
+        if self.context is not None and any(self.dynamic):
+            export.decide_extremes(program, self.context)
+        return program
+
     def to_trace(self) -> nn.Module:
         """torch.compile's graphs end at any decision, so only a whole model has some to check."""
         if self.context is None:

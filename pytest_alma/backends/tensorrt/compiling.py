@@ -57,7 +57,7 @@ def compile_model(model: nn.Module, context: Context, **options: Any) -> Any:
 
 
 def _compiled(graph: Graph, context: Context, options: Mapping[str, Any]) -> Any:
-    program = graph.program()
+    program = graph.decided_program()
     attention.zero_masked_rows(program)
     # The precision follows from the model's types, so `enabled_precisions` is never passed.
     with _timing_cache(context) as timings:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -44,6 +45,11 @@ def running() -> Line | None:
 
 def raising(error: BaseException) -> Line | None:
     return _first(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def in_traceback(text: str) -> Line | None:
+    found = [Line(file, int(number)) for file, number in re.findall(r'File "(.+)", line (\d+)', text)]
+    return next((line for line in reversed(found) if is_the_models(line.file)), None)
 
 
 def _first(frames: Iterable[tuple[FrameType, int]]) -> Line | None:
