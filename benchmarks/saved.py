@@ -92,7 +92,7 @@ def contest(pool, job, arrays, rounds):
         worker = stack.enter_context(pool.worker(job, Deadline(job.settings.timeout)))
         worker.ask(Side.load)
         worker.ask(Side.convert, job.settings.timeout)
-        worker.ask(Side.warm_up, [])
+        worker.ask(Side.warm_up, [], hurried=False)
         draft = worker.ask(Side.draft)
         if draft.folder is None:
             raise SystemExit(draft.reason)
