@@ -8,12 +8,13 @@ from statistics import median, quantiles
 from unittest.mock import patch
 
 from pytest_alma.conversions.selectors import parse
-from pytest_alma.measure import benchmark, rounds, turns
-from pytest_alma.measure.experiment import Experiment
+from pytest_alma.measure import rounds, turns
 from pytest_alma.measure.measuring import Bench
 from pytest_alma.processes import environment
 from pytest_alma.processes.deadline import Deadline
 from pytest_alma.results import Result
+from pytest_alma.session import benchmark
+from pytest_alma.session.experiment import Experiment
 from pytest_alma.settings import Settings
 
 

@@ -17,10 +17,10 @@ from engine import in_turns, ratio, restart_with_the_workers_allocator
 
 from pytest_alma import lazyload
 from pytest_alma.conversions.selectors import parse
-from pytest_alma.jobs.prompts import Prompts
-from pytest_alma.measure.experiment import Experiment
 from pytest_alma.processes.deadline import Deadline
 from pytest_alma.processes.pool import Pool
+from pytest_alma.scenarios.generation.prompts import Prompts
+from pytest_alma.session.experiment import Experiment
 from pytest_alma.settings import Settings
 from pytest_alma.worker.protocol import Side
 

@@ -16,9 +16,9 @@ from generation import NAME, NEW_TOKENS, PROMPT_TOKENS, STORY, ready, timed
 
 import pytest_alma
 from pytest_alma.conversions.selectors import parse
-from pytest_alma.jobs.prompts import Prompts
-from pytest_alma.measure.experiment import Experiment
 from pytest_alma.processes.pool import Pool
+from pytest_alma.scenarios.generation.prompts import Prompts
+from pytest_alma.session.experiment import Experiment
 from pytest_alma.settings import Settings
 from pytest_alma.worker.protocol import Side
 

@@ -38,11 +38,11 @@ from scipy import stats
 from pytest_alma.backends.shared.overflow import sums_can_overflow
 from pytest_alma.conversions.selectors import parse
 from pytest_alma.errors import AlmaError
-from pytest_alma.measure import reference_metric
-from pytest_alma.measure.experiment import Experiment
 from pytest_alma.measure.measuring import Bench
 from pytest_alma.processes.deadline import Deadline
 from pytest_alma.processes.pool import Pool
+from pytest_alma.session import reference_metric
+from pytest_alma.session.experiment import Experiment
 from pytest_alma.settings import Settings
 from pytest_alma.system import machine
 from pytest_alma.worker.protocol import Side

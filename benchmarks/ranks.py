@@ -18,9 +18,9 @@ import torch
 import transformers
 from engine import measure_beside, throughput
 
-from pytest_alma.jobs.objective import Trainee
 from pytest_alma.processes import environment
 from pytest_alma.processes.pool import Pool
+from pytest_alma.scenarios.training.objective import Trainee
 from pytest_alma.worker.observations import Turn
 
 RANKS, BATCHES = 2, 4

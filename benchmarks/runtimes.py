@@ -27,9 +27,9 @@ from engine import in_turns, ratio
 
 from pytest_alma.conversions.selectors import parse
 from pytest_alma.errors import AlmaError
-from pytest_alma.measure.experiment import Experiment
 from pytest_alma.processes.deadline import Deadline
 from pytest_alma.processes.pool import Pool
+from pytest_alma.session.experiment import Experiment
 from pytest_alma.settings import Settings
 from pytest_alma.system import machine
 from pytest_alma.worker.protocol import Side

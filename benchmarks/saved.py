@@ -19,10 +19,10 @@ from engine import in_turns, ratio
 
 import pytest_alma
 from pytest_alma.conversions.selectors import parse
-from pytest_alma.measure.experiment import Experiment
 from pytest_alma.processes.deadline import Deadline
 from pytest_alma.processes.pool import Pool
 from pytest_alma.saved import manifest, snippets
+from pytest_alma.session.experiment import Experiment
 from pytest_alma.settings import Settings
 from pytest_alma.worker.protocol import Side
 

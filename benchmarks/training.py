@@ -16,8 +16,8 @@ from engine import measure_beside, ratio, restart_with_the_workers_allocator, th
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from pytest_alma.jobs.objective import Trainee
 from pytest_alma.processes.pool import Pool
+from pytest_alma.scenarios.training.objective import Trainee
 from pytest_alma.worker.observations import Turn
 
 ROWS = 8

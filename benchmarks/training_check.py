@@ -7,8 +7,8 @@ import transformers
 from engine import measure
 from training import minilm
 
-from pytest_alma.jobs.objective import Trainee
 from pytest_alma.processes.pool import Pool
+from pytest_alma.scenarios.training.objective import Trainee
 
 
 def resnet50():

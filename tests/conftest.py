@@ -58,12 +58,12 @@ def pool():
 def measure(pool):
     """Run the engine with real workers, without an inner pytest. It only checks, unless `timed` is set."""
     from pytest_alma.conversions.selectors import parse
-    from pytest_alma.measure import benchmark
-    from pytest_alma.measure.artifacts import Destination
-    from pytest_alma.measure.experiment import Experiment
     from pytest_alma.measure.measuring import Bench
     from pytest_alma.processes.deadline import Deadline
     from pytest_alma.results import Result
+    from pytest_alma.session import benchmark
+    from pytest_alma.session.artifacts import Destination
+    from pytest_alma.session.experiment import Experiment
     from pytest_alma.settings import Settings
 
     def run(name, model, batches, *, timed=False, judge=None, save=None, scenario="inference", **given):

@@ -13,12 +13,12 @@ from pytest_alma.conversions.selectors import parse
 from pytest_alma.jobs.calls import Call
 from pytest_alma.jobs.job import Job
 from pytest_alma.saved.token_rows import padded
+from pytest_alma.scenarios.generation.generating import Generating
 from pytest_alma.settings import Settings
 from pytest_alma.system import machine
 from pytest_alma.worker import models
 from pytest_alma.worker.context import Context
-from pytest_alma.worker.generating import Generating
-from pytest_alma.worker.observations import Facts
+from pytest_alma.worker.observations import BuildReport
 
 VOCABULARY = 320  # more than the tokenizer has, as is usual
 END = 0
@@ -77,7 +77,7 @@ def converted(name, given, folder, *, words=None, prompts=([1],), longest=32, ro
     """The engine, and the context that its step filled. Builds are kept in `folder`."""
     chosen = Settings(**{"threads": 1, "cold_cache": True, **settings})
     job = _JobWithSharedCache(Path(mkdtemp(dir=folder)), name, "cpu", chosen, None, {}, "generation", saves=True)
-    context = Context(job, Facts(), ExitStack())
+    context = Context(job, BuildReport(), ExitStack())
     context.generation = Generating(given, words or tokenizer(), longest, rows, 8)
     context.calls = [Call((), padded(prompts, left=True))]
     (step,) = parse(name).steps

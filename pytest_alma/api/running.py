@@ -16,13 +16,13 @@ from ..jobs import trees
 from ..jobs.calls import Call
 from ..jobs.data import draw
 from ..jobs.lazyload import LazyModel, lazyload
-from ..measure import benchmark
-from ..measure.experiment import Experiment
 from ..measure.measuring import Bench
 from ..processes.deadline import Deadline
 from ..processes.pool import Pool
 from ..reports.progress import ProgressLine
 from ..results import Result, units
+from ..session import benchmark
+from ..session.experiment import Experiment
 from ..system import machine, source
 from . import choosing
 from .choosing import Selector

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ..errors import UsageError
-from . import spreading
+from . import parallelism
 from .step import TOLERANCES, Form, Package, Program, ScenarioName, Spreading, Step
 
 
@@ -15,7 +15,7 @@ class Conversion:
     steps: tuple[Step, ...] = field(compare=False)
 
     def __post_init__(self) -> None:
-        problem = spreading.obstacle(self.steps) or self.refusal(Form.MODULE) or self._repetition()
+        problem = parallelism.obstacle(self.steps) or self.refusal(Form.MODULE) or self._repetition()
         if not problem and not self.devices:
             problem = "its steps have no device in common"
         if not problem and not self.scenarios:

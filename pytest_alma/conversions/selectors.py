@@ -10,8 +10,8 @@ from typing import TypeVar
 from ..errors import UsageError, suggestion
 from .catalogue import APPLIED_RIGHT_TO_LEFT, CATALOGUE, QUICK
 from .chain import Conversion
+from .parallelism import in_working_order
 from .registry import known_steps, registered_steps
-from .spreading import in_working_order
 from .step import TOLERANCES, Form, Step
 
 Value = TypeVar("Value")

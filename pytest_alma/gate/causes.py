@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 
 from ..results import OperatorChange, Result, units
-from ..worker.observations import Facts, OperatorCost
+from ..worker.observations import BuildReport, OperatorCost
 
 Profile = Mapping[str, OperatorCost]
 Explanation = tuple[tuple[OperatorChange, ...], list[str]]
@@ -80,7 +80,7 @@ def explain_by_eager(before: Profile, after: Profile, conversion: str) -> Explan
     return (), [f"no operator grew in the eager models, so look at {conversion} itself: its settings and versions"]
 
 
-def differences(before: Facts, after: Result) -> list[str]:
+def differences(before: BuildReport, after: Result) -> list[str]:
     old, new = ({label: getattr(side, name) for name, label in _FACTS.items()} for side in (before, after))
     return changed_values(old, new)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from ..conversions.selectors import parse
 from ..errors import AlmaError
 from ..jobs.job import METRIC_FILE, MODEL_FILE, Job
-from ..measure import reference_metric
 from ..measure.measurement import raise_any_error
 from ..measure.measuring import Bench, Probe, measure
+from ..session import reference_metric
 from ..worker.observations import WeightSample
 from ..worker.protocol import Side
 from . import metric

@@ -58,7 +58,7 @@ class Origin:
     prepare: Callable[[], object] | None = None
 
 
-class Seat(NamedTuple):
+class Rendezvous(NamedTuple):
     """Which rank a worker is, and the file through which it finds the others."""
 
     number: int
@@ -95,7 +95,7 @@ class Job:
     saves: bool = False
     is_rough: bool = False
     spread: Spreading | None = None
-    rank: Seat | None = None
+    rank: Rendezvous | None = None
 
     def with_settings(self, **changes: Any) -> Job:
         return replace(self, settings=replace(self.settings, **changes))
@@ -111,7 +111,7 @@ class Job:
     def for_rank(self, number: int, meeting_file: Path) -> Job:
         # Whether CUDA events will do is found by trials, whose number would differ between the ranks.
         own = self.with_settings(threads=self.threads_per_process, timer="wall")
-        return replace(own, rank=Seat(number, meeting_file), device=self.devices[number])
+        return replace(own, rank=Rendezvous(number, meeting_file), device=self.devices[number])
 
     @property
     def has_ranks(self) -> bool:

@@ -10,12 +10,12 @@ from ..jobs.job import Job
 from ..results import Latency, Round
 from ..results.cautions import Caution
 from ..worker.observations import (
+    BuildReport,
     Check,
-    Draft,
     Drift,
-    Facts,
     Loaded,
     Memory,
+    ModelFiles,
     OperatorCost,
     Progress,
     Score,
@@ -57,7 +57,7 @@ class Measurement:
 
     job: Job
     loaded: Loaded | None = None
-    facts: Facts | None = None
+    facts: BuildReport | None = None
     check: Check | None = None
     module_files: Mapping[str, str] | None = None
     timing: Timing | None = None
@@ -66,7 +66,7 @@ class Measurement:
     profiles: tuple[Mapping[str, OperatorCost], ...] = ()
     communication: tuple[float, ...] = ()
     trace: str | None = None
-    draft: Draft | None = None
+    draft: ModelFiles | None = None
     score: Score | None = None
     drift: Drift | None = None
     first_tokens: tuple[float, ...] = ()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..worker.observations import Spell, Turn
+from ..worker.observations import CpuUsage, Turn
 
 # How many times as long as its neighbours a turn must take. One that waited for a CPU is slow for other reasons too.
 _STALLED, _STALLED_AFTER_WAITING = 1.4, 3
@@ -29,24 +29,26 @@ class Stalls:
 
 def found_in(turns: Sequence[Turn]) -> Stalls:
     """Each turn is held against its neighbours, so that a change in the machine's speed is no stall."""
-    spells = [turn.spell for turn in turns if turn.spell.calls]
-    paces = [_own_seconds(spell) / spell.calls for spell in spells]
+    usages = [turn.cpu_usage for turn in turns if turn.cpu_usage.calls]
+    paces = [_own_seconds(cpu_usage) / cpu_usage.calls for cpu_usage in usages]
     lost = []
-    for index, spell in enumerate(spells):
+    for index, cpu_usage in enumerate(usages):
         # Just below the median, since every second turn may stall.
         nearby = sorted(paces[max(0, index - _NEIGHBOURS) : index + _NEIGHBOURS + 1])
         usual = nearby[max(0, len(nearby) // 2 - 1)]
-        if paces[index] > usual * (_STALLED_AFTER_WAITING if spell.waited > spell.seconds / 20 else _STALLED):
-            lost.append((paces[index] - usual) * spell.calls)
-    total = sum(map(_own_seconds, spells))
-    return Stalls(sum(spell.calls for spell in spells), len(lost), sum(lost), sum(lost) / total if lost else 0.0)
+        if paces[index] > usual * (_STALLED_AFTER_WAITING if cpu_usage.waited > cpu_usage.seconds / 20 else _STALLED):
+            lost.append((paces[index] - usual) * cpu_usage.calls)
+    total = sum(map(_own_seconds, usages))
+    return Stalls(
+        sum(cpu_usage.calls for cpu_usage in usages), len(lost), sum(lost), sum(lost) / total if lost else 0.0
+    )
 
 
 def overall_pace(turns: Sequence[Turn]) -> float:
     """Seconds per call, with every call and every stall counted."""
-    return sum(turn.spell.seconds for turn in turns) / sum(turn.spell.calls for turn in turns)
+    return sum(turn.cpu_usage.seconds for turn in turns) / sum(turn.cpu_usage.calls for turn in turns)
 
 
-def _own_seconds(spell: Spell) -> float:
+def _own_seconds(cpu_usage: CpuUsage) -> float:
     # Threads that wait at the same time are counted twice, so no more than two thirds are taken off.
-    return max(spell.seconds - spell.waited, spell.seconds / 3)
+    return max(cpu_usage.seconds - cpu_usage.waited, cpu_usage.seconds / 3)

@@ -42,7 +42,7 @@ class Alma:
     ) -> Result:
         """Benchmark a transformers model that makes exactly `max_new_tokens` tokens for each prompt, greedily."""
         __tracebackhide__ = True
-        from ..jobs.prompts import Prompts
+        from ..scenarios.generation.prompts import Prompts
 
         return self._item.run(model, Prompts(tokenizer, prompts, max_new_tokens), settings, "generation")
 
@@ -60,7 +60,7 @@ class Alma:
         `loss(model, batch)` defaults to the output's `loss`, and `optimizer(parameters)` to AdamW.
         """
         __tracebackhide__ = True
-        from ..jobs.objective import Trainee
+        from ..scenarios.training.objective import Trainee
 
         return self._item.run(Trainee(model, loss, optimizer), batches, settings, "training")
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import pytest
 
-from ..conversions import availability, spreading
+from ..conversions import availability, parallelism
 from ..conversions.step import ScenarioName
 from ..errors import AlmaError, ConversionError, OutputMismatch, SavingError, Unavailable, UsageError
 from ..processes.deadline import Deadline
@@ -63,7 +63,7 @@ class BenchmarkItem:
         resolved = self.settings()
         self.device = availability.place(self.case.conversion, resolved.device, resolved.allow_device_override).device
         # The call could still change any other number of ranks.
-        spreading.require_ranks(self.case.conversion.steps, self.case.swept.get("processes", 1), self.device)
+        parallelism.require_ranks(self.case.conversion.steps, self.case.swept.get("processes", 1), self.device)
 
     def run(self, model: Any, batches: Any, from_call: dict[str, Any], scenario: ScenarioName = "inference") -> Result:
         __tracebackhide__ = True
@@ -94,8 +94,8 @@ class BenchmarkItem:
         return self.settings(from_call)
 
     def _benchmark(self, model: Any, batches: Any, resolved: Settings, scenario: ScenarioName) -> None:
-        from ..measure.experiment import Experiment
         from ..measure.measuring import Bench
+        from ..session.experiment import Experiment
 
         if self.node.config.option.alma_check_only:
             resolved = replace(resolved, check=True)

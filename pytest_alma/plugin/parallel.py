@@ -14,7 +14,7 @@ _CORES_PER_GPU = 4
 
 
 @dataclass(frozen=True)
-class Seat:
+class XdistWorker:
     run: str
     number: int
     count: int
@@ -34,10 +34,10 @@ class Seat:
         return [f"cuda:{index}" for index in range(gpus)] if spare else []
 
 
-def seat(config: pytest.Config) -> Seat | None:
+def xdist_worker(config: pytest.Config) -> XdistWorker | None:
     given = getattr(config, "workerinput", None)
     if given is None:
         return None
     digits = "".join(filter(str.isdigit, given["workerid"]))
     number = int(digits) if digits else sum(given["workerid"].encode())
-    return Seat(given["testrunuid"], number, given["workercount"])
+    return XdistWorker(given["testrunuid"], number, given["workercount"])

@@ -8,10 +8,10 @@ from dataclasses import replace
 import pytest
 
 from ..errors import AlmaError, LimitExceeded, Unavailable, one_line
-from ..measure import limits
-from ..measure.artifacts import without_file
 from ..processes.timing_lock import HOST
 from ..results import Result, results_file
+from ..session import limits
+from ..session.artifacts import without_file
 from ..system import private_apis
 from . import RESULT_ATTRIBUTE, cancelling, collection, saving
 from .fixture import Alma
@@ -44,7 +44,7 @@ class Runner:
     def __init__(self, config: pytest.Config, workplace: Workplace) -> None:
         self._config = config
         self._workplace = workplace
-        self._seat = workplace.seat
+        self._seat = workplace.xdist_worker
 
     def fixture(self, request: pytest.FixtureRequest) -> Alma:
         if _ITEM not in request.node.stash:

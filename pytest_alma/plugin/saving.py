@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 
 from ..errors import SavingError
-from ..measure.artifacts import Destination
 from ..reports.text import ascii_only
 from ..results import Result, cautions, results_file, units
 from ..saved import folders
+from ..session.artifacts import Destination
 from . import SETTLED_ATTRIBUTE, collection, options
 
 DESTINATION = pytest.StashKey[Destination]()

@@ -18,10 +18,10 @@ from ..system import source
 from . import parallel, saving
 
 if TYPE_CHECKING:
-    from ..measure.benchmark import Outcome
-    from ..measure.experiment import Experiment
-    from ..measure.judging import Judge
     from ..measure.measuring import Bench
+    from ..session.benchmark import Outcome
+    from ..session.experiment import Experiment
+    from ..session.judging import Judge
 
 # Does the work of one `alma` call.
 CarryOut = Callable[["Experiment", "Bench", Result], "Outcome"]
@@ -43,8 +43,8 @@ class Workplace:
         self._judge = judge
         self.destination = config.stash.get(saving.DESTINATION, None)
         self._rule = rule
-        self.seat = parallel.seat(config)
-        self.pool = pool or Pool(self.seat.lock() if self.seat else None)
+        self.xdist_worker = parallel.xdist_worker(config)
+        self.pool = pool or Pool(self.xdist_worker.lock() if self.xdist_worker else None)
         self.carry_out = carry_out or self._benchmark
 
     @cached_property
@@ -53,7 +53,7 @@ class Workplace:
 
     def with_own_gpu(self, settings: Settings, conversion: Conversion) -> Settings:
         wants_any_gpu = settings.device in (None, "cuda") and "cuda" in conversion.devices and settings.processes == 1
-        gpu = self.seat.gpu() if self.seat and wants_any_gpu else None
+        gpu = self.xdist_worker.gpu() if self.xdist_worker and wants_any_gpu else None
         return replace(settings, device=gpu) if gpu else settings
 
     def close(self) -> None:
@@ -61,7 +61,7 @@ class Workplace:
         self.pool.timing_lock.close()
 
     def _benchmark(self, experiment: Experiment, bench: Bench, blank: Result) -> Outcome:
-        from ..measure import benchmark
+        from ..session import benchmark
 
         check_only, traced = self._config.option.alma_check_only, bool(self._config.option.alma_profile)
         if self._judge and "conversion_time" in (experiment.settings.gate_on or {}):

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import UsageError
 from ..jobs.job import Job
-from ..worker.observations import Check, Facts, Loaded, Memory, OperatorCost, Score, Turn
+from ..worker.observations import BuildReport, Check, Loaded, Memory, OperatorCost, Score, Turn
 from ..worker.protocol import Side
 
 _SLOWEST = ("conversion_time", "first_call_time", "conversion_peak_memory", "graph_breaks", "recompiles")
@@ -34,7 +34,7 @@ def _loaded(answers: Sequence[Loaded]) -> Loaded:
     return answers[0]
 
 
-def _facts(answers: Sequence[Facts]) -> Facts:
+def _facts(answers: Sequence[BuildReport]) -> BuildReport:
     worst: dict[str, Any] = {name: _largest(getattr(facts, name) for facts in answers) for name in _SLOWEST}
     return replace(
         answers[0],
@@ -62,10 +62,12 @@ def _turn(answers: Sequence[Turn], *, has_own_batches: bool) -> Turn:
     """The ranks start together and make the same number of calls, so the slowest one's times are the group's."""
     slowest = max(answers, key=lambda turn: turn.seconds)
     samples = sum(turn.samples for turn in answers) if has_own_batches else slowest.samples
-    spell = replace(slowest.spell, waited=max(turn.spell.waited for turn in answers))
+    cpu_usage = replace(slowest.cpu_usage, waited=max(turn.cpu_usage.waited for turn in answers))
     # Training ranks wait for each other in the backward pass, where a slow phase of another would show.
     phases = min(answers, key=lambda turn: (sum(turn.phases.get("backward", ())), turn is not slowest)).phases
-    return replace(slowest, samples=samples, waited=max(turn.waited for turn in answers), spell=spell, phases=phases)
+    return replace(
+        slowest, samples=samples, waited=max(turn.waited for turn in answers), cpu_usage=cpu_usage, phases=phases
+    )
 
 
 def _memory(answers: Sequence[Memory]) -> Memory:

@@ -17,6 +17,9 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from ..checking.capture import frozen
+from ..checking.capture.record import Record
+from ..checking.outputs import padding
 from ..conversions.step import Step
 from ..errors import ConversionError, Unavailable, UsageError
 from ..jobs import trees
@@ -26,12 +29,9 @@ from ..results import DEFAULT_ERROR_BUDGET
 from ..results.cautions import OPTIMISTIC, Caution
 from ..saved import naming
 from ..saved.forms import Names, SavedForm
+from ..scenarios.generation.generating import Generating
 from ..system import clock, machine
-from .capture import frozen
-from .capture.record import Record
-from .checking import padding
-from .generating import Generating
-from .observations import Facts
+from .observations import BuildReport
 
 Entered = TypeVar("Entered")
 
@@ -77,7 +77,7 @@ class Context:
     `compiled_operators` counts those in the graphs that torch.compile has captured so far.
     """
 
-    def __init__(self, job: Job, facts: Facts, resources: ExitStack) -> None:
+    def __init__(self, job: Job, facts: BuildReport, resources: ExitStack) -> None:
         self.device = torch.device("cpu" if job.device == "xla" else job.device)
         self.threads: int = job.settings.threads or 1
         self.callers = job.settings.callers
@@ -308,7 +308,7 @@ class Context:
 
     def for_other_calls(self, name: str, calls: list[Call], *, dynamic: bool) -> Context:
         """A fresh context for a further build, whose facts stay out of the result."""
-        other = Context(self.job.with_settings(dynamic_shapes=dynamic), Facts(), self._resources)
+        other = Context(self.job.with_settings(dynamic_shapes=dynamic), BuildReport(), self._resources)
         other.facts.precision, other._end, other._built = self.facts.precision, self._end, self._built / name
         other.parameters, other.saves = self.parameters, False
         other.take_on(calls, self._calibration)

@@ -16,7 +16,7 @@ from ..jobs import trees
 from ..jobs.calls import Call
 from ..jobs.reachable import modules_used_by
 from ..system import torch_state
-from .spread import Spread
+from .ranks.shard import Spread
 
 _PRECISIONS = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 

@@ -40,7 +40,7 @@ class Loaded:
 
 
 @dataclass
-class Facts:
+class BuildReport:
     """What the steps found out. Each field that the Result has too goes into it.
 
     `device_allocator` is set by a runtime that takes GPU memory behind torch's back, and `device` by one
@@ -88,7 +88,7 @@ class WarmUp:
 
 
 @dataclass(frozen=True)
-class Spell:
+class CpuUsage:
     """All that a worker did in one turn, with the calls around the timed ones, where a stall could hide.
 
     `waited` adds up the seconds that its threads went without a CPU.
@@ -110,7 +110,7 @@ class Turn:
     seconds: float
     latencies: list[float]
     waited: float = 0.0
-    spell: Spell = Spell()
+    cpu_usage: CpuUsage = CpuUsage()
     phases: dict[str, list[float]] = field(default_factory=dict)
 
     @property
@@ -165,7 +165,7 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Draft:
+class ModelFiles:
     """The converted model's files, in the job's folder, or the reason why there are none."""
 
     folder: Path | None

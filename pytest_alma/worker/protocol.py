@@ -7,12 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .observations import (
+    BuildReport,
     Check,
-    Draft,
     Drift,
-    Facts,
     Loaded,
     Memory,
+    ModelFiles,
     OperatorCost,
     Progress,
     Score,
@@ -48,7 +48,7 @@ class Side(ABC):
         """Run the unconverted model on another side's example, and compare the outputs."""
 
     @abstractmethod
-    def convert(self, seconds_left: float) -> Facts:
+    def convert(self, seconds_left: float) -> BuildReport:
         """Apply the steps, make the first calls and collect the evidence that each backend ran."""
 
     @abstractmethod
@@ -113,7 +113,7 @@ class Side(ABC):
     def operators(self) -> dict[str, OperatorCost]: ...
 
     @abstractmethod
-    def draft(self) -> Draft:
+    def draft(self) -> ModelFiles:
         """Write the converted model's files, and check that they give its outputs."""
 
     @abstractmethod

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
+from ..checking.outputs import comparing
 from ..errors import AlmaError, ConversionError, UsageError, one_line, ran_out_of_memory
 from ..jobs.calls import Call
 from ..results.cautions import QUESTIONABLE, Caution
 from ..system import clock, torch_state
 from . import batch_dimension, finishing
-from .checking import outputs
 from .converting import Converted, Variant
 from .timing.phases import Phases
 from .timing.timers import Request
-from .timing.upkeep import Upkeep
+from .timing.untimed_work import UntimedWork
 from .workload import Workload, group
 
 # TorchScript optimises after two calls and CUDA graphs replay from the third: check what will be timed.
@@ -45,7 +45,7 @@ class Runnable:
             self.synchronize = getattr(torch, context.device.type).synchronize
         self.first_call_time = 0.0
         self.phases = Phases()
-        self.upkeep: Upkeep | None = None
+        self.untimed_work: UntimedWork | None = None
         self.cautions: list[Caution] = []
         self._requests = {position: request for variant in variants for position, request in self._prime(variant)}
         self.timed = [self._requests[position] for position in range(len(workload.samples))]
@@ -142,7 +142,7 @@ def _verified(verify: Callable[[Callable[[], Any]], str | None], request: Reques
 def _differ(used: Call, original: Call) -> bool:
     if used.signature() != original.signature():
         return True
-    after, before = outputs.snapshot(used), outputs.snapshot(original)
+    after, before = comparing.snapshot(used), comparing.snapshot(original)
     return any(not _same(value, before[name]) for name, value in after.items() if isinstance(value, torch.Tensor))
 
 

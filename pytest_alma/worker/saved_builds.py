@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import torch
 
+from ..checking.domain import finding
 from ..jobs import trees
 from ..jobs.calls import Call
 from ..results import texts
@@ -17,7 +18,6 @@ from ..saved import naming, structures
 from ..saved.forms import Names, NoFile, SavedForm
 from ..saved.manifest import Build, Node, Parameter, Port
 from .context import Context
-from .domain import finding
 
 _Layout = Literal["contiguous_format", "channels_last", "channels_last_3d"]
 _LAYOUTS: tuple[_Layout, ...] = ("contiguous_format", "channels_last", "channels_last_3d")

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from ..checking.outputs import comparing
 from ..conversions.chain import Conversion
 from ..conversions.step import TOLERANCES, Backend, Form
 from ..errors import ConversionError, one_line
@@ -25,18 +26,17 @@ from ..saved.forms import NoFile, SavedForm
 from ..saved.manifest import Build, Manifest
 from ..system import torch_state
 from . import loading, saved_builds, self_checking, workload
-from .checking import outputs
 from .context import Context
 from .converting import Converted, Variant
-from .observations import Draft
+from .observations import ModelFiles
 
 _Part = tuple[SavedForm, Context, list[Call]]
 
 
-def draft(job: Job, conversion: Conversion, converted: Converted, calls: Sequence[Call]) -> Draft:
+def draft(job: Job, conversion: Conversion, converted: Converted, calls: Sequence[Call]) -> ModelFiles:
     """`calls` are the user's own."""
     if job.scenario == "training":
-        return Draft(None, "not saved: a training item times steps on a copy, and gives no model to deploy")
+        return ModelFiles(None, "not saved: a training item times steps on a copy, and gives no model to deploy")
 
     def write(folder: Path) -> None:
         parts = [part for variant in converted.variants for part in _parts(variant, conversion, calls)]
@@ -57,21 +57,21 @@ def draft(job: Job, conversion: Conversion, converted: Converted, calls: Sequenc
     return attempt(job, write, relatives.nearest(conversion, job.device))
 
 
-def attempt(job: Job, write: Callable[[Path], None], relative: str | None) -> Draft:
+def attempt(job: Job, write: Callable[[Path], None], relative: str | None) -> ModelFiles:
     """A conversion without a file form is no error, and any other failure is. `relative` is one that has a file."""
     folder = Path(tempfile.mkdtemp(dir=job.folder, prefix="draft-"), "model")
     try:
         write(folder)
     except NoFile as refusal:
         hint = f"; its nearest relative with a file is {relative}" if relative else ""
-        return Draft(None, f"not saved: {refusal}{hint}")
+        return ModelFiles(None, f"not saved: {refusal}{hint}")
     except Exception as error:
         shutil.rmtree(folder.parent, ignore_errors=True)  # the disk may be full
         if isinstance(error, ConversionError):
             raise
         traceback.print_exc()
         raise ConversionError(f"the model could not be saved: {one_line(error)}") from error
-    return Draft(folder)
+    return ModelFiles(folder)
 
 
 def _write(folder: Path, conversion: Conversion, converted: Converted, parts: Sequence[_Part]) -> Manifest:
@@ -138,14 +138,14 @@ def _fresh_model(job: Job, device: torch.device, calls: Sequence[Call]) -> nn.Mo
 
 
 def _require_same_outputs(saved: Callable[..., Any], converted: Converted, calls: Sequence[Call]) -> None:
-    def answer(model: Callable[..., Any], call: Call) -> outputs.Snapshot:
+    def answer(model: Callable[..., Any], call: Call) -> comparing.Snapshot:
         torch_state.seed()
-        return outputs.snapshot(trees.tensors(call.on(model)))
+        return comparing.snapshot(trees.tensors(call.on(model)))
 
     # Far below what quantising costs. A runtime may still add up in another order once it is warm.
     precision = converted.variants[0].context.facts.precision
     tolerance = TOLERANCES[precision if precision in ("tf32", "fp16", "bf16") else "fp32"]
-    check = outputs.compare(((answer(saved, call), answer(converted, call)) for call in calls), tolerance)
+    check = comparing.compare(((answer(saved, call), answer(converted, call)) for call in calls), tolerance)
     if check.mismatch:
         raise ConversionError(
             "the model could not be saved: its file does not give the outputs of the model that was measured."

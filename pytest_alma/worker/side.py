@@ -13,26 +13,33 @@ from statistics import median
 
 import torch
 
+from ..checking import coarse
+from ..checking.faults.diagnosis import Diagnosis
 from ..conversions import availability
 from ..conversions.chain import Conversion
 from ..conversions.step import TOLERANCES
 from ..errors import ConversionError, SavingError, Unavailable, UsageError
+from ..gate.outputs import examples, weights
 from ..jobs import pickling
 from ..jobs.calls import Call
 from ..jobs.job import BATCHES_FILE, CONVERSION_FILE, Job
+from ..probes import nvml, profiling
+from ..probes.memory import MemoryMeter
+from ..probes.metric.evaluator import Evaluator
+from ..probes.metric.stand_in import ModelSignature
 from ..results.cautions import NOTE, Caution
+from ..scenarios.generation.token_chunks import TokenChunks
+from ..scenarios.registry import SCENARIOS
 from ..system import clock, machine, source, torch_contexts, torch_state
 from . import arguments, binding, converting, loading, models, workload
-from .commits import examples, weights
 from .context import Context
-from .diagnosis import Diagnosis
 from .observations import (
+    BuildReport,
     Check,
-    Draft,
     Drift,
-    Facts,
     Loaded,
     Memory,
+    ModelFiles,
     OperatorCost,
     Progress,
     Score,
@@ -41,16 +48,9 @@ from .observations import (
     WarmUp,
     WeightSample,
 )
-from .probes import nvml, profiling
-from .probes.memory import MemoryMeter
 from .protocol import Side
-from .quality import coarse
-from .quality.stand_in import Likeness
-from .quality.task import Task
-from .scenarios import SCENARIOS
-from .timing import pinning, remembering
+from .timing import input_cache, pinning
 from .timing.callers import Callers
-from .timing.legs import Legs
 from .timing.open_loop import OpenLoop
 from .timing.pacing import Pacer
 from .timing.timers import CudaEventTimer, Request, WallTimer
@@ -64,10 +64,10 @@ class ModelSide(Side):
         self._settings = job.settings
         self._scenario = SCENARIOS[job.scenario](job.settings)
         self._resources = ExitStack()
-        self._facts = Facts()
+        self._facts = BuildReport()
         self._context = Context(job, self._facts, self._resources)
         self._device = self._context.device
-        self._cache: remembering.Cache | None = None
+        self._cache: input_cache.Cache | None = None
 
     def load(self) -> Loaded:
         job = self._job
@@ -85,8 +85,8 @@ class ModelSide(Side):
         self._context.parameters = binding.parameters_of(models.unwrapped(self._model))
         given = self._scenario.prepare(self._model, data, self._device)
         arguments.leave_texts(job.folder, given.calls, self._context.parameters)
-        self._task = Task(job, self._conversion, Likeness.of(self._model, given.calls[0], self._device))
-        self._workload = self._task.prepare(given, self._context)
+        self._evaluator = Evaluator(job, self._conversion, ModelSignature.of(self._model, given.calls[0], self._device))
+        self._workload = self._evaluator.prepare(given, self._context)
         self._scenario.brief(self._context)
         return loading.describe(self._model, self._workload, self._context)
 
@@ -101,7 +101,7 @@ class ModelSide(Side):
     def follow_example(self, file: Path) -> Drift:
         return examples.follow(self._model, self._workload.timed, file, self._settings.outputs, self._scenario.shown)
 
-    def convert(self, seconds_left: float) -> Facts:
+    def convert(self, seconds_left: float) -> BuildReport:
         self._context.end_in(seconds_left)
         facts = self._facts
         self._native_precision = facts.precision = models.native_precision(self._model, self._context.calls[0])
@@ -184,7 +184,7 @@ class ModelSide(Side):
             return WallTimer(None).stretch([self._runnable.shortened(request).ready() for request in self._timed])
 
     def leg(self) -> Progress:
-        legs = Legs(self.answer_early)
+        legs = TokenChunks(self.answer_early)
         with self._runnable.guarded():
             for request in self._timed:
                 legs.time(self._runnable.in_steps(request, legs.step).ready())
@@ -218,7 +218,7 @@ class ModelSide(Side):
         with self._runnable.guarded():
             return profiling.operators(self._call_each, len(self._timed), self._device)
 
-    def draft(self) -> Draft:
+    def draft(self) -> ModelFiles:
         try:
             return self._scenario.draft(self._job, self._conversion, self._runnable)
         except ConversionError as error:
@@ -227,10 +227,10 @@ class ModelSide(Side):
     def score(self) -> Score:
         converted = self._runnable.converted
         if model := self._scenario.for_metric(self._runnable):
-            return self._task.score_of(model)
+            return self._evaluator.score_of(model)
         if self._job.unconverted:
-            return self._task.reference_score(converted)
-        return self._task.score(converted, self._context, self._tolerance())
+            return self._evaluator.reference_score(converted)
+        return self._evaluator.score(converted, self._context, self._tolerance())
 
     def module_files(self) -> dict[str, str]:
         return source.module_files() | source.libraries()
@@ -267,7 +267,7 @@ class ModelSide(Side):
     def _get_past_any_cache(self) -> tuple[Caution, ...]:
         # Without arrays only text can be varied, and a compiler would take new text for a new constant.
         if self._timed[0].call.arrays() or not self._steps:
-            self._cache = remembering.found(self._runnable.shortened(self._timed[0]), self._trial_timer())
+            self._cache = input_cache.found(self._runnable.shortened(self._timed[0]), self._trial_timer())
         if self._cache is None:
             return ()
         self._timed[:] = [replace(request, remembers_input=True) for request in self._timed]
@@ -324,7 +324,7 @@ class ModelSide(Side):
             unit,
             self._settings.callers,
             self._runnable.phases,
-            self._runnable.upkeep,
+            self._runnable.untimed_work,
         )
 
     def _choose_timer(self) -> None:

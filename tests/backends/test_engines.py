@@ -12,7 +12,7 @@ import torch
 from language_models import END, VOCABULARY, case, converted, error, logits, model
 
 from pytest_alma.errors import ConversionError, Unavailable, UsageError
-from pytest_alma.jobs.prompts import Prompts
+from pytest_alma.scenarios.generation.prompts import Prompts
 
 LLAMA_CPP, GENAI, CT2 = FLOAT = ("LLAMA_CPP_F16", "ONNX_GENAI", "CTRANSLATE2")
 EACH = [case(name) for name in FLOAT]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pytest_alma.backends.shared.tuning.search import Search, Verdict
 
 
-class Draft:
+class Quantization:
     def __init__(self, harms):
         self.harms, self.layers = harms, [f"layer{index}" for index in range(len(harms))]
 
@@ -34,7 +34,7 @@ class Limit:
 
 
 def search(harms, limit, seconds=math.inf):
-    return Search(limit, seconds).run([lambda: Draft(harms)])
+    return Search(limit, seconds).run([lambda: Quantization(harms)])
 
 
 @given(st.lists(st.integers(1, 1000), min_size=1, max_size=40), st.data())
@@ -68,7 +68,7 @@ def test_the_search_ends_in_time_and_says_what_that_cost(time, seconds):
 
 
 def test_a_second_draft_is_made_only_after_a_miss_and_kept_only_if_it_is_more_exact():
-    first, better, worse = Draft([4, 4]), Draft([1, 1]), Draft([9, 9])
+    first, better, worse = Quantization([4, 4]), Quantization([1, 1]), Quantization([9, 9])
     assert Search(Limit(8), math.inf).run([lambda: first, pytest.fail]).draft is first
     for second, wanted, in_float in [(better, better, 0), (worse, first, 1)]:
         choice = Search(Limit(5), math.inf).run([lambda: first, lambda second=second: second])

@@ -4,8 +4,8 @@ import pytest
 
 from pytest_alma.conversions.selectors import parse
 from pytest_alma.errors import Unavailable, UsageError
-from pytest_alma.measure.experiment import Experiment, placement_of
 from pytest_alma.plugin import crashes
+from pytest_alma.session.experiment import Experiment, placement_of
 from pytest_alma.settings import Settings
 from pytest_alma.system import machine
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 from gate_helpers import measured
 
 from pytest_alma.gate import causes
-from pytest_alma.worker.observations import Facts
+from pytest_alma.worker.observations import BuildReport
 from pytest_alma.worker.observations import OperatorCost as Cost
 
 BEFORE = {"aten::conv2d": Cost(5e-3, 4), "aten::relu": Cost(2e-4, 4), "aten::view": Cost(1e-6, 1)}
@@ -52,6 +52,6 @@ def test_a_runtime_or_compiled_graph_hides_its_operators():
 
 
 def test_changes_in_the_conversion_are_listed():
-    before = Facts(graph_breaks=0, layers_unconverted=0, precision="int8")
+    before = BuildReport(graph_breaks=0, layers_unconverted=0, precision="int8")
     after = replace(measured(), graph_breaks=3, layers_unconverted=2, precision="int8", recompiles=1)
     assert causes.differences(before, after) == ["layers left unconverted: 0 -> 2"]

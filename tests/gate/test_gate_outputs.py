@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
+from pytest_alma.gate.outputs import examples, weights
 from pytest_alma.jobs.calls import Call
 from pytest_alma.worker import models
-from pytest_alma.worker.commits import examples, weights
 
 
 class Scaled(nn.Module):

@@ -10,9 +10,9 @@ import zoo
 from pytest_alma import LimitExceeded
 from pytest_alma.conversions.selectors import parse
 from pytest_alma.errors import UsageError
-from pytest_alma.jobs.prompts import Prompts
-from pytest_alma.measure.experiment import Experiment
 from pytest_alma.results import cautions, metrics
+from pytest_alma.scenarios.generation.prompts import Prompts
+from pytest_alma.session.experiment import Experiment
 from pytest_alma.settings import Settings, checked, from_text
 
 X = [torch.ones(4, 2)]

@@ -13,12 +13,12 @@ from torch import nn
 from pytest_alma import ConversionError
 from pytest_alma.conversions.selectors import parse
 from pytest_alma.gate.baseline import confirming
-from pytest_alma.measure.experiment import Experiment
 from pytest_alma.measure.measuring import Bench, Probe
 from pytest_alma.measure.measuring import measure as measure_jobs
 from pytest_alma.measure.stability import UntilStable
 from pytest_alma.processes.deadline import Deadline
 from pytest_alma.results import Comparison, statistics
+from pytest_alma.session.experiment import Experiment
 from pytest_alma.settings import Settings
 from pytest_alma.worker.side import ModelSide
 

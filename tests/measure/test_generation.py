@@ -11,9 +11,9 @@ from pytest_alma import ConversionError, LimitExceeded, OutputMismatch, lazyload
 from pytest_alma.conversions import registry
 from pytest_alma.conversions.selectors import parse
 from pytest_alma.errors import Unavailable, UsageError
-from pytest_alma.jobs.prompts import Prompts
-from pytest_alma.measure.experiment import Experiment
 from pytest_alma.saved.transformers_engine import TransformersEngine
+from pytest_alma.scenarios.generation.prompts import Prompts
+from pytest_alma.session.experiment import Experiment
 from pytest_alma.settings import Settings
 
 PROMPTS = [[3, 4, 5, 6], [7, 8], [9, 10, 11, 12, 13, 14]]

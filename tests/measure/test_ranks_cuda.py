@@ -4,7 +4,7 @@ import pytest
 import torch
 import zoo
 
-from pytest_alma.jobs.objective import Trainee
+from pytest_alma.scenarios.training.objective import Trainee
 from pytest_alma.system import machine
 
 pytestmark = pytest.mark.gpu

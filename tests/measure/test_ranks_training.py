@@ -12,9 +12,9 @@ from torch.nn.functional import cross_entropy
 from pytest_alma.backends.distributed import sliced_training
 from pytest_alma.errors import OutputMismatch, Unavailable
 from pytest_alma.jobs.job import Job
-from pytest_alma.jobs.objective import Trainee
 from pytest_alma.measure.measurement import Measurement
 from pytest_alma.results import statistics
+from pytest_alma.scenarios.training.objective import Trainee
 from pytest_alma.settings import Settings
 from pytest_alma.worker.observations import Turn
 

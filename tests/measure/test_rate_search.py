@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_alma.measure.arrivals.rate_search import search
+from pytest_alma.search.rate_search import search
 
 
 def always(_):

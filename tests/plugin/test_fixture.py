@@ -120,7 +120,7 @@ def test_outcomes_and_results(pytester, run_pytest, scripted, flags):
         assert expected in text
     assert 'File "~/conftest.py"' in outcome.results["test_breaks[BREAK]"]["log"]  # pytester's folder is the home
     assert "pytest_alma/plugin" not in text
-    assert "pytest_alma/measure" not in text
+    assert "pytest_alma/session" not in text
 
 
 def test_check_only_and_strict_under_coverage_and_without_a_report(pytester, run_pytest, scripted):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from pytest_alma.plugin.parallel import Seat
+from pytest_alma.plugin.parallel import XdistWorker
 from pytest_alma.processes.deadline import Deadline
 from pytest_alma.processes.timing_lock import HOST, SharedTimingLock
 from pytest_alma.system import machine
@@ -60,5 +60,5 @@ def test_gpus_time_in_parallel_but_not_beside_a_test_that_may_use_them(alone_bes
 def test_each_worker_takes_its_own_gpu(monkeypatch, gpus, cpus, own, parallel):
     monkeypatch.setattr(machine, "device_count", lambda kind: gpus)
     monkeypatch.setattr(machine, "allowed_cpus", lambda: cpus)
-    seat = Seat("run", number=3, count=4)
-    assert (seat.gpu(), seat.gpus_time_in_parallel()) == (own, parallel)
+    xdist_worker = XdistWorker("run", number=3, count=4)
+    assert (xdist_worker.gpu(), xdist_worker.gpus_time_in_parallel()) == (own, parallel)

@@ -16,10 +16,10 @@ import zoo
 
 import pytest_alma
 from pytest_alma.errors import UsageError
-from pytest_alma.measure.artifacts import Destination
 from pytest_alma.results import Result, fitness
 from pytest_alma.saved import folders, manifest
-from pytest_alma.worker.observations import Draft
+from pytest_alma.session.artifacts import Destination
+from pytest_alma.worker.observations import ModelFiles
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -117,7 +117,7 @@ def test_only_an_item_that_passes_to_its_end_replaces_its_folder(pytester, run_p
 def test_a_model_that_could_not_be_recommended_is_not_saved(saved, tmp_path):
     destination = Destination.of("models", tmp_path)
     rough = Result("JIT_TRACE", "JIT_TRACE", "success", output_error=0.2)
-    result = destination.publish(destination.stage(Draft(tmp_path / "draft"), rough))
+    result = destination.publish(destination.stage(ModelFiles(tmp_path / "draft"), rough))
     assert (result.artifact, list(saved.parent.iterdir())) == (None, [saved])
     assert result.notes == (
         "not saved: its error is above 0.05; to save it, set tolerance, or a metric with max_metric_drop",
@@ -131,7 +131,7 @@ def test_a_model_that_was_only_checked_does_not_replace_one_that_passed_its_whol
 ):
     destination = Destination.of("models", tmp_path)
     for throughput, error in ((earlier, 0.01), (later, 0.02)):
-        draft = Draft(shutil.copytree(saved, tmp_path / "draft"))
+        draft = ModelFiles(shutil.copytree(saved, tmp_path / "draft"))
         result = Result("JIT_TRACE", "JIT_TRACE", "success", throughput=throughput, output_error=error)
         result = destination.publish(destination.stage(draft, result))
     assert manifest.read(saved).measured["output_error"] == (0.02 if replaces else 0.01)

@@ -11,8 +11,8 @@ from language_models import END, case
 import pytest_alma
 from pytest_alma.conversions import registry
 from pytest_alma.errors import UsageError
-from pytest_alma.jobs.prompts import Prompts
 from pytest_alma.saved.loading import verify
+from pytest_alma.scenarios.generation.prompts import Prompts
 
 TEXT = "The sky is blue"
 SECOND_END, PENALTY, FORCED = {}, {"repetition_penalty": 2.5}, {"forced_bos_token_id": 77, "num_beams": 2}

@@ -7,7 +7,7 @@ import zoo
 
 from pytest_alma import OutputMismatch, register_step
 from pytest_alma.conversions import registry
-from pytest_alma.jobs.prompts import Prompts
+from pytest_alma.scenarios.generation.prompts import Prompts
 
 
 @pytest.fixture(autouse=True)

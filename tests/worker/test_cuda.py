@@ -11,9 +11,9 @@ from pytest_alma import ConversionError, register_step
 from pytest_alma.conversions import registry
 from pytest_alma.errors import Unavailable, UsageError
 from pytest_alma.jobs.calls import Call
-from pytest_alma.jobs.objective import Trainee
-from pytest_alma.jobs.prompts import Prompts
 from pytest_alma.results import cautions
+from pytest_alma.scenarios.generation.prompts import Prompts
+from pytest_alma.scenarios.training.objective import Trainee
 from pytest_alma.system import torch_state
 from pytest_alma.worker.timing.timers import CudaEventTimer, Request
 

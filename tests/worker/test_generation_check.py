@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_alma.errors import UsageError
-from pytest_alma.jobs.prompts import Prompts
 from pytest_alma.saved.engine_as_model import AsModel
 from pytest_alma.saved.token_rows import padded, visible
 from pytest_alma.saved.transformers_engine import TransformersEngine
+from pytest_alma.scenarios.generation import checking
+from pytest_alma.scenarios.generation.prompts import Prompts
 from pytest_alma.settings import Settings
-from pytest_alma.worker.scenarios.generation import checking
 
 LOOSE = checking.Bounds(math.inf, math.inf)
 PROMPTS = [[3, 4, 5, 6], [7, 8]]

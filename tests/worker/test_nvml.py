@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pytest_alma.worker.probes import nvml
+from pytest_alma.probes import nvml
 
 CUDA = torch.device("cuda", 0)
 

@@ -13,13 +13,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_alma.worker.checking import outputs
+from pytest_alma.checking.outputs import comparing
 
 ONES = torch.ones(4)
 
 
 def compare(actual, expected, tolerance=1e-4):
-    return outputs.compare([(outputs.snapshot(actual), outputs.snapshot(expected))], tolerance)
+    return comparing.compare([(comparing.snapshot(actual), comparing.snapshot(expected))], tolerance)
 
 
 @given(st.floats(0, 2), st.floats(1e-12, 1e12))
@@ -130,10 +130,10 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_leaf_of_any_type_is_compared(kind, tmp_path):
-    torch.save(outputs.snapshot({"it": KINDS[kind](0), "sure": True}), tmp_path / "expected.pt")
+    torch.save(comparing.snapshot({"it": KINDS[kind](0), "sure": True}), tmp_path / "expected.pt")
     expected = torch.load(tmp_path / "expected.pt")
     same, other = (
-        outputs.compare([(outputs.snapshot({"it": KINDS[kind](n), "sure": True}), expected)], 1e-4) for n in (0, 1)
+        comparing.compare([(comparing.snapshot({"it": KINDS[kind](n), "sure": True}), expected)], 1e-4) for n in (0, 1)
     )
     assert (same.error, same.mismatch, same.notes, same.worst_output) == (0, None, (), None)
     assert other.worst_output.startswith("output.it")

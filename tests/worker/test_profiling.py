@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pytest_alma.worker.probes import profiling
+from pytest_alma.probes import profiling
 
 
 def test_operators_cost_what_torchs_own_summary_says(monkeypatch):

@@ -11,15 +11,16 @@ from timed_rounds import rounds_and_latencies
 
 from pytest_alma.errors import ConversionError, Unavailable, UsageError
 from pytest_alma.jobs.calls import Call
-from pytest_alma.measure import batch_search, stalls
+from pytest_alma.measure import stalls
 from pytest_alma.measure.stability import UntilStable, unsteadiness
 from pytest_alma.results import Latency, Result, statistics
 from pytest_alma.results.cautions import Caution
+from pytest_alma.scenarios.generation.token_chunks import TokenChunks
+from pytest_alma.search import batch_search
 from pytest_alma.settings import Settings
 from pytest_alma.system import clock
 from pytest_alma.worker.observations import Turn
-from pytest_alma.worker.timing import remembering
-from pytest_alma.worker.timing.legs import Legs
+from pytest_alma.worker.timing import input_cache
 from pytest_alma.worker.timing.pacing import Pacer
 from pytest_alma.worker.timing.timers import Request, WallTimer
 
@@ -236,7 +237,7 @@ def test_the_batch_search_survives_running_out_of_memory():
 def test_one_lucky_call_on_a_busy_machine_is_no_cache(time, repeats, is_cache):
     costs = (cost for repeat in repeats for cost in (0.5, repeat))
     request = Request(lambda _: time.spend(next(costs)), Call((torch.ones(4),), {}))
-    assert bool(remembering.found(request, WallTimer(None))) is is_cache
+    assert bool(input_cache.found(request, WallTimer(None))) is is_cache
 
 
 def test_a_short_budget_still_outlasts_a_plateau_of_slow_calls(time):
@@ -258,7 +259,7 @@ def test_a_regular_stall_is_found_whatever_its_period(time, period):
 
 def test_legs_leave_out_the_other_sides_time_and_keep_the_prompt_apart(time):
     handed = []
-    legs = Legs(lambda progress: (handed.append(progress.steps), time.spend(100)))
+    legs = TokenChunks(lambda progress: (handed.append(progress.steps), time.spend(100)))
 
     def generate():
         for seconds in (1, 0.03, 0.03, 0.03):

@@ -13,9 +13,9 @@ from torch.nn.functional import cross_entropy
 from pytest_alma import ConversionError, OutputMismatch, register_step
 from pytest_alma.conversions import registry
 from pytest_alma.errors import Unavailable, UsageError
-from pytest_alma.jobs.objective import Trainee
-from pytest_alma.worker.training import judging
-from pytest_alma.worker.training.stopwatch import DeviceStopwatch
+from pytest_alma.scenarios.training import judging
+from pytest_alma.scenarios.training.objective import Trainee
+from pytest_alma.scenarios.training.stopwatch import DeviceStopwatch
 
 
 def classify(model, batch):

@@ -15,12 +15,12 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from ...errors import Unavailable
-from ...jobs.objective import Objective
+from ...scenarios.training.objective import Objective
+from ...scenarios.training.weights import left_unchanged
 from ...system import torch_state
 from ...worker import models
 from ...worker.context import Context
-from ...worker.spread import Spread
-from ...worker.training.weights import left_unchanged
+from ...worker.ranks.shard import Spread
 from .evidence import count_collectives
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)

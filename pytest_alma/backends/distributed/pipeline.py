@@ -15,7 +15,7 @@ from ...jobs.calls import Call
 from ...results import units
 from ...worker import models
 from ...worker.context import Context
-from ...worker.spread import Spread
+from ...worker.ranks.shard import Spread
 from ..shared import export
 from . import stages
 from .evidence import count_collectives

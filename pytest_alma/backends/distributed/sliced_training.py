@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ...errors import Unavailable
-from ...worker.training import randomness
+from ...scenarios.training import randomness
 
 
 def require_no_draws(

@@ -21,11 +21,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ...errors import Unavailable, UsageError
 from ...jobs import trees
 from ...results import units
+from ...scenarios.training.weights import left_unchanged
 from ...system import torch_state
 from ...worker import models
 from ...worker.context import Context
-from ...worker.spread import Spread
-from ...worker.training.weights import left_unchanged
+from ...worker.ranks.shard import Spread
 from . import linear_pairs, sliced_training
 from .evidence import count_collectives
 

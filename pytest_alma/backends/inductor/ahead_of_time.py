@@ -13,11 +13,11 @@ from torch._inductor import cpp_builder, cpu_vec_isa
 from torch.export.pt2_archive._package import load_pt2
 from torch.utils import cpp_extension
 
+from ...checking.capture.guards import Guards
 from ...errors import fixable
 from ...saved.domain import Condition
 from ...saved.forms import SavedForm, copy_of
 from ...system import machine
-from ...worker.capture.guards import Guards
 from ...worker.context import Context
 from ..shared import build_keys, builds, export
 from . import compiling, portability

@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.module_tracker import ModuleTracker
 
 from ...errors import ConversionError, Unavailable
-from ...jobs.objective import Objective
 from ...results import units
+from ...scenarios.training.objective import Objective
 from ...worker.context import Context
 
 _COMPILED_REGION = "tag_activation_checkpoint"

@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 from ...errors import ConversionError
 from ...jobs import trees
 from ...jobs.calls import Call
+from ...scenarios.training.weights import left_unchanged
 from ...worker.context import Context
-from ...worker.training.weights import left_unchanged
 
 
 def cast(model: nn.Module, context: Context, *, dtype: str) -> nn.Module:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...checking.capture.tracing import SelfChecking
 from ...errors import ConversionError, Unavailable
 from ...worker import models
-from ...worker.capture.tracing import SelfChecking
 from ...worker.context import Context
 from . import saved_scripts
 

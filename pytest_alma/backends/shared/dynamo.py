@@ -14,10 +14,10 @@ import torch._functorch.config
 from torch import nn
 
 from ...errors import ConversionError
+from ...scenarios.generation.generating import Generating
 from ...worker import models
 from ...worker.context import Context
-from ...worker.generating import Generating
-from ...worker.spread import Spread
+from ...worker.ranks.shard import Spread
 from . import build_keys
 
 # Past dynamo's default of 8, a function silently runs eagerly.

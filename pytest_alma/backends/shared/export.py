@@ -12,10 +12,10 @@ import torch
 from torch import nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from ...checking.capture import frozen, lines
+from ...checking.capture.guards import Guards, only_excludes_one
 from ...errors import ConversionError
 from ...saved.forms import Names
-from ...worker.capture import frozen, lines
-from ...worker.capture.guards import Guards, only_excludes_one
 from ...worker.context import Context
 from ...worker.models import without_fused_attention
 

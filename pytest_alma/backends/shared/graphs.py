@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from ...worker.capture.tracing import SelfChecking
+from ...checking.capture.tracing import SelfChecking
 from ...worker.context import Context
 from . import export, graph_edits
 from .graph_edits import HALF_TYPES

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...jobs.job import Job
-from ...measure.judging import Judgement, Measured
-from ...measure.trial import Trial
 from ...results import Comparison, Result, cautions, gated, units
+from ...session.judging import Judgement, Measured
+from ...session.trial import Trial
 from ..overloads import UNDER_LOAD
 from ..watching import UntilWatched
 from . import figures, verdicts
@@ -65,4 +65,4 @@ def _again(measured: Measured, job: Job) -> Trial:
 
 def _calls(trial: Trial) -> int | None:
     timing = trial.candidate.timing
-    return sum(turn.spell.calls for turn in timing.all_turns) if timing else None
+    return sum(turn.cpu_usage.calls for turn in timing.all_turns) if timing else None

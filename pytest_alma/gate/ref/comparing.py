@@ -8,10 +8,10 @@ from statistics import fmean, geometric_mean, median
 from ...errors import AlmaError
 from ...jobs.job import Job
 from ...measure import stalls
-from ...measure.judging import Measured
 from ...measure.measuring import Probe
 from ...measure.stalls import Stalls
 from ...results import Comparison, Verdict, units
+from ...session.judging import Measured
 from .. import causes, watching
 from . import verdicts
 from .figures import Earlier, OtherFigures

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from ...errors import AlmaError, one_line
 from ...jobs.job import Job
-from ...measure.judging import Measured
 from ...measure.measurement import Measurement
 from ...measure.measuring import Probe
 from ...results import FigureChange, FigureOutcome, Interval, metrics, statistics
 from ...results.gated import GATED, decisions
+from ...session.judging import Measured
 from ...worker.observations import Drift
 from .. import figures, metric, overloads
 from ..reruns import Reruns

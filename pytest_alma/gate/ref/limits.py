@@ -14,7 +14,7 @@ from .. import metric
 
 if TYPE_CHECKING:
     from ...jobs.job import Job
-    from ...measure.judging import Measured
+    from ...session.judging import Measured
 
 METRIC_REMOVED = "metric removed"
 

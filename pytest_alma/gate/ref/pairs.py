@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from ...errors import AlmaError
 from ...jobs.job import Job
-from ...measure import reference_metric, stalls
-from ...measure.judging import Measured
+from ...measure import stalls
 from ...measure.measurement import Measurement, raise_any_error
 from ...measure.measuring import Probe, measure
 from ...measure.rounds import Until
 from ...results import Round, statistics
+from ...session import reference_metric
+from ...session.judging import Measured
 from ...worker.observations import Progress
 from .. import causes
 from . import advice

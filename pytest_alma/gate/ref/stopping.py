@@ -52,7 +52,7 @@ class UntilPrecise(Until):
         if count < disturbances.LEAST_ROUNDS:
             return False
         for side in by_side(rounds):
-            calls, latencies = sum(turn.spell.calls for turn in side), sum(len(turn.latencies) for turn in side)
+            calls, latencies = sum(turn.cpu_usage.calls for turn in side), sum(len(turn.latencies) for turn in side)
             if calls < self.least_calls or latencies < self.least_latencies:
                 return False
         if count >= self.most_rounds or sum(turn.seconds for one in rounds for turn in one.turns) >= _PAIR_SECONDS:

@@ -6,8 +6,8 @@ import math
 
 from ...results import queueing, statistics, units
 from ...results.cautions import NOTE, QUESTIONABLE, Caution
+from ...search.rate_search import HIGHEST
 from ...worker.observations import Served
-from .rate_search import HIGHEST
 
 # As a share of the latency.
 _NOTABLE = 0.1

@@ -12,11 +12,12 @@ from ...processes.timing_lock import TimingLock
 from ...processes.workers import Worker
 from ...results import cautions, metrics, statistics, units
 from ...results.cautions import DISTURBED, NOTE, Caution
+from ...search import rate_search
 from ...worker.observations import Served
 from ...worker.protocol import Side
 from ..conditions import Conditions, cores_needed
 from ..measurement import Measurement, Traffic
-from . import doubts, long_run, rate_search
+from . import doubts, long_run
 
 _LEAST_CALLS, _MOST_CALLS = 10, 200_000
 _PROBE_CALLS = 5000

@@ -17,14 +17,14 @@ from ...gate.ref.provenance import SharedCode
 from ...gate.ref.repository import Repository
 from ...gate.watching import UntilRoughlyWatched
 from ...jobs.job import Job
-from ...measure import reference_metric
-from ...measure.experiment import Experiment
-from ...measure.judging import Measured
 from ...measure.measuring import Bench
-from ...measure.trial import Trial
 from ...processes.deadline import Deadline
 from ...processes.pool import Pool
 from ...results import Comparison, Result, Verdict
+from ...session import reference_metric
+from ...session.experiment import Experiment
+from ...session.judging import Measured
+from ...session.trial import Trial
 from ..gating import commit_tests
 from ..gating.commit_tests import CommitTests, Tree
 

@@ -26,7 +26,7 @@ from .identity import Identity
 
 if TYPE_CHECKING:
     from ...jobs.job import Job
-    from ...measure.judging import Judgement, Measured
+    from ...session.judging import Judgement, Measured
 
 _SHARED = "alma_against"
 
@@ -90,7 +90,7 @@ class RefGate(Gate):
         return replace(judgement, comparison=found)
 
     def _compare(self, measured: Measured, blank: Comparison) -> Judgement:
-        from ...measure.judging import Judgement
+        from ...session.judging import Judgement
         from . import offers
 
         own, nodeid = self._refs[0], measured.result.nodeid

@@ -24,7 +24,7 @@ from . import commit_tests, forwarding
 from .gate import Gate
 
 if TYPE_CHECKING:
-    from ...measure.judging import Judgement, Measured
+    from ...session.judging import Judgement, Measured
 
 
 class BaselineGate(Gate):

@@ -24,7 +24,7 @@ from . import announcing, forwarding
 from .selection import Selection
 
 if TYPE_CHECKING:
-    from ...measure.judging import Judgement, Measured
+    from ...session.judging import Judgement, Measured
 
 _LOST = "alma_lost"
 _OVERLAPS = "alma_overlaps"

@@ -21,7 +21,7 @@ from .usage import USAGE
 if TYPE_CHECKING:
     from ...gate.reruns import Reruns
     from ...jobs.job import Job
-    from ...measure.judging import Measured
+    from ...session.judging import Measured
     from ..workplace import Workplace
 
 

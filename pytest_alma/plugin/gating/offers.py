@@ -16,11 +16,11 @@ from ...gate.ref.figures import Earlier
 from ...gate.ref.pairs import Incomparable
 from ...gate.ref.provenance import SharedCode
 from ...jobs.job import Job
-from ...measure.judging import Judgement, Measured
 from ...measure.measuring import Bench
-from ...measure.trial import Trial
 from ...processes.environment import start_up_state
 from ...results import Comparison
+from ...session.judging import Judgement, Measured
+from ...session.trial import Trial
 from ...system import source
 from .commit_tests import CommitTests
 from .identity import Identity

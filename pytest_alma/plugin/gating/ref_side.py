@@ -27,8 +27,8 @@ from .deselection import ConftestDeselections
 from .messages import Inventory, Offer, Plan, Request, function_of
 
 if TYPE_CHECKING:
-    from ...measure.experiment import Experiment
     from ...measure.measuring import Bench
+    from ...session.experiment import Experiment
 
 # The ref's own addopts may ask for these. Here nothing is filtered, distributed, gated, debugged or written.
 OVERRIDDEN: dict[str, Any] = {

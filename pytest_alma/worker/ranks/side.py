@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from unittest.mock import patch
 
-from ..observations import Draft, Loaded, Memory, Turn
+from ..observations import Loaded, Memory, ModelFiles, Turn
 from ..side import ModelSide
 from ..timing import scheduling
 from ..timing.pacing import Pacer
@@ -33,7 +33,7 @@ class RankSide(ModelSide):
         # The threads that communicate share the cores with those that compute. That is no outside disturbance.
         own_doing = sum(self._team.each(sum(thread.ran for thread in by_work[count:])))
         waited = max(0.0, max((thread.waited for thread in by_work[:count]), default=0) - own_doing)
-        return replace(turn, waited=waited / turn.spell.seconds, spell=replace(turn.spell, waited=waited))
+        return replace(turn, waited=waited / turn.cpu_usage.seconds, cpu_usage=replace(turn.cpu_usage, waited=waited))
 
     def communication(self) -> list[float]:
         with self._runnable.guarded():
@@ -42,8 +42,8 @@ class RankSide(ModelSide):
             with patch.object(self._pacer, "timer", collectives.MarkingTimer(self._runnable.synchronize)):
                 return [collectives.share_of_time(lambda: self._pacer.call_as_a_program_would(count), self._team)]
 
-    def draft(self) -> Draft:
-        return Draft(None, "not saved: a model that is spread over ranks has no file form")
+    def draft(self) -> ModelFiles:
+        return ModelFiles(None, "not saved: a model that is spread over ranks has no file form")
 
     def _memory_during(self, make_calls: Callable[[int], object]) -> Memory:
         with lockstep.calls_for_all(make_calls, self._team) as shared:

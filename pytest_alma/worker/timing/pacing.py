@@ -11,11 +11,11 @@ from itertools import cycle
 from statistics import median
 
 from ...system import clock
-from ..observations import LEAST_CALLS, Spell, Turn
+from ..observations import LEAST_CALLS, CpuUsage, Turn
 from . import scheduling
 from .phases import Phases
 from .timers import Request, Timing, WallTimer
-from .upkeep import Upkeep
+from .untimed_work import UntimedWork
 
 _WINDOW = 0.025
 _STILL_IMPROVING = 0.97
@@ -42,7 +42,7 @@ class Pacer:
         unit: int,
         callers: int,
         phases: Phases | None = None,
-        upkeep: Upkeep | None = None,
+        untimed_work: UntimedWork | None = None,
     ) -> None:
         self.timer = timer
         self.agreed: Callable[[float], float] = float
@@ -50,7 +50,7 @@ class Pacer:
         self._samples = samples
         self._callers = callers
         self._phases = phases or Phases()
-        self._upkeep = upkeep
+        self._untimed_work = untimed_work
         self.unit = unit * callers
         self._next = 0
         self._lead_ins = cycle(_LEAD_INS)
@@ -98,19 +98,19 @@ class Pacer:
         waited = max((times.waited for times in scheduling.since(before).values()), default=0)
         end = clock.now()
         in_all = sum(times.waited for times in scheduling.since(at_entry).values())
-        spell = Spell(self.calls + self.timer.further_calls - calls, self._own_clock() - entered, in_all)
-        return replace(turn, waited=waited / max(end - start, 1e-9), spell=spell)
+        cpu_usage = CpuUsage(self.calls + self.timer.further_calls - calls, self._own_clock() - entered, in_all)
+        return replace(turn, waited=waited / max(end - start, 1e-9), cpu_usage=cpu_usage)
 
     def calls_in(self, seconds: float) -> int:
         return self._units_in(seconds) * self.unit
 
     def _own_clock(self) -> float:
         """It stands still during the upkeep, which would look like a stall."""
-        return clock.now() - (self._upkeep.seconds if self._upkeep else 0)
+        return clock.now() - (self._untimed_work.seconds if self._untimed_work else 0)
 
     def _time(self, requests: list[Request], passes: int = 1, *, brief: bool = False) -> Timing:
-        if self._upkeep:
-            return self._upkeep.time(self.timer, requests * passes, lambda: self.agreed(0))
+        if self._untimed_work:
+            return self._untimed_work.time(self.timer, requests * passes, lambda: self.agreed(0))
         return self.timer.time(requests, passes, brief=brief)
 
     def _units_in(self, seconds: float) -> int:

@@ -42,7 +42,7 @@ def convert(model: nn.Module, context: Context, *, dynamo: bool, **options: Any)
     return run_whole(model, context, file_of, _DISABLED)
 
 
-class _Draft:
+class _Quantization:
     def __init__(self, calibrated: _Calibrated, *, bold: bool) -> None:
         self.layers: Sequence[str] = calibrated.names
         self._calibrated, self._source = calibrated, calibrated.source
@@ -93,10 +93,10 @@ class _Calibrated:
         return sessions.through_numpy(sessions.open_file(path, self._context, _DISABLED))
 
 
-def _makers(exported: Path, scratch: Path, graph: Graph, context: Context) -> list[Callable[[], _Draft]]:
+def _makers(exported: Path, scratch: Path, graph: Graph, context: Context) -> list[Callable[[], _Quantization]]:
     calibrated = _Calibrated(exported, scratch, graph, context)
     choices = (True, False) if calibrated.filters and sums_can_overflow() else (True,)
-    return [partial(_Draft, calibrated, bold=bold) for bold in choices]
+    return [partial(_Quantization, calibrated, bold=bold) for bold in choices]
 
 
 def _scope(node: Any) -> str:

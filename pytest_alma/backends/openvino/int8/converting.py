@@ -62,7 +62,7 @@ def convert(model: nn.Module, context: Context, **properties: Any) -> Runner:
     return running.runner(whole, context, properties, file_of, lambda built: _record_kernels(built, totals[0], context))
 
 
-class _Draft:
+class _Quantization:
     def __init__(self, quantized: Any, names: Mapping[str, str], load: Callable[[Any], Runner]) -> None:
         """`names` has the user's name for each of OpenVINO's layers."""
         self.layers: Sequence[str] = list(names.values())
@@ -79,7 +79,9 @@ class _Draft:
         return variants.with_only(self._quantized, set(self._nodes), in_int8)
 
 
-def _makers(source: Any, graph: Graph, context: Context, properties: Mapping[str, Any]) -> list[Callable[[], _Draft]]:
+def _makers(
+    source: Any, graph: Graph, context: Context, properties: Mapping[str, Any]
+) -> list[Callable[[], _Quantization]]:
     found, known = layers.quantizable(source), LayerNames(graph.module)
     require_some(len(found), layers.count(source), "a convolution or a matmul with constant weights")
     names = {
@@ -91,8 +93,8 @@ def _makers(source: Any, graph: Graph, context: Context, properties: Mapping[str
     def load(model: Any) -> Runner:
         return running.per_thread(openvino.Core().compile_model(model, "CPU", settings))
 
-    def make(scheme: _Scheme) -> _Draft:
-        return _Draft(_quantized(source, names, scheme, context), names, load)
+    def make(scheme: _Scheme) -> _Quantization:
+        return _Quantization(_quantized(source, names, scheme, context), names, load)
 
     return [partial(make, scheme) for scheme in _schemes(source, found, graph)]
 

@@ -9,10 +9,12 @@ from pathlib import Path
 from ....worker.context import Context
 from ..graphs import Graph
 from . import targets
-from .search import Draft, Search
+from .search import Quantization, Search
 
 
-def tuned_file(name: str, graph: Graph, context: Context, makers: Callable[[], Sequence[Callable[[], Draft]]]) -> Path:
+def tuned_file(
+    name: str, graph: Graph, context: Context, makers: Callable[[], Sequence[Callable[[], Quantization]]]
+) -> Path:
     """`makers()` gives the ways to quantise, with the likeliest first."""
 
     notes: list[str] = []

@@ -19,7 +19,7 @@ _TRIALS_KEPT_BACK = 2
 _GROWTH = 3
 
 
-class Draft(Protocol):
+class Quantization(Protocol):
     """One way to quantise a model. Layers go by their position in `layers`, which is the same in every draft."""
 
     layers: Sequence[str]
@@ -52,7 +52,7 @@ class Target(Protocol):
 
 @dataclass(frozen=True)
 class Choice:
-    draft: Draft
+    draft: Quantization
     in_float: Sequence[int]
     notes: list[str]
 
@@ -65,7 +65,7 @@ class Search:
         self._verdicts: dict[int, Verdict] = {}
         self._cut_short = False
 
-    def run(self, makers: Sequence[Callable[[], Draft]]) -> Choice:
+    def run(self, makers: Sequence[Callable[[], Quantization]]) -> Choice:
         """The later drafts are made only if the first one misses."""
         start = clock.now()
         draft = makers[0]()
@@ -77,7 +77,9 @@ class Search:
         count = min(met) if met else min(sorted(self._verdicts), key=lambda count: self._verdicts[count].shortfall)
         return Choice(draft, order[:count], self._notes(draft, order[:count]))
 
-    def _most_exact(self, first: Draft, makers: Sequence[Callable[[], Draft]], seconds_each: float) -> Draft:
+    def _most_exact(
+        self, first: Quantization, makers: Sequence[Callable[[], Quantization]], seconds_each: float
+    ) -> Quantization:
         best, least = first, None
         for make in makers:
             # Returning layers to float is the surer way, so most of the time is kept for that.
@@ -92,7 +94,7 @@ class Search:
             self._passes(best, [])
         return best
 
-    def _bisected(self, draft: Draft) -> list[int]:
+    def _bisected(self, draft: Quantization) -> list[int]:
         """Try ever more of the worst layers in float, then halve the gap. Returns the layers, worst first."""
         most = len(draft.layers) - 1
         order = self._ranked(draft) if most and self._has_time() else []
@@ -107,7 +109,7 @@ class Search:
                 missed = count
         return order
 
-    def _ranked(self, draft: Draft) -> list[int]:
+    def _ranked(self, draft: Quantization) -> list[int]:
         """By the harm of each layer alone in int8, or of a few neighbours if time is short."""
         every, end = range(len(draft.layers)), clock.now() + self._spare() / 2
         harms: list[float] = []
@@ -120,7 +122,7 @@ class Search:
             size = max(1, math.ceil((len(every) - len(harms)) * seconds / max(end - clock.now(), seconds)))
         return sorted(every, key=lambda layer: -harms[layer])
 
-    def _passes(self, draft: Draft, in_float: Sequence[int]) -> bool:
+    def _passes(self, draft: Quantization, in_float: Sequence[int]) -> bool:
         start = clock.now()
         verdict = self._verdicts[len(in_float)] = self._target.verdict(draft.runner(in_float))
         self._trial_seconds = max(self._trial_seconds, clock.now() - start)
@@ -134,7 +136,7 @@ class Search:
         self._cut_short |= not enough
         return enough
 
-    def _notes(self, draft: Draft, in_float: Sequence[int]) -> list[str]:
+    def _notes(self, draft: Quantization, in_float: Sequence[int]) -> list[str]:
         notes, verdict = [], self._verdicts[len(in_float)]
         if in_float:
             names = ", ".join(draft.layers[layer] for layer in in_float)

@@ -8,11 +8,11 @@ from contextlib import suppress
 from statistics import fmean
 from typing import TypeVar
 
+from ....checking.outputs import comparing, padding
+from ....checking.outputs.selection import Selection
 from ....conversions.step import TOLERANCES
 from ....jobs import fingerprints
 from ....jobs.calls import Call
-from ....worker.checking import outputs, padding
-from ....worker.checking.selection import Selection
 from ....worker.context import Context, Quality
 from ....worker.models import without_fused_attention
 from ....worker.observations import Check
@@ -49,10 +49,10 @@ class _Errors:
 
     def harm(self, candidate: Runner) -> float:
         pairs = (self._pair(candidate, index) for index in _spread(range(len(self._calls)), _CALLS_TO_RANK))
-        return fmean(_size(outputs.compare([pair], math.inf)) ** 2 for pair in pairs)
+        return fmean(_size(comparing.compare([pair], math.inf)) ** 2 for pair in pairs)
 
     def check(self, candidate: Runner, tolerance: float) -> Check:
-        return outputs.compare((self._pair(candidate, index) for index in range(len(self._calls))), tolerance)
+        return comparing.compare((self._pair(candidate, index) for index in range(len(self._calls))), tolerance)
 
     def _line_up(self, graph: Graph, named: Sequence[Call]) -> None:
         masks = {index: mask for index, mask in enumerate(self._masks) if mask is not None}
@@ -64,12 +64,12 @@ class _Errors:
                 after = self._snapshot(graph.module, other)
                 self._selection.axes = padding.lined_up(self._expected[index], after, masks[index])
 
-    def _pair(self, candidate: Runner, index: int) -> tuple[outputs.Snapshot, outputs.Snapshot]:
+    def _pair(self, candidate: Runner, index: int) -> tuple[comparing.Snapshot, comparing.Snapshot]:
         actual = self._snapshot(candidate, self._calls[index])
         return self._selection.of(actual, self._expected[index], self._masks[index])
 
-    def _snapshot(self, model: Runner, call: Call) -> outputs.Snapshot:
-        return outputs.snapshot(self._context.restore(model(*graphs.as_float32(call.clone().tensors()))))
+    def _snapshot(self, model: Runner, call: Call) -> comparing.Snapshot:
+        return comparing.snapshot(self._context.restore(model(*graphs.as_float32(call.clone().tensors()))))
 
 
 class _ErrorBudget:

@@ -1,0 +1,1 @@
+"""Why a conversion failed."""

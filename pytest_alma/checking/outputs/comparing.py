@@ -1,0 +1,162 @@
+"""Compare a converted model's outputs with the unconverted model's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ...worker.observations import Check
+from . import slices
+from .snapshots import Snapshot, snapshot
+
+__all__ = ["Snapshot", "compare", "listed", "relative_error", "snapshot"]
+
+# Masks hold the type's lowest number, which would drown every other value in a norm.
+_MASKED = 1e30
+_LEAST_MASK = -9e3
+
+
+def compare(pairs: Iterable[tuple[Snapshot, Snapshot]], tolerance: float) -> Check:
+    """Judge (actual, expected) pairs by their worst output."""
+    checks, unread = [], {}
+    for actual, expected in pairs:
+        if problem := _structure_problem(actual, expected):
+            return problem
+        for name, wanted in expected.items():
+            if wanted is None and actual[name] is None:
+                unread[name] = True
+                continue
+            checks.append(_judged(name, actual[name], wanted, tolerance))
+            if checks[-1].error is None:
+                return checks[-1]
+    if not checks:
+        return Check(None, "the model returns nothing that can be compared. Return its result, or set check=False")
+    notes = [note for check in checks for note in check.notes][-1:]
+    if unread:
+        notes.append(f"did not compare {listed(list(unread))}: the value of such an object cannot be read")
+    return replace(max(checks, key=lambda check: (bool(check.mismatch), check.error or 0)), notes=tuple(notes))
+
+
+def listed(names: list[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def _judged(name: str, actual: Any, expected: Any, tolerance: float) -> Check:
+    def failed(error: float | None, text: str) -> Check:
+        return Check(error, f"{name} {text}", worst_output=name)
+
+    if not (isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor)):
+        same = type(actual) is type(expected) and actual == expected
+        return Check(0.0) if same else failed(None, f"is {actual!r:.60}, not {expected!r:.60}")
+    if expected.is_complex() and not actual.is_complex():
+        return failed(None, f"is complex, and the conversion gave {actual.dtype}. Return torch.view_as_real of it")
+    if actual.shape != expected.shape:
+        return failed(None, f"has the shape {list(actual.shape)}, not {list(expected.shape)}")
+    if (actual.is_floating_point(), actual.is_complex()) != (expected.is_floating_point(), expected.is_complex()):
+        return failed(None, f"has the type {actual.dtype}, not {expected.dtype}")
+    if actual.is_sparse or expected.is_sparse:
+        actual, expected = _stored_values(actual, expected)
+    if actual.dtype == expected.dtype and torch.equal(actual, expected):
+        return Check(0.0)
+    if problem := _non_finite_problem(actual, expected):
+        return failed(None, problem)
+    error = relative_error(actual, expected)
+    if error > tolerance:
+        return failed(error, f"has a relative error of {error:.3g}; the tolerance is {tolerance:g}")
+    if error and (damage := _damage(actual, expected, tolerance)):
+        return failed(damage.error, f"{damage.text}, although its error as a whole is only {error:.2g}")
+    notes = (f"{name} has NaN in the unconverted model too",) if _wide(expected).isnan().any() else ()
+    return Check(error, notes=notes, worst_output=name if error else None)
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """The relative L2 error; for ids, labels and flags, the share of elements that differ."""
+    if actual.is_sparse or expected.is_sparse:
+        actual, expected = _stored_values(actual, expected)
+    if not expected.numel():
+        return 0.0
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return float((actual != expected).double().mean())
+    actual, expected = _wide(actual), _wide(expected)
+    if _is_ordinary(expected):
+        return _l2_error(actual, expected)
+    boundless = expected.abs() >= _MASKED
+    lost_masks = float(((actual.abs() < 6e4) & boundless).any())  # 6e4 is about the largest fp16 number
+    finite = expected.abs() < _MASKED
+    masked = _finite_masks(expected, finite)
+    return max(lost_masks, *(_l2_error(actual[part], expected[part]) for part in (finite & ~masked, masked)))
+
+
+def _damage(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> slices.Damage | None:
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return slices.in_labels(actual.long(), expected.long(), tolerance)
+    given = torch.float16 if torch.float16 in (actual.dtype, expected.dtype) else actual.dtype
+    got, wanted = _wide(actual), _wide(expected)
+    if not _is_ordinary(wanted):
+        finite = wanted.abs() < _MASKED
+        ordinary = finite & ~_finite_masks(wanted, finite)
+        got, wanted = got.where(ordinary, 0), wanted.where(ordinary, 0)
+    return slices.in_numbers(got, wanted, tolerance, given)
+
+
+def _is_ordinary(values: torch.Tensor) -> bool:
+    """Without NaN, infinities and mask values, as most outputs are, which spares many passes over them."""
+    low, high = map(float, values.aminmax())
+    return low > _LEAST_MASK and high < _MASKED
+
+
+def _finite_masks(expected: torch.Tensor, finite: torch.Tensor) -> torch.Tensor:
+    """Where the output holds a stand-in for minus infinity, such as -1e9, far from all of its other values."""
+    low = finite & (expected <= _LEAST_MASK)
+    others = expected[finite & ~low]
+    apart = low.any() and others.numel() and 10 * others.abs().max() < expected[low].abs().min()
+    return low if apart else torch.zeros_like(low)
+
+
+def _l2_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((actual - expected).norm()) / (float(expected.norm()) or math.sqrt(expected.numel() or 1))
+
+
+def _structure_problem(actual: Snapshot, expected: Snapshot) -> Check | None:
+    missing, extra = (
+        [name for name in one if name not in other] for one, other in [(expected, actual), (actual, expected)]
+    )
+    found = [f"{', '.join(names[:3])} {verb}" for names, verb in [(missing, "missing"), (extra, "unexpected")] if names]
+    if not found:
+        return None
+    return Check(None, f"the outputs have another structure: {'; '.join(found)}", worst_output=(missing + extra)[0])
+
+
+def _non_finite_problem(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
+    actual, expected = _wide(actual), _wide(expected)
+    if not expected.numel() or (_is_ordinary(actual) and _is_ordinary(expected)):
+        return None
+    if expected.isnan().any() and not expected.isfinite().any():
+        return "is NaN even in the unconverted model. Check the inputs and weights, or set check=False"
+    if broken := int((~actual.isfinite() & (expected.abs() < _MASKED)).sum()):
+        return f"has {broken} NaN or infinite values where the unconverted model's are finite"
+    huge = expected.abs() >= _MASKED
+    if (actual.isnan() != expected.isnan()).any() or (actual[huge].sign() != expected[huge].sign()).any():
+        return "has its NaN or infinite values in other places than the unconverted model"
+    return None
+
+
+def _stored_values(actual: torch.Tensor, expected: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The values of both at each place where either stores one."""
+    depth = max(tensor.sparse_dim() for tensor in (actual, expected))
+    first, second = (x if x.sparse_dim() == depth else x.to_dense().to_sparse(depth) for x in (actual, expected))
+    places, rows = torch.cat([first.indices(), second.indices()], 1).unique(dim=1, return_inverse=True)
+
+    def spread(values: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+        return values.new_zeros(places.shape[1], *values.shape[1:]).index_put_((chosen,), values)
+
+    count = len(first.values())
+    return spread(first.values(), rows[:count]), spread(second.values(), rows[count:])
+
+
+def _wide(tensor: torch.Tensor) -> torch.Tensor:
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()

@@ -1,0 +1,1 @@
+"""One experiment from start to end, for the fixture, scripts and commands alike."""

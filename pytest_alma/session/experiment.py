@@ -1,0 +1,89 @@
+"""What the user asked to have measured, and its way into a job."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ..conversions import availability, parallelism
+from ..conversions.availability import Placement
+from ..conversions.chain import Conversion
+from ..conversions.step import ScenarioName
+from ..errors import Unavailable, UsageError
+from ..jobs import data, packing, pickling
+from ..jobs.job import Job
+from ..processes.pool import Pool
+from ..scenarios.generation.prompts import Prompts
+from ..scenarios.training.objective import Trainee
+from ..settings import Settings
+from ..system import machine
+
+
+def placement_of(conversion: Conversion, settings: Settings) -> Placement:
+    """Raises Unavailable where the conversion cannot run with these settings."""
+    placement = availability.place(conversion, settings.device, settings.allow_device_override)
+    parallelism.require_ranks(conversion.steps, settings.processes, placement.device)
+    if conversion.spreads and not settings.isolate:
+        raise Unavailable("each rank is a process of its own, which isolate=False rules out")
+    if conversion.spreads and (settings.callers > 1 or settings.request_rate):
+        load = "request_rate" if settings.request_rate else "several callers"
+        raise Unavailable(f"ranks make their calls in step with each other, so they cannot serve {load}")
+    return placement
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """`batches` are checked and timed. They calibrate too, unless the settings have `calibration`."""
+
+    conversion: Conversion
+    settings: Settings
+    model: Any
+    batches: Iterable[Any] | data.Drawn | Prompts
+    scenario: ScenarioName = "inference"
+
+    @cached_property
+    def placement(self) -> Placement:
+        """Raises Unavailable where the conversion cannot run."""
+        availability.require_scenario(self.conversion, self.scenario)
+        if self.scenario == "generation" and self.settings.processes > 1:
+            raise Unavailable(f"alma.generate runs in one process, not on {self.settings.processes} ranks")
+        return placement_of(self.conversion, self.settings)
+
+    def versions(self) -> dict[str, str]:
+        packages = self.conversion.packages(machine.device_type(self.placement.device))
+        return machine.versions(filter(None, map(availability.installed_name, packages)))
+
+    @contextmanager
+    def packed(self, pool: Pool) -> Iterator[Job]:
+        """The job, whose folder lasts as long as the block."""
+        settings = self.settings
+        if settings.batch_size == "auto" and settings.samples_per_call:
+            raise UsageError("samples_per_call is one number, so it cannot follow batch_size='auto'. Drop one.")
+        if settings.metric is None and (settings.max_metric_drop, settings.min_metric) != (None, None):
+            raise UsageError("there is a limit on the metric, but no metric. Pass metric=, a function of the model.")
+        if settings.request_rate and self.scenario == "training":
+            raise UsageError("training steps do not arrive as requests. Give this test request_rate=None.")
+        limits = ["max_latency", *(["max_time_to_first_token"] if self.scenario == "generation" else [])]
+        if settings.request_rate == "auto" and not any(getattr(settings, name) for name in limits):
+            within = " or ".join(limits)
+            raise UsageError(f"request_rate='auto' finds the highest rate within {within}. Set that limit too.")
+        if self.scenario == "generation" and settings.min_token_agreement is not None and not settings.check:
+            raise UsageError("min_token_agreement needs the output check, and check=False turns that off. Drop one.")
+        device = self.placement.device
+        model = self.model.objective(settings) if isinstance(self.model, Trainee) else self.model
+        with pool.folder("job") as folder:
+            try:
+                yield packing.pack(folder, model, self._data(), self.conversion, device, settings, self.scenario)
+            finally:
+                pickling.kept_in_process.clear()
+
+    def _data(self) -> data.Data:
+        if isinstance(self.batches, Prompts):
+            return self.batches.as_data(self.settings, calibrates=self.conversion.calibrates)
+        timing = data.draw(self.batches, self.settings)
+        if self.settings.calibration is None or not self.conversion.calibrates:
+            return data.Data(timing)
+        return data.Data(timing, data.draw_calibration(self.settings.calibration, self.settings))

@@ -1,0 +1,73 @@
+"""Judge a result against the limits that the user set."""
+
+from __future__ import annotations
+
+from ..errors import LimitExceeded, ThroughputRegression
+from ..measure.arrivals import long_run
+from ..measure.arrivals.figures import overload
+from ..results import Result, counted_in, metrics, units
+from ..results.metrics import Metric
+from ..settings import Settings
+
+
+def any_set(settings: Settings) -> bool:
+    names = ["max_metric_drop", *(metric.limit for metric in metrics.METRICS if metric.limit)]
+    return any(getattr(settings, name) is not None for name in names)
+
+
+def missed(result: Result, settings: Settings) -> LimitExceeded | None:
+    """One error that names every missed limit."""
+    too_slow = _misses([metrics.THROUGHPUT, metrics.SPEEDUP], result, settings)
+    others = budget_misses(result, settings) + quality_misses(result, settings)
+    if not too_slow and not others:
+        return None
+    return (ThroughputRegression if too_slow else LimitExceeded)("; ".join(too_slow + others))
+
+
+def quality_misses(result: Result, settings: Settings) -> list[str]:
+    """The misses that another measurement would only repeat."""
+    return _metric_misses(result, settings) + _misses(_in_generation(metrics.TOKEN_AGREEMENT, result), result, settings)
+
+
+def _metric_misses(result: Result, settings: Settings) -> list[str]:
+    value, reference, least = result.metric, result.reference_metric, result.metric_limit
+    if value is None or reference is None or least is None or value >= least:
+        return []
+    show, drop = metrics.METRIC.show, settings.max_metric_drop
+    if drop is not None and (settings.min_metric is None or reference - drop >= settings.min_metric):
+        fall = f"a drop of {show(reference - value)} from the unconverted model's {show(reference)}"
+        return [f"the metric is {show(value)}, {fall}, above max_metric_drop={drop:.12g}"]
+    return [f"the metric is {value:.6g}, below min_metric={settings.min_metric:.12g}"]
+
+
+def budget_misses(result: Result, settings: Settings) -> list[str]:
+    """The misses that a smaller batch may mend."""
+    return _latency_misses(result, settings) + _misses([metrics.memory_on(result.device)], result, settings)
+
+
+def _latency_misses(result: Result, settings: Settings) -> list[str]:
+    if beyond_capacity := overload(result):
+        return [beyond_capacity]
+    measured = _misses([metrics.P99, *_in_generation(metrics.P99_TO_FIRST_TOKEN, result)], result, settings)
+    return measured or long_run.misses(result.arrivals.expected if result.arrivals else {}, settings)
+
+
+def _in_generation(metric: Metric, result: Result) -> list[Metric]:
+    """A flag or an ini key reaches every item, and these limits are for those that generate."""
+    return [metric] if result.scenario == "generation" else []
+
+
+def _misses(judged: list[Metric], result: Result, settings: Settings) -> list[str]:
+    found = []
+    for metric in judged:
+        limit, value = getattr(settings, str(metric.limit)), metric.of(result)
+        if limit is None:
+            continue
+        if value is None:
+            found.append(f"{metric.limit} cannot be checked: {metric.label} on {result.device} is unknown here")
+        elif metric.is_worse(value, than=limit):
+            bound = f"{metric.limit}={limit:.12g}"
+            side = f"below {bound}" if metric.higher_is_better else f"above {bound} ({metric.show(limit)})"
+            shown = units.rate(value, counted_in(result)) if metric is metrics.THROUGHPUT else metric.show(value)
+            found.append(f"{metric.label} is {shown}, {side}")
+    return found

@@ -1,0 +1,47 @@
+"""The unconverted model's metric, which the items of one test share if they packed the very same things."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import replace
+from hashlib import sha256
+from pathlib import Path
+
+from ..jobs import pickling
+from ..jobs.job import EXAMPLES_FILE, METRIC_FILE, MODEL_FILE, Job
+from ..measure.measurement import raise_any_error
+from ..measure.measuring import Bench, Probe, measure
+
+
+def added_to(job: Job, bench: Bench, test: str | None = None) -> Job:
+    """The job, ready to be judged by its metric. Without a `test`, nothing is shared."""
+    if not job.has_metric:
+        return job
+    examples, key = job.folder / EXAMPLES_FILE, _key(job, test)
+    if key in bench.pool.reference_metrics:
+        value, kept = bench.pool.reference_metrics[key]
+        shutil.copyfile(kept, examples)
+        return replace(job, reference_metric=value)
+    eager = job.as_eager().with_settings(batch_size=None, callers=1)
+    (side,) = measure([eager], None, bench, [Probe.METRIC])
+    raise_any_error([side])
+    assert side.score is not None
+    if key:
+        kept = Path(shutil.copy(examples, bench.pool.new_folder("metric")))
+        bench.pool.reference_metrics[key] = side.score.value, kept
+    return replace(job, reference_metric=side.score.value)
+
+
+def _key(job: Job, test: str | None) -> str | None:
+    files = [job.folder / MODEL_FILE, job.folder / METRIC_FILE]
+    if test is None or any(file in pickling.kept_in_process for file in files):
+        return None
+    variables = {name: value for name, value in job.origin.environment.items() if name != "PYTEST_CURRENT_TEST"}
+    state = sorted((one.slot, one.fingerprint) for one in job.carried)
+    conditions = job.as_eager().device, job.settings.tf32, job.origin.torch_settings, job.origin.folder
+    digest = sha256(repr((test, conditions, variables, state)).encode(errors="replace"))
+    for file in files:
+        with file.open("rb") as stream:
+            while block := stream.read(2**20):
+                digest.update(block)
+    return digest.hexdigest()
