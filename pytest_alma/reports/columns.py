@@ -5,34 +5,34 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..results import Result, metrics, units
-from ..results.metrics import Metric
+from ..results import Result, figures, units
+from ..results.figures import Figure
 
 MISSING = "-"
 
 
 @dataclass(frozen=True)
 class Column:
-    """`show` replaces the metric's own form, where the heading has the unit or the digits must line up."""
+    """`show` replaces the figure's own form, where the heading has the unit or the digits must line up."""
 
     heading: str
-    metric: Metric
+    figure: Figure
     show: Callable[[float], str] | None = None
 
     def text(self, result: Result) -> str:
-        return optional(self.show or self.metric.show, self.metric.of(result))
+        return optional(self.show or self.figure.show, self.figure.of(result))
 
 
-THROUGHPUT = Column("samples/s", metrics.THROUGHPUT, units.number)
-SPEEDUP = Column("speed-up", metrics.SPEEDUP, units.ratio)
-P50 = Column("p50", metrics.P50)
-P99 = Column("p99", metrics.P99)
-REQUEST_RATE = Column("requests/s", metrics.REQUEST_RATE, units.number)
-ERROR = Column("error", metrics.OUTPUT_ERROR)
-CONVERSION_TIME = Column("convert", metrics.CONVERSION_TIME)
-MEMORY = Column("memory", metrics.PEAK_MEMORY)
-DEVICE_MEMORY = Column("device memory", metrics.PEAK_DEVICE_MEMORY)
-SIZE = Column("size", metrics.MODEL_SIZE)
+THROUGHPUT = Column("samples/s", figures.THROUGHPUT, units.number)
+SPEEDUP = Column("speed-up", figures.SPEEDUP, units.ratio)
+P50 = Column("p50", figures.P50)
+P99 = Column("p99", figures.P99)
+REQUEST_RATE = Column("requests/s", figures.REQUEST_RATE, units.number)
+ERROR = Column("error", figures.OUTPUT_ERROR)
+CONVERSION_TIME = Column("convert", figures.CONVERSION_TIME)
+MEMORY = Column("memory", figures.PEAK_MEMORY)
+DEVICE_MEMORY = Column("device memory", figures.PEAK_DEVICE_MEMORY)
+SIZE = Column("size", figures.MODEL_SIZE)
 
 CHECKED = (ERROR, CONVERSION_TIME)
 TIMED = (THROUGHPUT, SPEEDUP, P50, P99, *CHECKED)

@@ -7,7 +7,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 
-from ..results import Result, counted_in, metrics, units
+from ..results import Result, counted_in, figures, units
 from . import scaling, task_metric
 from .columns import speedup_with_bounds
 from .places import hardware, placement
@@ -18,19 +18,19 @@ _BENCHER_NAME_LENGTH = 1024
 _NANOSECONDS = 1e9  # the unit of Bencher's built-in latency measure
 # Each of Bencher's measures, its metric, and what the value is multiplied by.
 _MEASURES = {
-    "throughput": (metrics.THROUGHPUT, 1),
-    "latency": (metrics.MEAN_LATENCY, _NANOSECONDS),
-    "speedup": (metrics.SPEEDUP, 1),
-    "output-error": (metrics.OUTPUT_ERROR, 1),
-    "conversion-time": (metrics.CONVERSION_TIME, 1),
-    "peak-memory": (metrics.PEAK_MEMORY, 1),
-    "peak-device-memory": (metrics.PEAK_DEVICE_MEMORY, 1),
-    "metric": (metrics.METRIC, 1),
-    "token-agreement": (metrics.TOKEN_AGREEMENT, 1),
-    "kl-divergence": (metrics.KL_DIVERGENCE, 1),
-    "request-rate": (metrics.REQUEST_RATE, 1),
-    "scaling-efficiency": (metrics.SCALING_EFFICIENCY, 1),
-    "communication-share": (metrics.COMMUNICATION_SHARE, 1),
+    "throughput": (figures.THROUGHPUT, 1),
+    "latency": (figures.MEAN_LATENCY, _NANOSECONDS),
+    "speedup": (figures.SPEEDUP, 1),
+    "output-error": (figures.OUTPUT_ERROR, 1),
+    "conversion-time": (figures.CONVERSION_TIME, 1),
+    "peak-memory": (figures.PEAK_MEMORY, 1),
+    "peak-device-memory": (figures.PEAK_DEVICE_MEMORY, 1),
+    "metric": (figures.METRIC, 1),
+    "token-agreement": (figures.TOKEN_AGREEMENT, 1),
+    "kl-divergence": (figures.KL_DIVERGENCE, 1),
+    "request-rate": (figures.REQUEST_RATE, 1),
+    "scaling-efficiency": (figures.SCALING_EFFICIENCY, 1),
+    "communication-share": (figures.COMMUNICATION_SHARE, 1),
 }
 
 

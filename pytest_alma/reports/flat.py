@@ -6,7 +6,7 @@ import csv
 import io
 from itertools import groupby
 
-from ..results import Result, metrics
+from ..results import Result, figures
 from ..results.gated import described
 from . import findings, phases, request_rates, task_metric
 from .contents import Contents
@@ -44,19 +44,19 @@ _METRIC_FIGURES = ("metric", "reference_metric", "metric_change", "metric_limit"
 # Readers may go by position, so new columns go at the end.
 _LAST_COLUMNS = ("worst_output", "inputs")
 _GATE_COLUMNS = ("figures", "loosened", "accepted")
-_ARRIVAL_COLUMNS = tuple(request_rates.figures(Result("", "", "success")))
-_SCENARIO_COLUMNS = ("scenario", *phases.figures(Result("", "", "success")))
+_ARRIVAL_COLUMNS = tuple(request_rates.flat_values(Result("", "", "success")))
+_SCENARIO_COLUMNS = ("scenario", *phases.flat_values(Result("", "", "success")))
 _RANK_COLUMNS = ("processes", "scaling_efficiency", "communication_share", "memory_per_rank")
 
 
 def main_figures(result: Result) -> dict[str, object]:
     """Those that were measured."""
-    figures = {name: _value(result, name) for name in _MAIN_FIGURES} | _metric_figures(result) | _gate_findings(result)
-    figures |= request_rates.figures(result)
-    figures["scenario"] = None if result.scenario == "inference" else result.scenario
-    figures |= phases.figures(result)
-    figures |= _rank_figures(result) if result.ranks else {}
-    return {name: value for name, value in figures.items() if value is not None}
+    values = {name: _value(result, name) for name in _MAIN_FIGURES} | _metric_figures(result) | _gate_findings(result)
+    values |= request_rates.flat_values(result)
+    values["scenario"] = None if result.scenario == "inference" else result.scenario
+    values |= phases.flat_values(result)
+    values |= _rank_figures(result) if result.ranks else {}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def as_csv(contents: Contents) -> str:
@@ -86,8 +86,8 @@ def _record(row: Row) -> list[object]:
     measured = [_cell(_value(row.result, name)) for name in COLUMNS]
     last = [_cell(getattr(row.result, name)) for name in _LAST_COLUMNS]
     last += map(_cell, _gate_findings(row.result).values())
-    last += request_rates.figures(row.result).values()
-    last += [_cell(row.result.scenario), *phases.figures(row.result).values()]
+    last += request_rates.flat_values(row.result).values()
+    last += [_cell(row.result.scenario), *phases.flat_values(row.result).values()]
     last += _rank_figures(row.result).values()
     return [*measured, row.rank, row.throughput if row.rank else None, *_metric_figures(row.result).values(), *last]
 
@@ -98,7 +98,7 @@ def _metric_figures(result: Result) -> dict[str, object]:
 
 
 def _rank_figures(result: Result) -> dict[str, object]:
-    sizes = (getattr(rank, metrics.memory_on(result.device).path) for rank in result.ranks)
+    sizes = (getattr(rank, figures.memory_on(result.device).path) for rank in result.ranks)
     values = (
         result.processes,
         result.scaling_efficiency,
@@ -109,13 +109,13 @@ def _rank_figures(result: Result) -> dict[str, object]:
 
 
 def _gate_findings(result: Result) -> dict[str, object]:
-    figures = " | ".join(map(described, findings.figures(result)))
-    values = (figures or None, " | ".join(findings.loosened(result)) or None, findings.accepted_by(result))
+    values = " | ".join(map(described, findings.figures(result)))
+    values = (values or None, " | ".join(findings.loosened(result)) or None, findings.accepted_by(result))
     return dict(zip(_GATE_COLUMNS, values, strict=True))
 
 
 def _value(result: Result, column: str) -> object:
-    return sentence(result.reason, 2000) if column == "reason" else metrics.follow(result, COLUMNS[column])
+    return sentence(result.reason, 2000) if column == "reason" else figures.follow(result, COLUMNS[column])
 
 
 def _cell(value: object) -> object:

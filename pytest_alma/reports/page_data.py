@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from ..results import Interval, Result, counted_in, fitness, metrics
+from ..results import Interval, Result, counted_in, figures, fitness
 from . import (
     findings,
     phases,
@@ -29,16 +29,16 @@ Data = dict[str, Any]
 
 # The script's name for each figure of a row.
 _FIGURES = {
-    "throughput": metrics.THROUGHPUT,
-    "speedup": metrics.SPEEDUP,
-    "requestRate": metrics.REQUEST_RATE,
-    "p50": metrics.P50,
-    "p99": metrics.P99,
-    "error": metrics.OUTPUT_ERROR,
-    "metric": metrics.METRIC,
-    "conversionTime": metrics.CONVERSION_TIME,
-    "memory": metrics.PEAK_MEMORY,
-    "deviceMemory": metrics.PEAK_DEVICE_MEMORY,
+    "throughput": figures.THROUGHPUT,
+    "speedup": figures.SPEEDUP,
+    "requestRate": figures.REQUEST_RATE,
+    "p50": figures.P50,
+    "p99": figures.P99,
+    "error": figures.OUTPUT_ERROR,
+    "metric": figures.METRIC,
+    "conversionTime": figures.CONVERSION_TIME,
+    "memory": figures.PEAK_MEMORY,
+    "deviceMemory": figures.PEAK_DEVICE_MEMORY,
 }
 
 
@@ -81,7 +81,7 @@ def _verdict(result: Result) -> Data:
 
 def _test(ranking: Ranking) -> Data:
     frontier = {row.rank for row in best_trade_offs(ranking)}
-    metric_frontier = {row.rank for row in best_trade_offs(ranking, metrics.METRIC)}
+    metric_frontier = {row.rank for row in best_trade_offs(ranking, figures.METRIC)}
     return {
         "id": printable(ranking.test),
         "setting": printable(remarks.setting(ranking)),

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..results import Result, metrics, units
+from ..results import Result, figures, units
 from .columns import MISSING, optional
 from .rows import Row
 
 _HEADINGS = {"prompt": "first token", "decoding": "per token"}
-_QUALITY = {"agreement": metrics.TOKEN_AGREEMENT, "KL": metrics.KL_DIVERGENCE}
+_QUALITY = {"agreement": figures.TOKEN_AGREEMENT, "KL": figures.KL_DIVERGENCE}
 _TIMES = "By phase: the median time of each part of a call, and that part's own speed-up."
 _WITHOUT_QUEUE = "No phase includes the wait in the queue."
 _AGREEMENT = "Agreement: the share of next tokens that are eager's. KL: the divergence from eager's probabilities."
@@ -45,7 +45,7 @@ def legend(results: Sequence[Result]) -> list[str]:
     return [*said, _AGREEMENT] if any(result.token_agreement is not None for result in results) else said
 
 
-def figures(result: Result) -> dict[str, float | None]:
+def flat_values(result: Result) -> dict[str, float | None]:
     """For the flat formats."""
     found = {"token_agreement": result.token_agreement, "kl_divergence": result.kl_divergence}
     for name in ("time_to_first_token", "time_per_token"):

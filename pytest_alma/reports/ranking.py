@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ..conversions.step import TOLERANCES
-from ..results import Result, cautions, fitness, metrics
-from ..results.metrics import Metric
+from ..results import Result, cautions, figures, fitness
+from ..results.figures import Figure
 from . import request_rates
 from .rows import Row, rows_of
 from .ties import are_tied, loses_over_all_calls, ties_with_eager
@@ -65,7 +65,7 @@ def rankings(results: Iterable[Result]) -> list[Ranking]:
     return [_rank(test, by_test[test]) for test in sorted(by_test)]
 
 
-def best_trade_offs(ranking: Ranking, quality: Metric = metrics.OUTPUT_ERROR) -> list[Row]:
+def best_trade_offs(ranking: Ranking, quality: Figure = figures.OUTPUT_ERROR) -> list[Row]:
     """The rows that no other row beats in both speed and quality."""
     found, best = [], None
     for row in ranking.timed:

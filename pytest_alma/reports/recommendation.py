@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..results import cautions, counted_in, fitness, metrics, units
+from ..results import cautions, counted_in, figures, fitness, units
 from ..results.units import counted
 from . import columns, remarks, request_rates, task_metric
 from .places import device_type, hardware
@@ -28,26 +28,26 @@ def choice(ranking: Ranking, *, with_throughput: bool = True) -> str | None:
         name += f" with {shown.processes} ranks"
     if len({device_type(row.result) for row in ranking.rows} - {""}) > 1:
         name += f" on {shown.device}"
-    figures = [units.rate(best.throughput, counted_in(shown))] if with_throughput else []
+    values = [units.rate(best.throughput, counted_in(shown))] if with_throughput else []
     if shown.speedup is not None and shown.conversion != "EAGER":
-        figures.append(f"{units.ratio(shown.speedup)} eager")
+        values.append(f"{units.ratio(shown.speedup)} eager")
     doubts = [columns.vague_bounds(shown), _against_own_eager(best), _against_eager_elsewhere(ranking, best)]
     if any(doubts):
-        figures[-1:] = [" ".join([*figures[-1:], f"({'; '.join(filter(None, doubts))})"])]
+        values[-1:] = [" ".join([*values[-1:], f"({'; '.join(filter(None, doubts))})"])]
     under_load = f" at {units.requests(shown.request_rate)}" if shown.request_rate else ""
     if shown.time_to_first_token:
-        figures.append(f"first token after {units.duration(shown.time_to_first_token.p50)}{under_load}")
+        values.append(f"first token after {units.duration(shown.time_to_first_token.p50)}{under_load}")
     elif shown.latency:
-        figures.append(f"p99 {units.duration(shown.latency.p99)}{under_load}")
+        values.append(f"p99 {units.duration(shown.latency.p99)}{under_load}")
     if metric := task_metric.text(shown):
-        figures.append(f"metric {metric}")
+        values.append(f"metric {metric}")
     if shown.token_agreement is not None:
-        figures.append(f"agreement {metrics.TOKEN_AGREEMENT.show(shown.token_agreement)}")
+        values.append(f"agreement {figures.TOKEN_AGREEMENT.show(shown.token_agreement)}")
     elif shown.output_error is not None:
-        figures.append(f"error {units.error(shown.output_error)}{fitness.in_worst_output(shown)}")
+        values.append(f"error {units.error(shown.output_error)}{fitness.in_worst_output(shown)}")
     if ranking.keeps_original and shown.conversion != "EAGER":
         name = f"keep the original. The best conversion is {name}"
-    return f"{name}: {', '.join(figures)}"
+    return f"{name}: {', '.join(values)}"
 
 
 def caveats(ranking: Ranking, *, with_throughput: bool = True) -> list[str]:

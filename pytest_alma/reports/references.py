@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
-from ..results import Latency, Phase, Result, metrics
+from ..results import Latency, Phase, Result, figures
 from .places import device_type, hardware, threads_allowed
 
 # Eager's throughput in two stretches of time differs by at least this much, however well the looks at it agree.
@@ -146,7 +146,7 @@ def _look(result: Result) -> float:
 
 
 def _load(result: Result) -> float:
-    latency = metrics.time_per_call(result)
+    latency = figures.time_per_call(result)
     return latency.p50 * (result.throughput or 0) / _batches_per_call(result, latency) if latency else 0
 
 

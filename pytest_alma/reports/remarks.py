@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..results import Result, cautions, counted_in, fitness, metrics, units
+from ..results import Result, cautions, counted_in, figures, fitness, units
 from ..results.cautions import Caution
 from ..results.units import counted
 from . import columns, request_rates
@@ -107,18 +107,18 @@ def is_any_rescaled(ranked: Iterable[Ranking]) -> bool:
 
 
 def is_far_from_measured(row: Row) -> bool:
-    for metric in (metrics.THROUGHPUT, metrics.P50, metrics.P99):
-        shown, measured = metric.of(row.shown), metric.of(row.result)
+    for figure in (figures.THROUGHPUT, figures.P50, figures.P99):
+        shown, measured = figure.of(row.shown), figure.of(row.result)
         if row.is_rescaled and shown and measured and not 1 / _FAR <= shown / measured <= _FAR:
             return True
     return False
 
 
 def measured_figures(result: Result) -> str:
-    figures = [units.rate(result.throughput or 0, counted_in(result))]
+    values = [units.rate(result.throughput or 0, counted_in(result))]
     if result.latency:
-        figures += [f"{column.heading} {column.text(result)}" for column in (columns.P50, columns.P99)]
-    return ", ".join(figures)
+        values += [f"{column.heading} {column.text(result)}" for column in (columns.P50, columns.P99)]
+    return ", ".join(values)
 
 
 def _names(some: Sequence[Row], rows: Sequence[Row]) -> str:
@@ -156,7 +156,7 @@ def _costs(result: Result) -> list[str]:
         (columns.MEMORY, result.eager_peak_memory),
         (columns.SIZE, None),
     ):
-        if (value := column.metric.of(result)) is not None:
+        if (value := column.figure.of(result)) is not None:
             relative = f" ({value / eager:.2f}x eager)" if eager and result.conversion != "EAGER" else ""
             each = " on the fullest rank" if len(result.ranks) > 1 and column is not columns.SIZE else ""
             found.append(f"{column.heading} {column.text(result)}{each}{relative}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-from ..results import Result, metrics, units
+from ..results import Result, figures, units
 from .places import placement
 from .rows import Row
 from .text import printable
@@ -30,13 +30,13 @@ def shared(results: Sequence[Result]) -> str | None:
     return units.requests(rate) if rate else None
 
 
-def figures(result: Result) -> dict[str, float | None]:
+def flat_values(result: Result) -> dict[str, float | None]:
     """For the flat formats."""
     arrivals = result.arrivals
     return {
         "request_rate": result.request_rate,
         "capacity": arrivals.capacity if arrivals else None,
-        "load": metrics.load(result) if arrivals else None,
+        "load": figures.load(result) if arrivals else None,
     }
 
 

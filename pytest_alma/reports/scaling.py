@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..results import Result, metrics, units
+from ..results import Result, figures, units
 from .columns import MISSING, optional
 from .ranking import Ranking
 from .rows import Row
@@ -46,7 +46,7 @@ def _efficiency(result: Result) -> str:
 
 def _memory(result: Result) -> str:
     """That of the device which holds the model."""
-    name = metrics.memory_on(result.device).path
+    name = figures.memory_on(result.device).path
     sizes = [size for rank in result.ranks if (size := getattr(rank, name)) is not None]
     if len(sizes) > _MOST_LISTED:
         return f"{units.size(min(sizes))} to {units.size(max(sizes))}"

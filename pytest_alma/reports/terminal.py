@@ -161,7 +161,7 @@ def _cell(column: Column, result: Result) -> str:
         return "".join(_marks(result)) + column.text(result)
     if column is columns.SPEEDUP:
         return f"{column.text(result)} {_margin(result):<4}"
-    return "0" if column.metric.of(result) == 0 else column.text(result).replace(" ", "")
+    return "0" if column.figure.of(result) == 0 else column.text(result).replace(" ", "")
 
 
 def _marks(result: Result) -> list[str]:

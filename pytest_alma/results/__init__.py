@@ -1,4 +1,4 @@
-"""What was measured: the result, its metrics and cautions, and the file that holds it."""
+"""What was measured: the result, its figures and cautions, and the file that holds it."""
 
 from .result import (
     DEFAULT_ERROR_BUDGET,

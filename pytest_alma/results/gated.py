@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from . import metrics, units
-from .metrics import Metric
+from . import figures, units
+from .figures import Figure
 from .result import FigureChange
 
 
@@ -20,7 +20,7 @@ class Gated:
     against a ref it is held to `max_regression` unless `gate_on` names it.
     """
 
-    metric: Metric
+    figure: Figure
     terms: Literal["fraction", "amount"]
     noise: Literal["none", "slight", "high"] = "none"
     floor: float = 0
@@ -30,7 +30,7 @@ class Gated:
         """In the terms of the limit."""
         if self.terms == "fraction":
             return (after - before) / max(before, self.floor or 1e-9)
-        return before - after if self.metric.higher_is_better else after - before
+        return before - after if self.figure.higher_is_better else after - before
 
     def exceeds(self, before: float, after: float, limit: float) -> bool:
         if abs(after - before) < self.floor:
@@ -43,17 +43,17 @@ class Gated:
 _MANYFOLD = 9
 
 GATED = {
-    "p99": Gated(metrics.P99, "fraction", "high"),
-    "peak_memory": Gated(metrics.PEAK_MEMORY, "fraction", "slight", floor=2e6),
-    "peak_device_memory": Gated(metrics.PEAK_DEVICE_MEMORY, "fraction", "slight"),
-    "conversion_time": Gated(metrics.CONVERSION_TIME, "fraction", "high", floor=0.05),
-    "model_size": Gated(metrics.MODEL_SIZE, "fraction"),
-    "graph_breaks": Gated(metrics.GRAPH_BREAKS, "amount"),
-    "recompiles": Gated(metrics.RECOMPILES, "amount"),
-    "outputs": Gated(metrics.OUTPUT_ERROR, "amount"),
-    "metric": Gated(metrics.METRIC, "amount"),
-    "time_to_first_token": Gated(metrics.TIME_TO_FIRST_TOKEN, "fraction", "high", phase="prompt"),
-    "time_per_token": Gated(metrics.TIME_PER_TOKEN, "fraction", "high", phase="decoding"),
+    "p99": Gated(figures.P99, "fraction", "high"),
+    "peak_memory": Gated(figures.PEAK_MEMORY, "fraction", "slight", floor=2e6),
+    "peak_device_memory": Gated(figures.PEAK_DEVICE_MEMORY, "fraction", "slight"),
+    "conversion_time": Gated(figures.CONVERSION_TIME, "fraction", "high", floor=0.05),
+    "model_size": Gated(figures.MODEL_SIZE, "fraction"),
+    "graph_breaks": Gated(figures.GRAPH_BREAKS, "amount"),
+    "recompiles": Gated(figures.RECOMPILES, "amount"),
+    "outputs": Gated(figures.OUTPUT_ERROR, "amount"),
+    "metric": Gated(figures.METRIC, "amount"),
+    "time_to_first_token": Gated(figures.TIME_TO_FIRST_TOKEN, "fraction", "high", phase="prompt"),
+    "time_per_token": Gated(figures.TIME_PER_TOKEN, "fraction", "high", phase="decoding"),
 }
 
 
@@ -65,7 +65,7 @@ def decisions(items: int, limits: Iterable[str]) -> int:
 def described(figure: FigureChange) -> str:
     """One line, such as `peak memory: 100 MB -> 200 MB (+100%), beyond gate_on's 10%`."""
     gated = GATED.get(figure.name)
-    label = gated.metric.label if gated and figure.name != "outputs" else figure.name
+    label = gated.figure.label if gated and figure.name != "outputs" else figure.name
     parts = [_movement(figure, gated) if gated else None, _standing(figure, gated), figure.reason]
     return f"{label}: {', '.join(filter(None, parts))}"
 
@@ -75,7 +75,7 @@ def _movement(figure: FigureChange, gated: Gated) -> str | None:
         return None if figure.change is None else f"differ by {units.error(figure.change)} (relative L2)"
     if figure.before is None or figure.after is None:
         return None
-    values = f"{gated.metric.show(figure.before)} -> {gated.metric.show(figure.after)}"
+    values = f"{gated.figure.show(figure.before)} -> {gated.figure.show(figure.after)}"
     if gated.terms == "amount" or figure.change is None:
         return values
     if figure.change > _MANYFOLD:

@@ -5,19 +5,19 @@ from __future__ import annotations
 from ..errors import LimitExceeded, ThroughputRegression
 from ..measure.arrivals import long_run
 from ..measure.arrivals.figures import overload
-from ..results import Result, counted_in, metrics, units
-from ..results.metrics import Metric
+from ..results import Result, counted_in, figures, units
+from ..results.figures import Figure
 from ..settings import Settings
 
 
 def any_set(settings: Settings) -> bool:
-    names = ["max_metric_drop", *(metric.limit for metric in metrics.METRICS if metric.limit)]
+    names = ["max_metric_drop", *(figure.limit for figure in figures.FIGURES if figure.limit)]
     return any(getattr(settings, name) is not None for name in names)
 
 
 def missed(result: Result, settings: Settings) -> LimitExceeded | None:
     """One error that names every missed limit."""
-    too_slow = _misses([metrics.THROUGHPUT, metrics.SPEEDUP], result, settings)
+    too_slow = _misses([figures.THROUGHPUT, figures.SPEEDUP], result, settings)
     others = budget_misses(result, settings) + quality_misses(result, settings)
     if not too_slow and not others:
         return None
@@ -26,14 +26,14 @@ def missed(result: Result, settings: Settings) -> LimitExceeded | None:
 
 def quality_misses(result: Result, settings: Settings) -> list[str]:
     """The misses that another measurement would only repeat."""
-    return _metric_misses(result, settings) + _misses(_in_generation(metrics.TOKEN_AGREEMENT, result), result, settings)
+    return _metric_misses(result, settings) + _misses(_in_generation(figures.TOKEN_AGREEMENT, result), result, settings)
 
 
 def _metric_misses(result: Result, settings: Settings) -> list[str]:
     value, reference, least = result.metric, result.reference_metric, result.metric_limit
     if value is None or reference is None or least is None or value >= least:
         return []
-    show, drop = metrics.METRIC.show, settings.max_metric_drop
+    show, drop = figures.METRIC.show, settings.max_metric_drop
     if drop is not None and (settings.min_metric is None or reference - drop >= settings.min_metric):
         fall = f"a drop of {show(reference - value)} from the unconverted model's {show(reference)}"
         return [f"the metric is {show(value)}, {fall}, above max_metric_drop={drop:.12g}"]
@@ -42,32 +42,32 @@ def _metric_misses(result: Result, settings: Settings) -> list[str]:
 
 def budget_misses(result: Result, settings: Settings) -> list[str]:
     """The misses that a smaller batch may mend."""
-    return _latency_misses(result, settings) + _misses([metrics.memory_on(result.device)], result, settings)
+    return _latency_misses(result, settings) + _misses([figures.memory_on(result.device)], result, settings)
 
 
 def _latency_misses(result: Result, settings: Settings) -> list[str]:
     if beyond_capacity := overload(result):
         return [beyond_capacity]
-    measured = _misses([metrics.P99, *_in_generation(metrics.P99_TO_FIRST_TOKEN, result)], result, settings)
+    measured = _misses([figures.P99, *_in_generation(figures.P99_TO_FIRST_TOKEN, result)], result, settings)
     return measured or long_run.misses(result.arrivals.expected if result.arrivals else {}, settings)
 
 
-def _in_generation(metric: Metric, result: Result) -> list[Metric]:
+def _in_generation(figure: Figure, result: Result) -> list[Figure]:
     """A flag or an ini key reaches every item, and these limits are for those that generate."""
-    return [metric] if result.scenario == "generation" else []
+    return [figure] if result.scenario == "generation" else []
 
 
-def _misses(judged: list[Metric], result: Result, settings: Settings) -> list[str]:
+def _misses(judged: list[Figure], result: Result, settings: Settings) -> list[str]:
     found = []
-    for metric in judged:
-        limit, value = getattr(settings, str(metric.limit)), metric.of(result)
+    for figure in judged:
+        limit, value = getattr(settings, str(figure.limit)), figure.of(result)
         if limit is None:
             continue
         if value is None:
-            found.append(f"{metric.limit} cannot be checked: {metric.label} on {result.device} is unknown here")
-        elif metric.is_worse(value, than=limit):
-            bound = f"{metric.limit}={limit:.12g}"
-            side = f"below {bound}" if metric.higher_is_better else f"above {bound} ({metric.show(limit)})"
-            shown = units.rate(value, counted_in(result)) if metric is metrics.THROUGHPUT else metric.show(value)
-            found.append(f"{metric.label} is {shown}, {side}")
+            found.append(f"{figure.limit} cannot be checked: {figure.label} on {result.device} is unknown here")
+        elif figure.is_worse(value, than=limit):
+            bound = f"{figure.limit}={limit:.12g}"
+            side = f"below {bound}" if figure.higher_is_better else f"above {bound} ({figure.show(limit)})"
+            shown = units.rate(value, counted_in(result)) if figure is figures.THROUGHPUT else figure.show(value)
+            found.append(f"{figure.label} is {shown}, {side}")
     return found

@@ -10,7 +10,7 @@ import zoo
 from pytest_alma import LimitExceeded
 from pytest_alma.conversions.selectors import parse
 from pytest_alma.errors import UsageError
-from pytest_alma.results import cautions, metrics
+from pytest_alma.results import cautions, figures
 from pytest_alma.scenarios.generation.prompts import Prompts
 from pytest_alma.session.experiment import Experiment
 from pytest_alma.settings import Settings, checked, from_text
@@ -59,7 +59,7 @@ def test_one_run_of_pytest_with_a_sweep_a_flag_and_an_overload(pytester, run_pyt
 def test_the_search_does_not_trust_a_run_that_is_too_short_for_a_queue(measure):
     result = measure("EAGER", ten_ms, X, timed=True, request_rate="auto", max_latency=0.075, max_time=0.3)
     # Theory allows a load of 0.7, and twenty calls would pass at any load.
-    assert 0.2 < metrics.load(result) < 0.8
+    assert 0.2 < figures.load(result) < 0.8
     assert result.latency.p99 <= 0.075
     assert len(result.arrivals.runs) >= 3
     assert any(note.startswith("chose") for note in result.notes)

@@ -10,7 +10,7 @@ from report_samples import cautioned, classifier, paired, result, scored
 from pytest_alma.reports import flat, outputs, task_metric, terminal
 from pytest_alma.reports.contents import Contents
 from pytest_alma.reports.ranking import best_trade_offs, rankings
-from pytest_alma.results import fitness, metrics
+from pytest_alma.results import figures, fitness
 
 
 def printed(results, **options):
@@ -91,7 +91,7 @@ def test_the_change_is_in_the_metrics_own_units(metric, reference, text):
 
 def test_the_best_trade_offs_in_the_metric_leave_out_what_failed():
     (ranking,) = rankings(classifier())
-    assert [row.label for row in best_trade_offs(ranking, metrics.METRIC)] == ["OPENVINO_INT8", "ONNX_CPU"]
+    assert [row.label for row in best_trade_offs(ranking, figures.METRIC)] == ["OPENVINO_INT8", "ONNX_CPU"]
 
 
 def test_markdown_has_the_metric_and_does_not_fold_away_a_doubt_about_the_best():
@@ -105,13 +105,13 @@ def test_markdown_has_the_metric_and_does_not_fold_away_a_doubt_about_the_best()
 
 
 def test_csv_and_junit_gain_the_metric_at_the_end():
-    figures = {"metric": 0.9065, "reference_metric": 0.91, "metric_change": -0.0035, "metric_limit": 0.9}
+    values = {"metric": 0.9065, "reference_metric": 0.91, "metric_change": -0.0035, "metric_limit": 0.9}
     row = list(csv.DictReader(io.StringIO(written("csv", classifier()))))[1]
-    assert list(row)[list(row).index("ranked_throughput") + 1 :][:4] == list(figures)
-    assert {name: float(row[name]) for name in figures} == pytest.approx(figures)
+    assert list(row)[list(row).index("ranked_throughput") + 1 :][:4] == list(values)
+    assert {name: float(row[name]) for name in values} == pytest.approx(values)
     assert row["worst_output"] == "output.logits"
-    assert dict(list(flat.main_figures(classifier()[2]).items())[-4:]) == pytest.approx(figures)
-    assert not set(figures) & set(flat.main_figures(result()))
+    assert dict(list(flat.main_figures(classifier()[2]).items())[-4:]) == pytest.approx(values)
+    assert not set(values) & set(flat.main_figures(result()))
 
 
 def test_the_tracking_formats_have_the_metric():

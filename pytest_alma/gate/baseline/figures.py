@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import median
 
-from ...results import FigureChange, Result, metrics, units
+from ...results import FigureChange, Result, units
+from ...results.figures import load
 from ...results.gated import GATED
 from .. import figures, overloads
 from . import verdicts
@@ -49,7 +50,7 @@ def _figure(
     typical = figures.from_values(name, before, median(values), limit) or best
     logs = [math.log(value / max(before, GATED[name].floor, 1e-9)) for value in values]
     # A queue multiplies what a slower machine adds to each call.
-    leverage = 1 / (1 - min(metrics.load(entry), 0.9)) if name in overloads.UNDER_LOAD else 1
+    leverage = 1 / (1 - min(load(entry), 0.9)) if name in overloads.UNDER_LOAD else 1
     doubt = _doubt(GATED[name].noise, entry, runs, logs, math.log1p(limit), decisions, leverage)
     return replace(typical, outcome="inconclusive", reason=doubt) if doubt else typical
 
@@ -63,8 +64,8 @@ def _at_unlike_loads(name: str, entry: Result, runs: Sequence[Result], limit: fl
     if now is None or entry.latency is None or any(run.latency for run in runs):
         return None
     found = overloads.finding((True, False), now, limit, name)
-    has_slower_machine = metrics.load(entry) * math.exp(-_BEYOND_CHANCE * verdicts.machine_shift(entry, runs)) >= 1
-    if min(map(metrics.load, runs)) < _BEYOND_CHANCE and (has_slower_machine or verdicts.disturbances_of(runs)):
+    has_slower_machine = load(entry) * math.exp(-_BEYOND_CHANCE * verdicts.machine_shift(entry, runs)) >= 1
+    if min(map(load, runs)) < _BEYOND_CHANCE and (has_slower_machine or verdicts.disturbances_of(runs)):
         return replace(found, outcome="inconclusive", reason=f"{found.reason}, on a machine that is slower or busy")
     return found
 
@@ -97,4 +98,4 @@ def _value(name: str, result: Result) -> float | None:
         return result.latency.p99 if result.latency else None
     if name == "conversion_time":
         return result.conversion_time or None  # eager converts nothing
-    return GATED[name].metric.of(result)
+    return GATED[name].figure.of(result)

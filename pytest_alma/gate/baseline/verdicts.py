@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median, stdev
 
-from ...results import Comparison, Interval, Result, Verdict, cautions, metrics, statistics
+from ...results import Comparison, Interval, Result, Verdict, cautions, figures, statistics
 from .. import causes
 from .entries import mismatches
 
@@ -110,7 +110,7 @@ def _has_collapsed(entry: Result, runs: Sequence[Result], drop: float) -> bool:
 
 
 def _skew(result: Result) -> float:
-    latency = metrics.time_per_call(result)
+    latency = figures.time_per_call(result)
     return math.log(latency.mean / latency.p50) if latency and 0 < latency.p50 < latency.mean else 0.0
 
 

@@ -30,5 +30,5 @@ def notices(results: Sequence[Result], reference: str) -> Iterator[str]:
 def _figure(name: str, limit: float, result: Result) -> FigureChange | None:
     if name == "outputs":
         return FigureChange(name, "within", limit, change=0.0)
-    value = None if name == "conversion_time" and not result.conversion_time else GATED[name].metric.of(result)
+    value = None if name == "conversion_time" and not result.conversion_time else GATED[name].figure.of(result)
     return figures.from_values(name, value, value, limit)

@@ -11,7 +11,8 @@ from ...errors import AlmaError, one_line
 from ...jobs.job import Job
 from ...measure.measurement import Measurement
 from ...measure.measuring import Probe
-from ...results import FigureChange, FigureOutcome, Interval, metrics, statistics
+from ...results import FigureChange, FigureOutcome, Interval, statistics
+from ...results.figures import time_per_call
 from ...results.gated import GATED, decisions
 from ...session.judging import Measured
 from ...worker.observations import Drift
@@ -83,7 +84,7 @@ class OtherFigures:
         return self._measured.result.request_rate if "p99" in self._open else None
 
     def probes(self) -> list[Probe]:
-        per_call = metrics.time_per_call(self._measured.result)
+        per_call = time_per_call(self._measured.result)
         has_few_prompts = "time_to_first_token" in self._open and per_call and per_call.p50 > _LONG_CALL
         timed = {Probe.FIRST_TOKENS: has_few_prompts, Probe.LEGS: self._decodes_for_long()}
         return [*self._untimed_probes(), *(probe for probe, wanted in timed.items() if wanted)]
@@ -91,7 +92,7 @@ class OtherFigures:
     def _decodes_for_long(self) -> bool:
         """A leg has one caller, so it could not show what several do to each other."""
         result = self._measured.result
-        per_call, prompt = metrics.time_per_call(result), result.phases.get("prompt")
+        per_call, prompt = time_per_call(result), result.phases.get("prompt")
         if not (per_call and prompt and "decoding" in result.phases) or self._measured.experiment.settings.callers > 1:
             return False
         return per_call.p50 - prompt.latency.p50 > _LONG_DECODING

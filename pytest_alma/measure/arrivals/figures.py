@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ...results import Arrivals, Latency, RateRun, Result, metrics, statistics, units
+from ...results import Arrivals, Latency, RateRun, Result, figures, statistics, units
 from ...worker.observations import Served
 from ..measurement import Measurement
 
@@ -47,7 +47,7 @@ def overload(result: Result) -> str | None:
     """A miss with or without a limit on latency, since the test asked for a figure that does not exist."""
     if result.arrivals is None or result.request_rate is None or result.latency:
         return None
-    capacity = result.request_rate / metrics.load(result)
+    capacity = result.request_rate / figures.load(result)
     return (
         f"{units.requests(result.request_rate)} is beyond the capacity of about {units.number(capacity)} calls/s,"
         " so the queue would grow without end. Lower request_rate, or set it to auto"

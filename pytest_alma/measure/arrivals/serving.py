@@ -10,7 +10,7 @@ from ...errors import UsageError
 from ...processes.deadline import Deadline
 from ...processes.timing_lock import TimingLock
 from ...processes.workers import Worker
-from ...results import cautions, metrics, statistics, units
+from ...results import cautions, figures, statistics, units
 from ...results.cautions import DISTURBED, NOTE, Caution
 from ...search import rate_search
 from ...worker.observations import Served
@@ -86,10 +86,10 @@ class _Runs:
         served, settings = self._run(rate, self._count(rate, in_full=in_full)), self._settings
         if not served.latencies:
             return "the queue kept growing"
-        for metric, until in long_run.ends(served).items():
-            limit = getattr(settings, str(metric.limit))
+        for figure, until in long_run.ends(served).items():
+            limit = getattr(settings, str(figure.limit))
             if limit and (p99 := statistics.latency(served.since_arrival(until)).p99) > limit:
-                return f"{metric.label} is {metric.show(p99)}"
+                return f"{figure.label} is {figure.show(p99)}"
         return next(iter(long_run.misses(long_run.expected(served, settings.callers), settings)), None)
 
     def _run(self, rate: float, count: int) -> Served:
@@ -115,7 +115,7 @@ class _Runs:
     def _traffic(self, reported: Served, *said: Caution) -> Traffic:
         runs = tuple(self._by_rate[rate] for rate in sorted(self._by_rate))
         expected = long_run.expected(reported, self._settings.callers)
-        found = (*said, *doubts.about(reported, expected.get(metrics.P99.name)))
+        found = (*said, *doubts.about(reported, expected.get(figures.P99.name)))
         return Traffic(self._capacity, self._time_per_call, reported, runs, expected, found)
 
 
