@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import pytest
 
-    from ..plugin.bisecting import Bisection
+    from ..gate.bisect.plugin import Bisection
 
     bisection = Bisection(arguments.good, arguments.bad)
     # pytest would warn that this package is imported already, and no assertion runs here.

@@ -10,7 +10,7 @@ from ..results import Comparison, Result
 from . import accepting
 from .accepting import Acceptance
 from .baseline.verdicts import staleness
-from .watching import WATCHED_CALLS
+from .stopping import WATCHED_CALLS
 
 COMPARED = ("unchanged", "faster", "slower", "inconclusive")
 ACCEPT = "If that is meant, accept it with --alma-accept=PATTERN, or with `Alma-Accept: PATTERN` in a commit message."

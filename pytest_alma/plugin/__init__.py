@@ -30,7 +30,7 @@ def pytest_load_initial_conftests(
 ) -> Generator[None]:
     early_config.stash[options.ENVIRONMENT] = dict(os.environ)
     if early_config.known_args_namespace.alma_against is not None:
-        from .gating import usage
+        from ..gate.identity import usage
 
         usage.start(early_config)
     yield

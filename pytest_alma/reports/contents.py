@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ..gate.trends import wording as trend_wording
+from ..gate.trends.steps import Trend
 from ..results import Result
-from . import findings, trend_wording, wording
-from .trends import Trend
+from . import findings, wording
 
 
 @dataclass(frozen=True)

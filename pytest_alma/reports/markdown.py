@@ -6,6 +6,7 @@ import html
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from ..gate.trends.steps import Trend
 from ..results import Result, counted_in
 from ..results.units import counted
 from . import columns, findings, phases, recommendation, remarks, request_rates, scaling, shapes, task_metric, wording
@@ -13,7 +14,6 @@ from .contents import Contents
 from .ranking import Ranking, rankings
 from .rows import Row
 from .text import block, printable, sentence
-from .trends import Trend
 
 # GitHub refuses a comment of more than 65,536 characters.
 MAX_CHARACTERS = 65_000

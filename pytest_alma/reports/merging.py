@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Sequence
 from datetime import datetime, timezone
 
+from ..gate.trends.steps import Trend, trend
 from ..results import Result
 from ..results.units import counted
 from .contents import Contents
 from .places import device_type, hardware
 from .rows import is_timed
-from .trends import Trend, trend
 
 
 def merge(results: Iterable[Result]) -> Contents:

@@ -5,25 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from ..gate.trends import wording as trend_wording
+from ..gate.trends.steps import Trend
 from ..results import Interval, Result, counted_in, figures, fitness
-from . import (
-    findings,
-    phases,
-    recommendation,
-    remarks,
-    request_rates,
-    scaling,
-    shapes,
-    task_metric,
-    trend_wording,
-    wording,
-)
+from . import findings, phases, recommendation, remarks, request_rates, scaling, shapes, task_metric, wording
 from .contents import Contents
 from .places import placement
 from .ranking import Ranking, best_trade_offs, rankings
 from .rows import Row
 from .text import block, printable, sentence
-from .trends import Trend
 
 Data = dict[str, Any]
 

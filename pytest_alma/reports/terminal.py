@@ -5,13 +5,13 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Sequence
 
+from ..gate.trends.steps import Trend
 from ..results import Result, counted_in, units
 from . import columns, findings, phases, recommendation, remarks, request_rates, scaling, shapes, task_metric, wording
 from .columns import MISSING, Column, optional
 from .ranking import Ranking, rankings
 from .rows import Row
 from .text import ascii_only, block, sentence
-from .trends import Trend
 
 _NOISY, _FAILED, _VAGUE = "~", "!", "+-?"
 _MARKS = {

@@ -15,7 +15,7 @@ import psutil
 import pytest
 from gate_helpers import INI, NETWORK, ONE_TEST, Project, package, verdicts
 
-from pytest_alma.plugin.gating.interpreters import is_this_environment
+from pytest_alma.gate.commits.interpreters import is_this_environment
 
 # The factory imports the package only in the worker, where an editable install's finder is active too.
 LAZY_TEST = """

@@ -12,11 +12,11 @@ import pytest
 from gate_helpers import Project
 
 from pytest_alma.errors import UsageError
-from pytest_alma.gate.ref import building, checkout, sharing, untracked
-from pytest_alma.gate.ref.path_translation import PathTranslator
-from pytest_alma.gate.ref.provenance import Provenance
-from pytest_alma.gate.ref.repository import Repository
-from pytest_alma.gate.ref.untracked import Record
+from pytest_alma.gate.checkout import building, creating, sharing, untracked
+from pytest_alma.gate.checkout.path_translation import PathTranslator
+from pytest_alma.gate.checkout.provenance import Provenance
+from pytest_alma.gate.checkout.repository import Repository
+from pytest_alma.gate.checkout.untracked import Record
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def project(tmp_path):
 
 def check_out(project, ref="HEAD", **options):
     repository, folder = Repository.around(project.root), Path(tempfile.mkdtemp(dir=project.root.parent))
-    return checkout.create(repository, repository.commit(ref), folder, **options)
+    return creating.create(repository, repository.commit(ref), folder, **options)
 
 
 def test_it_has_the_refs_code_and_the_untracked_data(project):
@@ -302,7 +302,7 @@ def test_a_path_added_later_still_leads_to_the_ref(project):
     script = f"""
 import importlib.util, sys
 from pathlib import Path
-from pytest_alma.gate.ref.redirect import Redirect
+from pytest_alma.gate.checkout.redirect import Redirect
 Redirect(Path({str(redirect.live)!r}), Path({str(redirect.checkout)!r})).install()
 sys.path.insert(0, {str(project.root / "src")!r})
 import shop

@@ -10,11 +10,11 @@ from pytest_alma import cli
 from pytest_alma.gate import faults, metric
 from pytest_alma.gate.accepting import Acceptance, from_messages
 from pytest_alma.gate.baseline import entries, figures
+from pytest_alma.gate.commits import arguments
 from pytest_alma.gate.outcome import Outcome
 from pytest_alma.gate.ref import limits, renames
 from pytest_alma.gate.ref.figures import OtherFigures
 from pytest_alma.gate.ref.pairs import Pair
-from pytest_alma.plugin.gating import forwarding
 from pytest_alma.results import Comparison, FigureChange, Latency, results_file
 from pytest_alma.settings import Settings, checked, from_text, resolve
 from pytest_alma.worker.observations import BuildReport, Memory
@@ -146,7 +146,7 @@ def test_the_stricter_limits_apply_and_a_baseline_stores_only_the_projects():
     held = limits.strictest(limits.from_stored(limits.as_stored(before, ()), after, ()), after)
     assert (held.max_regression, held.gate_on) == (0.05, {"p99": 0.1, "model_size": 0, "time_per_token": 0.05})
     assert "max_metric_drop 0.02 -> 0.5" in limits.loosened(before, after, 1.0)
-    given = forwarding.limits_in(["-o", "alma_max_regression=0.6", "--alma-gate-on", "p99=1"])
+    given = arguments.limits_in(["-o", "alma_max_regression=0.6", "--alma-gate-on", "p99=1"])
     assert limits.as_stored(before, given) == {"max_metric_drop": 0.02}
     assert limits.from_stored(limits.as_stored(before, ()), after, given).max_regression == 0.6
 

@@ -15,11 +15,11 @@ import torch
 from gate_helpers import INI, ONE_TEST, Project, package
 
 from pytest_alma.conversions.selectors import parse
+from pytest_alma.gate.checkout.redirect import Redirect
 from pytest_alma.gate.identity.files import Files
 from pytest_alma.gate.identity.jobs import Packed
 from pytest_alma.gate.identity.ledger import Ledger
 from pytest_alma.gate.identity.tracing import Use
-from pytest_alma.gate.ref.redirect import Redirect
 from pytest_alma.gate.reruns import packed_alike
 from pytest_alma.jobs import data, packing
 from pytest_alma.settings import Settings

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from report_samples import MACHINE, REAL_FILE, at_commit, cautioned, result
 
 from pytest_alma import cli
-from pytest_alma.reports import terminal, trend_wording
+from pytest_alma.gate.trends import wording
+from pytest_alma.gate.trends.steps import Step, steps
+from pytest_alma.reports import terminal
 from pytest_alma.reports.merging import merge
-from pytest_alma.reports.trends import Step, steps
 from pytest_alma.results import Interval, Round, Source, results_file
 
 
@@ -150,7 +151,7 @@ def test_the_headline_leads_with_a_drop_or_with_why_none_is_marked(runs, headlin
     contents = merge(at_commit(number, each)[0] for number, each in enumerate(results))
     assert contents.headline == headline
     assert contents.is_red == ("fell" in headline)
-    said = trend_wording.explanation(contents.trends[0])
+    said = wording.explanation(contents.trends[0])
     assert explanation in said if explanation else not said
 
 

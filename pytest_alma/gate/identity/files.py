@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from ..ref import compiled
-from ..ref.redirect import Redirect, is_environment
+from ..checkout import compiled
+from ..checkout.redirect import Redirect, is_environment
 from .native import TOOL_FOLDERS
 from .tracing import Use
 

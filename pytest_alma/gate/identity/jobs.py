@@ -14,8 +14,8 @@ from ...jobs.job import BATCHES_FILE, CONVERSION_FILE, METRIC_FILE, MODEL_FILE, 
 from ...processes.environment import for_fork_server, start_up_state
 from ...settings import Settings
 from ...system.git import HOOK_VARIABLES
+from ..checkout.redirect import Redirect
 from ..job_contents import Array, Contents
-from ..ref.redirect import Redirect
 
 _FILES = {
     MODEL_FILE: "the model",

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ..ref.redirect import is_environment
+from ..checkout.redirect import is_environment
 from .tracing import Use
 
 # They hold nothing that a commit could change.

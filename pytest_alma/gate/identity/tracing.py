@@ -22,8 +22,8 @@ _SEARCHERS = (
     *("_pytest.", "pytest_alma.", "xdist.", "coverage.", "inspect.", "linecache."),
     *("importlib._bootstrap", "_frozen_importlib", "importlib.metadata.", "importlib_metadata."),
 )
-# These read code for a message or for the gate, and do not run it.
-_SOURCE_READERS = ("linecache.", "pytest_alma.gate.")
+# These read code for a message or to find a renamed test. Other modules of the gate call the user's model and tests.
+_SOURCE_READERS = ("linecache.", "pytest_alma.gate.ref.renames.")
 # Their processes look at the machine, or compile what they were handed.
 _KNOWN_LAUNCHERS = ("_pytest.", "pytest_alma.", "torch._inductor.", "torch._dynamo.")
 

@@ -12,7 +12,7 @@ from ...measure.measuring import Probe
 from ...measure.stalls import Stalls
 from ...results import Comparison, Verdict, units
 from ...session.judging import Measured
-from .. import causes, watching
+from .. import causes, stopping
 from . import verdicts
 from .figures import Earlier, OtherFigures
 from .pairs import Incomparable, Pair, Pairs, Vetting
@@ -35,7 +35,7 @@ class PairedComparison:
         self._others = OtherFigures(measured, self._pairs, items, earlier)
         timing = measured.trial.candidate.timing
         self._watched = stalls.found_in(timing.all_turns if timing else ())
-        self._stalls = self._watched if watching.matter(self._watched, self._settings.max_regression) else None
+        self._stalls = self._watched if stopping.matter(self._watched, self._settings.max_regression) else None
         self._timed: list[Pair] = []
         self._cold_biases: list[float] = []
 

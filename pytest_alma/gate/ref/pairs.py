@@ -18,8 +18,8 @@ from ...session import reference_metric
 from ...session.judging import Measured
 from ...worker.observations import Progress
 from .. import causes
+from ..checkout.confinement import Confinement
 from . import advice
-from .confinement import Confinement
 
 # Gets the module files of the candidate's worker and of the reference's, and raises if they are the wrong ones.
 Vetting = Callable[[Mapping[str, str], Mapping[str, str]], None]

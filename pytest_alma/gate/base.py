@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ...errors import LimitExceeded
-from ...gate import accepting, faults, metric
-from ...gate.outcome import ACCEPT, Outcome
-from ...gate.ref import limits, renames
-from ...measure.stability import Rule
-from ...results import Comparison, Result, Verdict, counted_in, results_file
-from .. import RESULT_ATTRIBUTE, collection, options
-from ..recorder import recorder
-from ..running import install
-from ..workplace import Workplace
-from . import announcing, forwarding
+from ..errors import LimitExceeded
+from ..measure.stability import Rule
+from ..plugin import RESULT_ATTRIBUTE, collection, options
+from ..plugin.recorder import recorder
+from ..plugin.running import install
+from ..plugin.workplace import Workplace
+from ..results import Comparison, Result, Verdict, counted_in, results_file
+from . import accepting, announcing, faults, metric
+from .commits import arguments
+from .outcome import ACCEPT, Outcome
+from .ref import limits, renames
 from .selection import Selection
 
 if TYPE_CHECKING:
-    from ...session.judging import Judgement, Measured
+    from ..session.judging import Judgement, Measured
 
 _LOST = "alma_lost"
 _OVERLAPS = "alma_overlaps"
@@ -53,7 +53,7 @@ class Gate(ABC):
         self.items = 1
         self.lost: dict[str, str] = {}
         self.former_names: dict[str, str] = {}
-        self.command_line = forwarding.command_line(config, config.stash.get(options.ENVIRONMENT, os.environ))
+        self.command_line = arguments.command_line(config, config.stash.get(options.ENVIRONMENT, os.environ))
         self.overlaps = False
         self.notices: list[str] = []
         self._muted: dict[tuple[str, object], tuple[str, str]] = {}
@@ -176,7 +176,7 @@ class Gate(ABC):
 
     def _judge(self, measured: Measured) -> Judgement:
         settings = measured.experiment.settings
-        own = limits.as_stored(settings, forwarding.limits_in(self.command_line))
+        own = limits.as_stored(settings, arguments.limits_in(self.command_line))
         blank = Comparison(self.reference, settings.max_regression, counted=counted_in(measured.result), limits=own)
         judgement = self.compare(measured, blank)
         verdict, comparison = judgement.verdict, judgement.comparison

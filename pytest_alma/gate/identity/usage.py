@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ...errors import UsageError
-from ...gate.identity import workers
-from ...gate.identity.ledger import Ledger
-from ...gate.identity.tracing import Use
-from ...gate.ref.repository import Repository
+from ...plugin import collection
 from ...results import Source
 from ...system.source import describe
 from ...worker.protocol import Side
-from .. import collection
+from ..checkout.repository import Repository
+from . import workers
+from .ledger import Ledger
+from .tracing import Use
 
 if TYPE_CHECKING:
     from ...jobs.job import Job

@@ -12,7 +12,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
-from . import advice
+from ..ref import advice
 from .redirect import Redirect
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -29,7 +29,7 @@ if sys.prefix == {prefix!r}:
     spec = util.spec_from_file_location("pytest_alma", {package!r})
     sys.modules["pytest_alma"] = util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["pytest_alma"])
-    from pytest_alma.gate.ref.confinement import Confinement, Path, Redirect
+    from pytest_alma.gate.checkout.confinement import Confinement, Path, Redirect
     Confinement(Redirect(Path({live!r}), Path({checkout!r}), {roots!r}), {writable!r}).install()
 this = sys.modules.pop("sitecustomize")
 try:

@@ -8,16 +8,16 @@ from contextlib import AbstractContextManager
 import pytest
 
 from ...errors import UsageError
-from ...gate import bisection, faults
-from ...gate.bisection import Answer, Found
-from ...gate.ref.building import BuildFailed
-from ...gate.ref.repository import Repository
 from ...processes.pool import Pool
 from ...reports.text import printable
 from ...results import Comparison
-from ..gating.commit_tests import CommitTests
-from . import commits
+from .. import faults
+from ..checkout.building import BuildFailed
+from ..checkout.repository import Repository
+from ..commits.tests import CommitTests
+from . import commits, halving
 from .commits import CannotRun
+from .halving import Answer, Found
 
 _TOO_SMALL = (
     "No slow commit: any slowdown between the two is too small to find. It is within max_regression or the noise."
@@ -43,7 +43,7 @@ class Search:
         with self._at(self._good) as good:
             if (whole := self._worst(nodeids, good)) is None:
                 return Answer(None, [_TOO_SMALL])
-            self._threshold = bisection.threshold(whole.change or 0, whole.max_regression)
+            self._threshold = halving.threshold(whole.change or 0, whole.max_regression)
             _say(f"Searching with {self._nodeid}, for the first commit that is {self._threshold:.1%} slower.")
             found = self._search(good, self._good, self._bad)
         return Answer(found.commit, list(self._conclusion(found, whole)))
@@ -72,7 +72,7 @@ class Search:
     def _search(self, good: CommitTests, fast: str, slow: str) -> Found:
         """Along the first parents, and then into the branch that a merge brought in, if that was slow already."""
         line = self._repository.run("rev-list", "--first-parent", "--reverse", f"{fast}..{slow}").split()
-        found = bisection.first_slow([fast, *line], lambda commit: self._is_slow(commit, good))
+        found = halving.first_slow([fast, *line], lambda commit: self._is_slow(commit, good))
         for merged in self._parents(found.commit)[1:] if not found.skipped else ():
             if not self._repository.descends(found.before, merged) and self._is_slow(merged, good):
                 inside = self._search(good, found.before, merged)
@@ -111,7 +111,7 @@ class Search:
             yield (f"The commit could not be compared with the one before it: {error}")
         else:
             yield (f"Against {before[:10]}, which comes before it, the commit changes throughput by {_change(step)}.")
-            if bisection.is_spread(step.change or 0, whole.change or 0):
+            if halving.is_spread(step.change or 0, whole.change or 0):
                 yield (
                     f"The slowdown is spread over several commits: in all it is {whole.change:+.1%}."
                     f" To look for the next one, bisect again with {found.commit[:10]} as the good commit."

@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING
 import pytest
 
 from ...errors import one_line
-from ...gate.identity.files import Files
-from ...gate.ref.provenance import SharedCode
-from ...gate.watching import UntilRough, UntilRoughlyWatched
 from ...measure.rounds import Until
 from ...settings import Settings
-from .commit_tests import CommitTests
+from ..checkout.provenance import SharedCode
+from ..commits.tests import CommitTests
+from ..stopping import UntilRough, UntilRoughlyWatched
+from .files import Files
 from .usage import USAGE
 
 if TYPE_CHECKING:
-    from ...gate.reruns import Reruns
     from ...jobs.job import Job
+    from ...plugin.workplace import Workplace
     from ...session.judging import Measured
-    from ..workplace import Workplace
+    from ..reruns import Reruns
 
 
 class Identity:
@@ -93,7 +93,7 @@ class Identity:
         return f"git ignores {min(generated)}, whose sources are not known" if generated else None
 
     def _in_jobs(self, job: Job, ref: CommitTests, reference: Job, reruns: Reruns) -> str | None:
-        from ...gate.identity.jobs import Packed
+        from .jobs import Packed
 
         assert self._usage is not None
         ours, theirs = (Packed(one, ref.tree.redirect) for one in (job, reference))

@@ -13,18 +13,18 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytest
 
 from ... import plugin
-from ...gate.ref import confinement, places
+from ...plugin import collection
+from ...plugin.item import CheckedOnly
+from ...plugin.running import install
+from ...plugin.workplace import Workplace
 from ...processes.channel import Channel
 from ...processes.pool import Pool
 from ...results import Result
 from ...system import private_apis, source
-from .. import collection
-from ..item import CheckedOnly
-from ..running import install
-from ..workplace import Workplace
-from . import forwarding
-from .deselection import ConftestDeselections
-from .messages import Inventory, Offer, Plan, Request, function_of
+from ..checkout import confinement, places
+from ..deselection import ConftestDeselections
+from . import arguments as forwarding
+from .protocol import Inventory, Offer, Plan, Request, function_of
 
 if TYPE_CHECKING:
     from ...measure.measuring import Bench

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...gate.ref.redirect import Redirect
 from ...jobs.job import Job
+from ..checkout.redirect import Redirect
 
 
 @dataclass(frozen=True)

@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Any
 from ...jobs.job import Job
 from ...processes.deadline import Deadline
 from ...processes.pool import Pool
-from .messages import Plan
-from .ref_process import RefProcess
+from .client import RefProcess
+from .protocol import Plan
 
 if TYPE_CHECKING:
-    from ...gate.reruns import Reruns
     from ...measure.measuring import Bench
+    from ..reruns import Reruns
 
 
 class Twins:
     def __init__(self, pool: Pool, python: str, plan: Plan, variables: Mapping[str, str], timeout: float) -> None:
-        plan = replace(plan, arguments=("-p", f"{__package__}.stirring", *plan.arguments))
+        plan = replace(plan, arguments=("-p", f"{__package__}.reseed", *plan.arguments))
         self._start = lambda: RefProcess(pool, python, plan, variables, Deadline(timeout))
         self._lasting: RefProcess | None = None
 
@@ -31,7 +31,7 @@ class Twins:
         return self._lasting
 
     def reruns(self, nodeid: str, settings: dict[str, Any], bench: Bench) -> Reruns:
-        from ...gate.reruns import Reruns
+        from ..reruns import Reruns
 
         return Reruns(partial(self._job, nodeid, settings, bench.deadline), bench)
 

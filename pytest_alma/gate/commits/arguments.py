@@ -12,8 +12,8 @@ from typing import Any
 
 import pytest
 
-from ...gate.ref.redirect import Redirect
-from .. import options
+from ...plugin import options
+from ..checkout.redirect import Redirect
 
 # How many values a flag takes. None stands for all up to the next flag.
 Arities = Mapping[str, int | None]

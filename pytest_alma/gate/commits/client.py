@@ -14,7 +14,7 @@ from ...processes.channel import Channel
 from ...processes.deadline import Deadline
 from ...processes.fork_server import kill_tree
 from ...processes.pool import Pool
-from .messages import Inventory, Offer, Plan, Request, function_of
+from .protocol import Inventory, Offer, Plan, Request, function_of
 
 _TEARDOWN_SECONDS = 60
 
@@ -126,7 +126,7 @@ class RefProcess:
         self._holding = self._killed = False
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                bootstrap.command(self._python, f"{__package__}.ref_side", str(folder)),
+                bootstrap.command(self._python, f"{__package__}.server", str(folder)),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

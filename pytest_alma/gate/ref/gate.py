@@ -11,18 +11,19 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ...gate.identity import verdict as identical
-from ...gate.outcome import Outcome, listed
-from ...gate.ref import advice, renames, sharing
-from ...gate.ref.provenance import SharedCode
-from ...gate.ref.redirect import Redirect
-from ...gate.ref.repository import Repository
+from ...plugin import collection, options
 from ...results import Comparison, Result
-from .. import collection, options
-from . import commit_tests, interpreters
-from .commit_tests import CommitTests, Tree
-from .gate import Gate
-from .identity import Identity
+from ..base import Gate
+from ..checkout import sharing
+from ..checkout.provenance import SharedCode
+from ..checkout.redirect import Redirect
+from ..checkout.repository import Repository
+from ..commits import interpreters, tests
+from ..commits.tests import CommitTests, Tree
+from ..identity import verdict as identical
+from ..identity.check import Identity
+from ..outcome import Outcome, listed
+from . import advice, renames
 
 if TYPE_CHECKING:
     from ...jobs.job import Job
@@ -50,13 +51,13 @@ class RefGate(Gate):
         node.workerinput[_SHARED] = {"commit": self._commit}
         if node.gateway.spec.popen and not node.gateway.spec.chdir:
             trees = [(str(tree.redirect.checkout), tree.overlaid) for tree in self._trees]
-            node.workerinput[_SHARED] |= {"trees": trees, "variables": commit_tests.original_variables(self.config)}
+            node.workerinput[_SHARED] |= {"trees": trees, "variables": tests.original_variables(self.config)}
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, object, object]:
         # They collect side by side with this process. An xdist controller collects nothing.
         if not self.config.pluginmanager.has_plugin("dsession"):
-            variables = commit_tests.original_variables(self.config, self._shared.get("variables"))
+            variables = tests.original_variables(self.config, self._shared.get("variables"))
             pool = self.workplace.pool
             with self._identity.untraced():
                 self._refs = [CommitTests(self.config, pool, tree, self._python, variables) for tree in self._trees]
@@ -91,7 +92,7 @@ class RefGate(Gate):
 
     def _compare(self, measured: Measured, blank: Comparison) -> Judgement:
         from ...session.judging import Judgement
-        from . import offers
+        from . import item as offers
 
         own, nodeid = self._refs[0], measured.result.nodeid
         former = self.former_names.get(nodeid, nodeid)
@@ -157,7 +158,7 @@ class RefGate(Gate):
 
     def ran_at_reference(self, result: Result) -> bool:
         from ...measure.measuring import Bench
-        from . import offers
+        from . import item as offers
 
         own, nodeid = self._refs[0].process, self.former_names.get(result.nodeid, result.nodeid)
         if own.lacks(nodeid):

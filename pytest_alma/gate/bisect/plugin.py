@@ -7,11 +7,11 @@ from collections.abc import Generator
 import pytest
 
 from ...errors import UsageError
-from ...gate.bisection import Answer
-from .. import collection
-from ..gating.ref_side import OVERRIDDEN
-from ..running import install
-from ..workplace import Workplace
+from ...plugin import collection
+from ...plugin.running import install
+from ...plugin.workplace import Workplace
+from ..commits.server import OVERRIDDEN
+from .halving import Answer
 
 
 class Bisection:

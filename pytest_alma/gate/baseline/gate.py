@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING
 import pytest
 
 from ...errors import UsageError
-from ...gate import metric
-from ...gate.baseline import entries
-from ...gate.baseline.verdicts import disturbances_of
-from ...gate.outcome import ACCEPT, Outcome, listed
-from ...gate.ref import limits, renames
-from ...gate.ref.repository import Repository
-from ...gate.watching import UntilWatched
+from ...plugin.running import REJECTED_ATTRIBUTE
 from ...results import Comparison, Result, results_file
 from ...system import atomic, machine
-from ..running import REJECTED_ATTRIBUTE
-from . import commit_tests, forwarding
-from .gate import Gate
+from .. import metric
+from ..base import Gate
+from ..checkout.repository import Repository
+from ..commits import arguments, tests
+from ..outcome import ACCEPT, Outcome, listed
+from ..ref import limits, renames
+from ..stopping import UntilWatched
+from . import entries
+from .verdicts import disturbances_of
 
 if TYPE_CHECKING:
     from ...session.judging import Judgement, Measured
@@ -43,14 +43,14 @@ class BaselineGate(Gate):
         self._expected = self._baseline.expected_on(Result("", "", "success", machine=machine.describe()))
 
     def compare(self, measured: Measured, blank: Comparison) -> Judgement:
-        from ...gate.baseline import confirming
+        from . import confirming
 
         result, before = measured.result, measured.experiment.settings
         entry = self._baseline.nearest(replace(result, nodeid=self.former_names.get(result.nodeid, result.nodeid)))
         if entry is None or self._updating:
             return confirming.judge(measured, entry, blank, self.items)
         if entry.comparison:
-            before = limits.from_stored(entry.comparison.limits, before, forwarding.limits_in(self.command_line))
+            before = limits.from_stored(entry.comparison.limits, before, arguments.limits_in(self.command_line))
         measured, blank = limits.under(before, measured, blank, had_metric=entry.metric is not None)
         judgement = confirming.judge(measured, entry, blank, self.items)
         found = judgement.comparison
@@ -66,7 +66,7 @@ class BaselineGate(Gate):
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
-        self._twins = commit_tests.twins_of_the_work_tree(self.config, self.workplace.pool)
+        self._twins = tests.twins_of_the_work_tree(self.config, self.workplace.pool)
         self.config.add_cleanup(self._twins.kill)
         finished = yield
         self._twins.finish()

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..results.units import counted
-from . import wording
-from .trends import Trend
+from ...reports import wording
+from ...results.units import counted
+from .steps import Trend
 
 
 def clauses(trends: Sequence[Trend]) -> list[str]:

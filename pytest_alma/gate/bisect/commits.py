@@ -11,11 +11,6 @@ import pytest
 
 from ...conversions.selectors import parse
 from ...errors import AlmaError
-from ...gate.ref.comparing import PairedComparison
-from ...gate.ref.pairs import Incomparable
-from ...gate.ref.provenance import SharedCode
-from ...gate.ref.repository import Repository
-from ...gate.watching import UntilRoughlyWatched
 from ...jobs.job import Job
 from ...measure.measuring import Bench
 from ...processes.deadline import Deadline
@@ -25,8 +20,13 @@ from ...session import reference_metric
 from ...session.experiment import Experiment
 from ...session.judging import Measured
 from ...session.trial import Trial
-from ..gating import commit_tests
-from ..gating.commit_tests import CommitTests, Tree
+from ..checkout.provenance import SharedCode
+from ..checkout.repository import Repository
+from ..commits import tests as commit_tests
+from ..commits.tests import CommitTests, Tree
+from ..ref.comparing import PairedComparison
+from ..ref.pairs import Incomparable
+from ..stopping import UntilRoughlyWatched
 
 # Only speed is asked for.
 _SETTINGS = {"gate_on": None, "check": False, "request_rate": None}

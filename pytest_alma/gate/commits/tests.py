@@ -12,28 +12,28 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ...gate.ref import building, checkout, same_tests, sharing
-from ...gate.ref.building import Build
-from ...gate.ref.path_translation import PathTranslator
-from ...gate.ref.provenance import Provenance
-from ...gate.ref.redirect import Redirect
-from ...gate.ref.repository import Repository
-from ...gate.ref.same_tests import TestFiles
-from ...gate.ref.untracked import Record
+from ...plugin import options
 from ...processes.deadline import Deadline
 from ...processes.pool import Pool
 from ...settings import Settings
 from ...system.git import HOOK_VARIABLES
-from .. import options
-from . import forwarding
-from .messages import Plan
-from .ref_process import RefProcess
-from .selection import Selection
-from .twins import Twins
+from ..checkout import building, creating, same_tests, sharing
+from ..checkout.building import Build
+from ..checkout.path_translation import PathTranslator
+from ..checkout.provenance import Provenance
+from ..checkout.redirect import Redirect
+from ..checkout.repository import Repository
+from ..checkout.same_tests import TestFiles
+from ..checkout.untracked import Record
+from ..selection import Selection
+from . import arguments
+from .client import RefProcess
+from .protocol import Plan
+from .rerunner import Twins
 
 if TYPE_CHECKING:
-    from ...gate.reruns import Reruns
     from ...measure.measuring import Bench
+    from ..reruns import Reruns
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Tree:
                 building.refuse_installing(command)
             build = Build(command, config.rootpath, original_variables(config), _timeout(config), pool)
         share = [glob for one in config.option.alma_share for glob in _from_root(one, repository.root, config)]
-        return cls(checkout.create(repository, commit, folder, share, build), commit)
+        return cls(creating.create(repository, commit, folder, share, build), commit)
 
     @cached_property
     def untracked(self) -> Record:
@@ -77,7 +77,7 @@ class CommitTests:
         self.tree = tree
         self._config = config
         translator = PathTranslator(tree.redirect)
-        plan = _plan(config, tree.redirect, list(map(translator.word, forwarding.command_line(config, variables))))
+        plan = _plan(config, tree.redirect, list(map(translator.word, arguments.command_line(config, variables))))
         shared = (tree.redirect.live / name for name in tree.untracked.shared)
         plan = replace(plan, writable=(tree.redirect.checkout.parents[2], *shared))
         self.process = RefProcess(pool, python, plan, translator.variables(variables), self.patience())
@@ -114,7 +114,7 @@ class CommitTests:
 def twins_of_the_work_tree(config: pytest.Config, pool: Pool) -> Twins:
     variables = original_variables(config)
     root = config.rootpath.resolve()
-    plan = _plan(config, Redirect(root, root), forwarding.command_line(config, variables))
+    plan = _plan(config, Redirect(root, root), arguments.command_line(config, variables))
     return Twins(pool, sys.executable, plan, variables, _timeout(config))
 
 
@@ -127,7 +127,7 @@ def _plan(config: pytest.Config, redirect: Redirect, words: Sequence[str]) -> Pl
         replace(redirect, roots=(*ours, str(root), str(root / "src"))),
         root,
         folder,
-        (f"--rootdir={root}", *forwarding.for_pytest(words, redirect, config), *_targets(config, redirect)),
+        (f"--rootdir={root}", *arguments.for_pytest(words, redirect, config), *_targets(config, redirect)),
         tuple(words),
         # `python -m pytest` puts the current folder first.
         folder_on_path=any(entry in ("", str(config.invocation_params.dir)) for entry in sys.path),

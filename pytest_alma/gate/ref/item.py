@@ -8,13 +8,6 @@ from pathlib import Path
 
 from ...conversions.selectors import parse
 from ...errors import AlmaError, UsageError
-from ...gate import causes
-from ...gate.identity import verdict as identical
-from ...gate.ref import advice, limits
-from ...gate.ref.comparing import PairedComparison
-from ...gate.ref.figures import Earlier
-from ...gate.ref.pairs import Incomparable
-from ...gate.ref.provenance import SharedCode
 from ...jobs.job import Job
 from ...measure.measuring import Bench
 from ...processes.environment import start_up_state
@@ -22,9 +15,16 @@ from ...results import Comparison
 from ...session.judging import Judgement, Measured
 from ...session.trial import Trial
 from ...system import source
-from .commit_tests import CommitTests
-from .identity import Identity
-from .messages import Offer
+from .. import causes
+from ..checkout.provenance import SharedCode
+from ..commits.protocol import Offer
+from ..commits.tests import CommitTests
+from ..identity import verdict as identical
+from ..identity.check import Identity
+from . import advice, limits
+from .comparing import PairedComparison
+from .figures import Earlier
+from .pairs import Incomparable
 
 # These say how a model is run and counted, and must not pass for a change in the code.
 _SAME_ON_BOTH_SIDES = ("device", "threads", "callers", "processes", "samples_per_call", "timer", "warmup", "max_time")

@@ -9,8 +9,8 @@ from itertools import accumulate, pairwise
 from statistics import median, median_low
 from typing import NamedTuple
 
-from ..results import Result, cautions
-from ..results.statistics import half_width
+from ...results import Result, cautions
+from ...results.statistics import half_width
 
 _SMALLEST_STEP = math.log(1.05)
 # Separate runs differ by at least this much, however narrow the interval within each is.

@@ -19,7 +19,8 @@ from packaging.utils import canonicalize_name
 
 from ...errors import UsageError
 from ...system import machine
-from . import advice, compiled, places
+from ..ref import advice
+from . import compiled, places
 from .redirect import Redirect, is_extension, library_folder
 from .repository import Repository
 from .untracked import Record

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from ...conversions import selectors
-from ...system import private_apis
-from .. import collection, ini
+from ..conversions import selectors
+from ..plugin import collection, ini
+from ..system import private_apis
 from .deselection import ConftestDeselections
 
 

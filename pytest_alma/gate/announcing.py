@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import pytest
 
-from ...gate.outcome import Outcome
-from ...reports.text import printable
-from ...system import private_apis
-from ..recorder import recorder
+from ..plugin.recorder import recorder
+from ..reports.text import printable
+from ..system import private_apis
+from .outcome import Outcome
 
 _TEST_CASE = "pytest-alma::gate"
 

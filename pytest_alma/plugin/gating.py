@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pytest
 
-from ..options import as_usage_error
+from .options import as_usage_error
 
 
 def configure(config: pytest.Config) -> None:
@@ -14,12 +14,12 @@ def configure(config: pytest.Config) -> None:
     if option.collectonly or any(getattr(option, name, None) for name in ("help", "markers", "showfixtures")):
         return
     if option.alma_against is not None:
-        from .against import RefGate
+        from ..gate.ref.gate import RefGate
 
         with as_usage_error("--alma-against: "):
             config.pluginmanager.register(RefGate(config))
     else:
-        from .baseline import BaselineGate
+        from ..gate.baseline.gate import BaselineGate
 
         with as_usage_error("--alma-baseline: "):
             config.pluginmanager.register(BaselineGate(config))

@@ -14,7 +14,8 @@ from pathlib import Path, PurePosixPath
 from typing import Literal, NamedTuple
 
 from ...system import copying
-from . import advice, compiled, places
+from ..ref import advice
+from . import compiled, places
 from .redirect import Redirect, is_environment, library_folder
 from .repository import Repository
 

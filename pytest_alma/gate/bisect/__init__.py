@@ -1,0 +1,1 @@
+"""`pytest-alma bisect`: find the commit that made a benchmark slower."""

@@ -1,0 +1,1 @@
+"""A commit's files in a scratch folder, kept apart from the work tree."""

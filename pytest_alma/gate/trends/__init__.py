@@ -1,0 +1,1 @@
+"""Throughput over several commits, from their stored results."""
