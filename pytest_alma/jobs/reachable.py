@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -15,30 +16,36 @@ from torch import nn
 def modules_used_by(value: Any, depth: int = 4) -> Iterator[nn.Module]:
     if isinstance(value, nn.Module):
         yield value
-    elif depth and not isinstance(value, type):
-        for part in _parts(value):
-            yield from modules_used_by(part, depth - 1)
+    elif depth:
+        for _, member in members_of(value):
+            yield from modules_used_by(member, depth - 1)
 
 
-def _parts(value: Any) -> list[Any]:
+def members_of(value: Any) -> list[tuple[str, Any]]:
+    """What it holds, by name. A method's owner and a partial's function have the empty name."""
     if isinstance(value, partial):
-        return [value.func, *value.args, *value.keywords.values()]
+        return [("", value.func), *((str(at), one) for at, one in enumerate(value.args)), *value.keywords.items()]
     if inspect.ismethod(value):
-        return [value.__self__]
+        return [("", value.__self__)]
     if inspect.isfunction(value):
-        return [*(value.__globals__.get(name) for name in names_in(value.__code__)), *enclosed_by(value)]
+        return [*((name, value.__globals__.get(name)) for name in names_in(value.__code__)), *_enclosed(value)]
     if isinstance(value, list | tuple | dict):
-        return list(value.values() if isinstance(value, dict) else value)[:100]
-    return [] if inspect.ismodule(value) else list(getattr(value, "__dict__", {}).values())
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return [(str(key), member) for key, member in islice(items, 100)]
+    return [] if inspect.ismodule(value) or isinstance(value, type) else list(getattr(value, "__dict__", {}).items())
 
 
 def enclosed_by(function: FunctionType) -> list[Any]:
     """The values in its closure, and its defaults."""
-    values = []
-    for cell in function.__closure__ or ():
+    return [value for _, value in _enclosed(function)]
+
+
+def _enclosed(function: FunctionType) -> list[tuple[str, Any]]:
+    code, defaults, found = function.__code__, function.__defaults__ or (), []
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # a cell that is still empty
-            values.append(cell.cell_contents)
-    return [*values, *(function.__defaults__ or ())]
+            found.append((name, cell.cell_contents))
+    return [*found, *zip(code.co_varnames[code.co_argcount - len(defaults) :], defaults, strict=False)]
 
 
 def names_in(code: CodeType) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import random
 import sys
 from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -69,11 +70,16 @@ def with_tensors(tree: Any, replacements: Iterable[Any]) -> Any:
 
 
 def clone(tree: Any) -> Any:
-    """A copy whose arrays share no memory with the tree's. Tensors keep their strides and `requires_grad`."""
+    """A copy whose arrays share no memory with the tree's. Tensors keep their strides and `requires_grad`.
+
+    Generators of random numbers are copied too, so that each call with a seeded one draws the same numbers.
+    """
 
     def copied(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             return _with_same_strides(leaf.detach()).requires_grad_(leaf.requires_grad)
+        if isinstance(leaf, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
+            return copy.deepcopy(leaf)
         return leaf.copy(order="K") if isinstance(leaf, np.ndarray) else leaf
 
     return map_leaves(copied, tree)

@@ -1,0 +1,173 @@
+"""Watch a callable at work: which modules it runs, with which arguments, and for how much of its time."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..jobs import trees
+from ..jobs.calls import Call
+from ..system import clock, torch_state
+from . import names
+
+MOST_BYTES = 2**30
+
+
+@dataclass(eq=False)
+class Site:
+    """A method of a module that ran. `path` names the module.
+
+    `calls` are copies of a few of its `count` calls, from before it ran and after the module's own pre-hooks.
+    `inner` holds the sites that it called directly, in the order in which they first ran. `share` includes theirs.
+    """
+
+    path: str
+    module: nn.Module
+    method: str
+    count: int = 0
+    seconds: float = 0.0
+    share: float = 0.0
+    calls: list[Call] = field(default_factory=list)
+    inner: dict[str, Site] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        """Such as `unet` or `vae.decode`. The outermost module's own is `forward`."""
+        return self.path if self.path and self.method == "forward" else names.joined(self.path, self.method)
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        """What `calls` are calls of."""
+        return getattr(self.module, self.method)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Recording:
+    """`outermost` are the sites that the callable itself called. `sites` has all, by name."""
+
+    outermost: dict[str, Site]
+    sites: dict[str, Site]
+    seconds: float
+
+
+def record(
+    function: Callable[..., Any],
+    calls: Iterable[Call],
+    *,
+    wanted: Callable[[Site], bool] = lambda _: True,
+    most_calls: int = 2,
+    most_bytes: int = MOST_BYTES,
+) -> Recording:
+    """Make the calls, each with the same random numbers as in the output check.
+
+    A `wanted` site keeps up to `most_calls` calls of different shapes, and up to as many more from all over the run.
+    Once the copies fill `most_bytes`, no further one is made: record again with fewer sites wanted.
+    """
+    recorder = _Recorder(wanted, most_calls, most_bytes)
+    with recorder.watching(names.modules_of(function)), torch_state.random_state_kept():
+        for call in calls:
+            torch_state.seed()
+            recorder.run(function, call.clone())
+    return recorder.recording()
+
+
+class _Sample:
+    """Thins itself out as calls come, so that the last steps of a loop count as much as the first."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._stride, self._seen = most, 1, 0
+        self._by_shape: dict[Hashable, tuple[int, Call]] = {}
+        self._spread: list[tuple[int, Call]] = []
+
+    def offer(self, call: Call) -> None:
+        is_new = len(self._by_shape) < self._most and call.signature() not in self._by_shape
+        is_due = self._seen % self._stride == 0
+        if is_new or is_due:
+            kept = self._seen, call.clone()
+            if is_new:
+                self._by_shape[call.signature()] = kept
+            if is_due:
+                self._spread.append(kept)
+            if len(self._spread) > self._most:
+                self._spread, self._stride = self._spread[::2], 2 * self._stride
+        self._seen += 1
+
+    def calls(self) -> list[Call]:
+        kept = dict([*self._by_shape.values(), *self._spread])
+        return [kept[number] for number in sorted(kept)]
+
+    def size(self) -> int:
+        return sum(tensor.numel() * tensor.element_size() for call in self.calls() for tensor in call.tensors())
+
+
+class _Recorder:
+    def __init__(self, wanted: Callable[[Site], bool], most_calls: int, most_bytes: int) -> None:
+        self._wanted, self._most_calls, self._room = wanted, most_calls, most_bytes
+        self._top = Site("", nn.Module(), "")
+        self._sites: dict[str, Site] = {}
+        self._samples: dict[Site, _Sample] = {}
+        self._running: dict[int, list[Site]] = {}
+        self._own_seconds = 0.0
+
+    @contextmanager
+    def watching(self, modules: dict[str, nn.Module]) -> Iterator[None]:
+        """Hooks would miss a direct call of `forward`, and turn torch's fused attention off."""
+        with ExitStack() as replaced:
+            for path, module in modules.items():
+                for method in filter(partial(hasattr, module), names.entry_points(module)):
+                    site = Site(path, module, method)
+                    replaced.enter_context(
+                        names.method_replaced(module, method, partial(self._see, site, site.function))
+                    )
+            yield
+
+    def run(self, function: Callable[..., Any], call: Call) -> None:
+        # A bound `forward` was looked up before it was watched.
+        owner: Any = getattr(function, "__self__", None)
+        is_forward = isinstance(owner, nn.Module) and function.__name__ == "forward"
+        start = self._now()
+        (owner.forward if is_forward else function)(*call.args, **call.kwargs)
+        self._top.seconds += self._now() - start
+
+    def recording(self) -> Recording:
+        # A method that ran no module is a helper of its caller.
+        sites = {name: site for name, site in self._sites.items() if site.method == "forward" or site.inner}
+        for site in (self._top, *sites.values()):
+            site.inner = {name: inner for name, inner in site.inner.items() if name in sites}
+            site.share = min(site.seconds / (self._top.seconds or 1), 1)
+            site.calls = self._samples[site].calls() if site in self._samples else []
+        return Recording(self._top.inner, sites, self._top.seconds)
+
+    def _see(self, site: Site, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        start = self._now()
+        running = self._running.setdefault(threading.get_ident(), [self._top])
+        is_own_helper = site.method != "forward" and any(outer.module is site.module for outer in running)
+        if site in running or is_own_helper or (site.method != "forward" and not trees.tensors((args, kwargs))):
+            return function(*args, **kwargs)
+        running[-1].inner[site.name] = self._sites[site.name] = site
+        site.count += 1
+        if self._room > 0 and self._wanted(site):
+            sample = self._samples.setdefault(site, _Sample(self._most_calls))
+            self._room += sample.size()
+            sample.offer(Call(args, kwargs))
+            self._room -= sample.size()
+        self._own_seconds += self._now() - start
+        running.append(site)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            running.pop()
+            site.seconds += self._now() - start
+
+    def _now(self) -> float:
+        """A clock that stands still while the recorder works."""
+        if torch.cuda.is_initialized():  # not yet run on a GPU
+            torch.cuda.synchronize()
+        return clock.now() - self._own_seconds
