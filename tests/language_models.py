@@ -1,6 +1,7 @@
 """Tiny untrained models of the architectures that the engines take, and a way to convert them in this process."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -17,7 +18,7 @@ from pytest_alma.scenarios.generation.generating import Generating
 from pytest_alma.settings import Settings
 from pytest_alma.system import machine
 from pytest_alma.worker import models
-from pytest_alma.worker.context import Context
+from pytest_alma.worker.context import BuildInputs, Context
 from pytest_alma.worker.observations import BuildReport
 
 VOCABULARY = 320  # more than the tokenizer has, as is usual
@@ -77,11 +78,10 @@ def converted(name, given, folder, *, words=None, prompts=([1],), longest=32, ro
     """The engine, and the context that its step filled. Builds are kept in `folder`."""
     chosen = Settings(**{"threads": 1, "cold_cache": True, **settings})
     job = _JobWithSharedCache(Path(mkdtemp(dir=folder)), name, "cpu", chosen, None, {}, "generation", saves=True)
-    context = Context(job, BuildReport(), ExitStack())
-    context.generation = Generating(given, words or tokenizer(), longest, rows, 8)
-    context.calls = [Call((), padded(prompts, left=True))]
     (step,) = parse(name).steps
-    context.facts.precision = step.precision or models.native_precision(given, ())
+    inputs = BuildInputs.of(job, [step], [Call((), padded(prompts, left=True))], ExitStack())
+    inputs = replace(inputs, brief=Generating(given, words or tokenizer(), longest, rows, 8))
+    context = Context(inputs, BuildReport(precision=step.precision or models.native_precision(given, ())))
     with torch.no_grad():
         return step.function()(given, context, **{**step.options, **(options or {})}), context
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..errors import UsageError
@@ -45,9 +46,7 @@ class Conversion:
 
     @property
     def precision(self) -> str | None:
-        """The coarsest precision among the steps."""
-        named = [step.precision for step in self.steps if step.precision]
-        return max(named, key=list(TOLERANCES).index, default=None)
+        return coarsest_precision(self.steps)
 
     def packages(self, device_type: str) -> tuple[Package, ...]:
         needed = (package for step in self.steps for package in step.packages)
@@ -71,3 +70,7 @@ class Conversion:
     def _repetition(self) -> str | None:
         names = [step.name for step in self.steps]
         return next((f"{name} appears twice" for name in names if names.count(name) > 1), None)
+
+
+def coarsest_precision(steps: Iterable[Step]) -> str | None:
+    return max((step.precision for step in steps if step.precision), key=list(TOLERANCES).index, default=None)

@@ -34,6 +34,9 @@ class Call:
     def map_tensors(self, function: Callable[[torch.Tensor], Any]) -> Call:
         return Call(*trees.map_tensors(function, (self.args, self.kwargs)))
 
+    def to(self, device: torch.device) -> Call:
+        return self.map_tensors(lambda tensor: tensor.to(device))
+
     def batch_size(self) -> int | None:
         """The first dimension of the first array, or else the length of the first list."""
         sizes = [array.shape[0] for array in self.arrays() if array.ndim]

@@ -17,7 +17,6 @@ from ..jobs.data import Data
 from ..jobs.job import Job
 from ..settings import Settings
 from ..worker import saving
-from ..worker.context import Context
 from ..worker.converting import Converted
 from ..worker.observations import Check, ModelFiles
 from ..worker.runnable import Runnable
@@ -55,8 +54,9 @@ class Scenario(ABC):
     def check(self, runnable: Runnable, expected: Any, tolerance: float, callers: Callers | None) -> Check:
         """`expected` is None for a model that is its own reference."""
 
-    def brief(self, context: Context) -> None:  # noqa: B027
-        """Tell the steps what they need to know besides the calls."""
+    def brief(self, job: Job) -> object:
+        """What the steps need to know besides the calls. They ask for it by its class."""
+        return None
 
     def draft(self, job: Job, conversion: Conversion, runnable: Runnable) -> ModelFiles:
         """The files for --alma-save."""

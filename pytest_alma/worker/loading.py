@@ -19,8 +19,8 @@ from ..jobs.job import MODEL_FILE, Job
 from ..jobs.lazyload import LazyModel
 from ..results.cautions import Caution
 from ..system import torch_state
-from . import arguments, call_in_code, models
-from .context import Context
+from . import arguments, binding, call_in_code, models
+from .context import BuildInputs
 from .observations import Loaded
 from .workload import Workload
 
@@ -57,17 +57,17 @@ def load_model(job: Job, device: torch.device) -> tuple[nn.Module, Form]:
     return model.to(device), form
 
 
-def fresh_model(job: Job, device: torch.device, calls: Sequence[Call]) -> nn.Module:
+def fresh_model(job: Job, device: torch.device, calls: Sequence[Call] = ()) -> nn.Module:
     """Another copy, ready for inference. The steps may have changed the one that they were given."""
     model, _ = load_model(job, device)
     with suppress(NotImplementedError):
         model.eval()
-    models.initialise_lazy_layers(model, calls)
+    models.initialise_lazy_layers(model, [call.to(device) for call in calls])
     return model
 
 
-def describe(model: nn.Module, workload: Workload, context: Context) -> Loaded:
-    first, device = workload.calls[0], context.device
+def describe(model: nn.Module, workload: Workload, inputs: BuildInputs) -> Loaded:
+    first, device = workload.calls[0], inputs.device
     return Loaded(
         batch_size=workload.batch_size,
         labels=workload.labels or tuple(map(_label, workload.timed, workload.samples)),
@@ -77,8 +77,8 @@ def describe(model: nn.Module, workload: Workload, context: Context) -> Loaded:
         is_module=models.unwrapped(model) is model,
         cautions=(*workload.binding, *workload.cautions),
         binding=tuple(remark.text for remark in workload.binding),
-        call=call_in_code.of(workload.calls, context.parameters),
-        dynamic_shapes=context.dynamic_shapes,
+        call=call_in_code.of(workload.calls, binding.parameters_of(models.unwrapped(model))),
+        dynamic_shapes=inputs.settings.dynamic_shapes,
         arguments=arguments.described(workload.timed),
         code_files=_code_files(model),
         samples_per_call=sum(workload.samples) / len(workload.samples),

@@ -96,7 +96,7 @@ class Runnable:
                 self.wait()
                 self.first_call_time += clock.now() - start
                 if variant.positions[members[0]] == 0:
-                    self._doubt_the_count(variant.context.restore(given))
+                    self._doubt_the_count(variant.context.adapter.restore(given))
                 del given
                 for _ in range(PRIMING_CALLS - 1):
                     original.on(model)
@@ -121,7 +121,9 @@ class Runnable:
             if new_input and self.converted.is_eager and not ran_out_of_memory(error):
                 shapes = new_input.shapes() or "no arrays"
                 raise UsageError(self._REJECTION.format(shapes=shapes, cause=one_line(error))) from error
-            refusal = next(filter(None, (variant.context.record.refusal(error) for variant in self._variants)), None)
+            refusal = next(
+                filter(None, (variant.context.store.record.refusal(error) for variant in self._variants)), None
+            )
             raise refusal or ConversionError(f"{self._CALL} failed: {one_line(error)}") from error
 
 

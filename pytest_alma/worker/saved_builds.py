@@ -24,14 +24,20 @@ _LAYOUTS: tuple[_Layout, ...] = ("contiguous_format", "channels_last", "channels
 
 
 def write(
-    folder: Path, file: str, form: SavedForm, context: Context, served: Sequence[Call], model: Callable[..., Any]
+    folder: Path,
+    file: str,
+    form: SavedForm,
+    context: Context,
+    served: Sequence[Call],
+    model: Callable[..., Any],
+    originals: finding.Originals,
 ) -> Build:
     call, results = served[0], [one.on(model) for one in served]
     given = naming.arguments(context.parameters, call)
     names = naming.of(given, results[0])
     takes = range(len(names.inputs)) if form.takes is None else form.takes
     gives = range(len(names.outputs)) if form.gives is None else form.gives
-    tensors, adapted = call.tensors(), context.adapt(call.clone()).tensors()
+    tensors, adapted = call.tensors(), context.adapter.adapt(call.clone()).tensors()
     if not form.flat:
         varying: Sequence[Sequence[int]] = [range(tensor.ndim) for tensor in tensors]
     else:
@@ -57,7 +63,7 @@ def write(
     ]
     ignored = form.write(folder / file, Names([names.inputs[place] for place in takes], own))
     if form.flat:
-        structure["domain"] = finding.domain_of(model, form, context, served, names.inputs, varying)
+        structure["domain"] = finding.domain_of(model, originals, form, context, served, names.inputs, varying)
     return Build(file, inputs, ports, dict(form.options), tuple(ignored or ()), form.in_float32, **structure)
 
 

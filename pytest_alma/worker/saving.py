@@ -6,12 +6,14 @@ import shutil
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx, nn
 
+from ..checking.domain.finding import Originals
 from ..checking.outputs import comparing
 from ..conversions.chain import Conversion
 from ..conversions.step import TOLERANCES, Backend, Form
@@ -38,23 +40,38 @@ def draft(job: Job, conversion: Conversion, converted: Converted, calls: Sequenc
     if job.scenario == "training":
         return ModelFiles(None, "not saved: a training item times steps on a copy, and gives no model to deploy")
 
-    def write(folder: Path) -> None:
-        parts = [part for variant in converted.variants for part in _parts(variant, conversion, calls)]
-        written, device = _write(folder, conversion, converted, parts), parts[0][1].device
-        fresh = _fresh_model(job, device, calls) if written.format == "safetensors" else None
-        files = saved_loading.files_of(folder, written, fresh)
-        _require_same_outputs(saved_loading.as_model(written, files), converted, calls)
-        # On a GPU, an index beyond a table would end every later call of the process.
-        has_indices = not all(tensor.is_floating_point() for call in calls for tensor in call.tensors())
-        place = torch.device("cpu") if has_indices else device
-        original = _fresh_model(job, place, calls)
-        checks = [
-            self_checking.of_build(build, file, original, place, served[0], context)
-            for build, file, (_, context, served) in zip(written.builds, files, parts, strict=True)
-        ]
-        self_checking.add(folder, checks)
+    original = partial(loading.fresh_model, job, calls=calls)
+    return attempt(
+        job, partial(write, conversion, original, converted, calls), relatives.nearest(conversion, job.device)
+    )
 
-    return attempt(job, write, relatives.nearest(conversion, job.device))
+
+def write(
+    conversion: Conversion,
+    original: Callable[[torch.device], nn.Module],
+    converted: Converted,
+    calls: Sequence[Call],
+    folder: Path,
+) -> None:
+    """Make a folder that `load` opens, or raise NoFile. Each `original(device)` is a new, unconverted module."""
+    parts = [part for variant in converted.variants for part in _parts(variant, conversion, calls)]
+    (first, context, _), originals, builds = parts[0], Originals(original), []
+    for number, (form, own, served) in enumerate(parts, start=1):
+        name = FORMATS[form.format].file
+        file = name if len(parts) == 1 else f"shape-{number}/{name}"
+        (folder / file).parent.mkdir(parents=True)
+        builds.append(saved_builds.write(folder, file, form, own, served, converted, originals))
+    written = seal(folder, conversion, first, context, builds)
+    files = saved_loading.files_of(folder, written, original(context.device) if first.format == "safetensors" else None)
+    _require_same_outputs(saved_loading.as_model(written, files), converted, calls)
+    # On a GPU, an index beyond a table would end every later call of the process.
+    has_indices = not all(tensor.is_floating_point() for call in calls for tensor in call.tensors())
+    place = torch.device("cpu") if has_indices else context.device
+    checks = [
+        self_checking.of_build(build, file, originals.shared(place), place, served[0], own)
+        for build, file, (_, own, served) in zip(written.builds, files, parts, strict=True)
+    ]
+    self_checking.add(folder, checks)
 
 
 def attempt(job: Job, write: Callable[[Path], None], relative: str | None) -> ModelFiles:
@@ -72,17 +89,6 @@ def attempt(job: Job, write: Callable[[Path], None], relative: str | None) -> Mo
         traceback.print_exc()
         raise ConversionError(f"the model could not be saved: {one_line(error)}") from error
     return ModelFiles(folder)
-
-
-def _write(folder: Path, conversion: Conversion, converted: Converted, parts: Sequence[_Part]) -> Manifest:
-    builds = []
-    for number, (form, context, served) in enumerate(parts, start=1):
-        name = FORMATS[form.format].file
-        file = name if len(parts) == 1 else f"shape-{number}/{name}"
-        (folder / file).parent.mkdir(parents=True)
-        builds.append(saved_builds.write(folder, file, form, context, served, converted))
-    form, context, _ = parts[0]
-    return seal(folder, conversion, form, context, builds)
 
 
 def seal(folder: Path, conversion: Conversion, form: SavedForm, context: Context, builds: Sequence[Build]) -> Manifest:
@@ -111,7 +117,7 @@ def _parts(variant: Variant, conversion: Conversion, calls: Sequence[Call]) -> I
     if callable(offered):
         for members in workload.group(served):
             first = served[members[0]]
-            yield offered(context.adapt(first.clone())), context, [first]
+            yield offered(context.adapter.adapt(first.clone())), context, [first]
     else:
         yield offered or _torch_form(variant, conversion), context, served
 
@@ -120,7 +126,7 @@ def _torch_form(variant: Variant, conversion: Conversion) -> SavedForm:
     model, steps = variant.model, relatives.working_steps(conversion)
     if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         module = "saved_scripts"
-    elif isinstance(model, fx.GraphModule) and variant.context.names:
+    elif isinstance(model, fx.GraphModule) and variant.context.adapter.names:
         module = "saved_programs"
     elif steps and all(map(relatives.edits_weights, steps)):
         module = "saved_weights"
@@ -133,17 +139,13 @@ def _torch_form(variant: Variant, conversion: Conversion) -> SavedForm:
     return form
 
 
-def _fresh_model(job: Job, device: torch.device, calls: Sequence[Call]) -> nn.Module:
-    return loading.fresh_model(job, device, [call.map_tensors(lambda tensor: tensor.to(device)) for call in calls])
-
-
 def _require_same_outputs(saved: Callable[..., Any], converted: Converted, calls: Sequence[Call]) -> None:
     def answer(model: Callable[..., Any], call: Call) -> comparing.Snapshot:
         torch_state.seed()
         return comparing.snapshot(trees.tensors(call.on(model)))
 
     # Far below what quantising costs. A runtime may still add up in another order once it is warm.
-    precision = converted.variants[0].context.facts.precision
+    precision = converted.report.precision
     tolerance = TOLERANCES[precision if precision in ("tf32", "fp16", "bf16") else "fp32"]
     check = comparing.compare(((answer(saved, call), answer(converted, call)) for call in calls), tolerance)
     if check.mismatch:

@@ -75,7 +75,7 @@ def of_build(
         return trees.tensors(Call(*trees.with_tensors((measured.args, measured.kwargs), placed)).on(original))
 
     run = self_check.runner(build, opened, torch.empty(0, device=context.device).device, call)
-    precision = context.facts.precision or "fp32"
+    precision = context.report.precision or "fp32"
     if precision == "fp32" and context.device.type != "cpu":  # the serving process chooses whether to use TF32
         precision = "tf32"
     subject = _Subject(build.file, run, unconverted, [port.name for port in build.outputs], precision, call)

@@ -32,7 +32,7 @@ from ..scenarios.generation.token_chunks import TokenChunks
 from ..scenarios.registry import SCENARIOS
 from ..system import clock, machine, source, torch_contexts, torch_state
 from . import arguments, binding, converting, loading, models, workload
-from .context import Context
+from .context import BuildInputs
 from .observations import (
     BuildReport,
     Check,
@@ -65,8 +65,8 @@ class ModelSide(Side):
         self._scenario = SCENARIOS[job.scenario](job.settings)
         self._resources = ExitStack()
         self._facts = BuildReport()
-        self._context = Context(job, self._facts, self._resources)
-        self._device = self._context.device
+        self._inputs = BuildInputs.of(job, (), (), self._resources)
+        self._device = self._inputs.device
         self._cache: input_cache.Cache | None = None
 
     def load(self) -> Loaded:
@@ -82,13 +82,11 @@ class ModelSide(Side):
         self._meter = MemoryMeter(self._device, job.folder)
         self._model, self._form = loading.load_model(job, self._device)
         self._impose_settings()
-        self._context.parameters = binding.parameters_of(models.unwrapped(self._model))
         given = self._scenario.prepare(self._model, data, self._device)
-        arguments.leave_texts(job.folder, given.calls, self._context.parameters)
+        arguments.leave_texts(job.folder, given.calls, binding.parameters_of(models.unwrapped(self._model)))
         self._evaluator = Evaluator(job, self._conversion, ModelSignature.of(self._model, given.calls[0], self._device))
-        self._workload = self._evaluator.prepare(given, self._context)
-        self._scenario.brief(self._context)
-        return loading.describe(self._model, self._workload, self._context)
+        self._workload, self._inputs = self._evaluator.prepare(given, self._inputs, self._facts)
+        return loading.describe(self._model, self._workload, self._inputs)
 
     def weight_samples(self) -> dict[str, WeightSample]:
         return weights.samples(self._model)
@@ -102,18 +100,20 @@ class ModelSide(Side):
         return examples.follow(self._model, self._workload.timed, file, self._settings.outputs, self._scenario.shown)
 
     def convert(self, seconds_left: float) -> BuildReport:
-        self._context.end_in(seconds_left)
-        facts = self._facts
-        self._native_precision = facts.precision = models.native_precision(self._model, self._context.calls[0])
+        steps, brief = self._scenario.adapted(self._steps), self._scenario.brief(self._job)
+        self._inputs = replace(self._inputs, steps=steps, brief=brief, deadline=clock.now() + seconds_left)
+        calls = [call.to(self._device) for call in self._inputs.calls]
+        self._native_precision = models.native_precision(self._model, calls[0])
         if self._steps:
             self._require_convertible()
-            facts.precision = self._conversion.precision or facts.precision
-        self._diagnosis = Diagnosis(self._job, self._steps, self._context.calls, self._device, self._tolerance)
+        self._diagnosis = Diagnosis(self._job, self._steps, calls, self._device, self._tolerance)
         with self._meter.host_peak() as peak:
             start = clock.now()
             with self._diagnosis.of_errors():
-                converted = converting.convert(self._model, self._scenario.adapted(self._steps), self._context)
+                converted = converting.convert(self._model, self._inputs)
             seconds = clock.now() - start
+            facts, earlier = converted.report, self._facts
+            facts.notes[:0], facts.cautions[:0], self._facts = earlier.notes, earlier.cautions, facts
             del self._model  # a runtime with its own copy of the weights no longer needs these
             with self._diagnosis.of_errors(converted):
                 self._runnable = self._scenario.runnable(converted, self._workload)
@@ -230,7 +230,7 @@ class ModelSide(Side):
             return self._evaluator.score_of(model)
         if self._job.unconverted:
             return self._evaluator.reference_score(converted)
-        return self._evaluator.score(converted, self._context, self._tolerance())
+        return self._evaluator.score(converted, self._tolerance())
 
     def module_files(self) -> dict[str, str]:
         return source.module_files() | source.libraries()
@@ -244,7 +244,7 @@ class ModelSide(Side):
             gc.collect()
             gc.freeze()
         if self._facts.exceeds_threads:
-            pinning.confine(cores or machine.allowed_cores()[: self._context.threads * self._settings.callers])
+            pinning.confine(cores or machine.allowed_cores()[: (self._settings.threads or 1) * self._settings.callers])
 
     def _memory_during(self, make_calls: Callable[[int], object]) -> Memory:
         return self._meter.during(
@@ -282,7 +282,7 @@ class ModelSide(Side):
             and hasattr(self._model.module, "generation_config")
         ):
             availability.require_generation(self._conversion)
-        inputs = self._context.calls[0]
+        inputs = self._inputs.calls[0]
         if inputs.arrays() and not inputs.tensors() and not list(self._model.parameters()):
             raise Unavailable("the callable has no torch inputs or weights, so only EAGER applies")
 
@@ -297,7 +297,7 @@ class ModelSide(Side):
         with closing(ModelSide(replace(self._job, build=-1, saves=False))) as plain:
             plain.load()
             plain._steps = steps
-            plain.convert(self._context.seconds_left())
+            plain.convert(self._inputs.seconds_left())
             rounded = plain._scenario.expected(plain._runnable, math.inf)
         against = self._scenario.check(self._runnable, rounded, math.inf, None)
         return coarse.judged(check, against, self._steps, self._native_precision)

@@ -71,7 +71,12 @@ def test_builds_are_reused_until_they_are_the_oldest_over_the_limit(tmp_path_fac
             path.write_text(key)
             path.with_name("weights").write_text(key * 1000)
 
-        builds.reuse_or_build(SimpleNamespace(cache=lambda _: cache, own_steps=[]), key, path, build)
+        builds.reuse_or_build(
+            SimpleNamespace(store=SimpleNamespace(cache=lambda _: cache), inputs=SimpleNamespace(own_steps=[])),
+            key,
+            path,
+            build,
+        )
         assert (path.read_text(), path.with_name("weights").read_text()) == (key, key * 1000)
         for entry in cache.iterdir():  # the file system's clock is coarse
             os.utime(entry, (0, entry.stat().st_mtime - 10))

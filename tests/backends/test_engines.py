@@ -76,7 +76,7 @@ def test_an_engine_gives_the_models_logits_and_tokens_or_refuses_before_any_work
         assert not [path for path in tmp_path.rglob("*") if path.is_file() or path.name.startswith("draft")]
         return
     engine, context = converted(name, given, tmp_path)
-    assert context.facts.notes == []
+    assert context.report.notes == []
     for prompt in (PROMPTS[0], [11]):
         for way in (engine.follow, engine.read):
             assert error(way(prompt, CONTINUATION), logits(given, prompt, CONTINUATION)) < ERRORS[name]
@@ -103,8 +103,8 @@ def test_a_quantised_engine_is_small_and_near_and_leaves_the_model_alone(
     engine, context = converted(name, given, tmp_path)
     assert 1e-3 < error(engine.follow(PROMPTS[0], CONTINUATION), right) < most_error
     assert [verify(None) for verify in context.verifications] == [evidence]
-    assert context.facts.notes == []
-    assert 0.5 < context.facts.model_size / given.num_parameters() < most_bytes
+    assert context.report.notes == []
+    assert 0.5 < context.report.model_size / given.num_parameters() < most_bytes
     assert torch.equal(logits(given, PROMPTS[0], CONTINUATION), right)
 
 
@@ -172,7 +172,7 @@ def test_an_engine_gets_the_items_threads(name, tmp_path, torch_as_it_was):
 def test_a_bfloat16_model_converts_and_the_result_names_the_precision_that_ran(name, tmp_path):
     given = model("qwen2").bfloat16()
     engine, context = converted(name, given, tmp_path)
-    assert context.facts.precision == ("fp16" if name == LLAMA_CPP else "fp32")
+    assert context.report.precision == ("fp16" if name == LLAMA_CPP else "fp32")
     assert error(engine.follow(PROMPTS[0], CONTINUATION), logits(given.float(), PROMPTS[0], CONTINUATION)) < 0.01
 
 
@@ -199,11 +199,11 @@ def test_code_that_an_engine_would_ignore_is_named(tmp_path, monkeypatch):
     module = sys.modules[type(given).__module__]
     given.__class__ = type("Mine", (type(given),), {})
     given.model.norm.register_forward_hook(lambda *_: None)
-    (note,) = converted(GENAI, given, tmp_path)[1].facts.notes
+    (note,) = converted(GENAI, given, tmp_path)[1].report.notes
     assert note.endswith("own code for llama, so it neither runs nor times the class Mine, a hook on model.norm")
     monkeypatch.setattr(module.LlamaMLP, "forward", lambda _, hidden: hidden)
     monkeypatch.setattr(module, "rotate_half", lambda hidden: hidden)
-    (note,) = converted(GENAI, model("llama"), tmp_path)[1].facts.notes
+    (note,) = converted(GENAI, model("llama"), tmp_path)[1].report.notes
     assert note.endswith("times the patched LlamaMLP, the patched rotate_half")
 
 
@@ -242,7 +242,7 @@ def test_a_batch_that_an_engine_would_have_to_split_is_not_timed(name, how, reas
 
 
 def test_ctranslate2_says_that_it_reads_unequal_prompts_slowly(tmp_path):
-    (note,) = converted(CT2, model("gpt2"), tmp_path, prompts=PROMPTS)[1].facts.notes
+    (note,) = converted(CT2, model("gpt2"), tmp_path, prompts=PROMPTS)[1].report.notes
     assert "shortest prompt" in note
 
 

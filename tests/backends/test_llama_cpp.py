@@ -38,7 +38,7 @@ def test_the_file_has_the_vocabulary_and_the_chat_template(make, tmp_path):
     _, context = converted(
         "LLAMA_CPP_Q8_0", model("llama", eos_token_id=[7, words.eos_token_id, 9]), tmp_path, words=words
     )
-    assert context.facts.notes == []
+    assert context.report.notes == []
     (file,) = tmp_path.glob("engines/*/model.gguf")
     served = llama_cpp.Llama(str(file), vocab_only=True, verbose=False)
     assert served.tokenize(TEXT.encode()) == words.encode(TEXT)
@@ -52,13 +52,13 @@ def test_a_tokenizer_that_llama_cpp_cannot_follow_is_left_out(tmp_path):
     words = language_models.tokenizer()
     words.backend_tokenizer.normalizer = tokenizers.normalizers.Lowercase()
     engine, context = converted("LLAMA_CPP_F16", model("llama"), tmp_path, words=words)
-    assert "takes token ids only" in context.facts.notes[0]
+    assert "takes token ids only" in context.report.notes[0]
     assert len(engine.generate([[1, 2]], 3, lambda: None)[0]) == 3
 
 
 def test_matrices_that_do_not_fit_the_type_are_counted(tmp_path):
     _, context = converted("LLAMA_CPP_Q4_K_M", model("llama", intermediate_size=256), tmp_path)
-    (note,) = context.facts.notes
+    (note,) = context.report.notes
     assert note.startswith("14 of 16 matrices fell back from Q4_K_M to other types")
     assert "12 q5_0, 2 q8_0, 1 q4_K, 1 q6_K" in note
     with pytest.raises(Unavailable, match="multiple of 32"):

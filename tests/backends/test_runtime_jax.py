@@ -34,7 +34,7 @@ def test_types_layouts_and_shapes_are_kept_and_so_are_executables(measure, tmp_p
     batches = [{"x": torch.randn(8, rows).t(), "ids": torch.arange(rows)} for rows in (4, 1)]
 
     def count_executables(model, context):
-        context.verify(lambda _: f"{len(list(context.cache('jax').glob('*/jit_function-*')))} kept")
+        context.verify(lambda _: f"{len(list(context.store.cache('jax').glob('*/jit_function-*')))} kept")
         return model
 
     register_step("COUNT", count_executables)

@@ -34,7 +34,11 @@ def compiled(monkeypatch, tmp_path):
     spec = importlib.util.find_spec("pytest_alma.backends.tensorrt.compiling")
     backend = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(backend)
-    context = SimpleNamespace(device=torch.device("cuda"), tf32=False, cache=lambda _: tmp_path)
+    context = SimpleNamespace(
+        device=torch.device("cuda"),
+        settings=SimpleNamespace(tf32=False),
+        store=SimpleNamespace(cache=lambda _: tmp_path),
+    )
     return lambda model, *inputs: backend._compiled(Graph("model", model, inputs), context, {})
 
 

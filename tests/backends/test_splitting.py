@@ -92,6 +92,8 @@ def test_blocks_that_share_a_weight_are_not_sharded_apart():
 def test_a_batch_stays_whole_if_the_model_fails_on_a_slice():
     """The mask has as many rows as the batch, by chance."""
     notes, example = [], Call((torch.ones(4, 4), torch.ones(4, 4)), {})
-    slicing = pipeline._slicing(lambda x, mask: (x @ mask,), SimpleNamespace(example=example, note=notes.append), 2)
+    slicing = pipeline._slicing(
+        lambda x, mask: (x @ mask,), SimpleNamespace(adapter=SimpleNamespace(example=example), note=notes.append), 2
+    )
     assert slicing.count == 1
     assert "fails on a slice" in notes[0]

@@ -264,7 +264,7 @@ def test_auto_batch_size_steps_down_when_the_full_measurement_misses_a_limit(mea
 
 def test_a_cold_cache_is_empty_and_private(measure):
     def mark(model, context):
-        marker = context.cache("test") / "marker"
+        marker = context.store.cache("test") / "marker"
         context.note("warm" if marker.exists() else "cold")
         marker.touch()
         return model

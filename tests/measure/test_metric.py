@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from pytest_alma import ConversionError, LimitExceeded, OutputMismatch, ThroughputRegression, register_step
+from pytest_alma.backends.shared.tuning.targets import metric_of
 from pytest_alma.conversions import registry
 from pytest_alma.errors import UsageError
 from pytest_alma.results import cautions
@@ -199,9 +200,9 @@ def test_a_batch_that_calibrated_and_checked_makes_the_error_optimistic(measure)
 
 def test_a_step_that_tunes_by_the_metric_makes_it_optimistic(measure):
     def tunes(model, context):
-        scored = ((context.metric_of(lambda x, f=factor: model(x) * f), factor) for factor in (0.7, 0.95, 1))
-        factor = next(factor for value, factor in scored if value >= context.quality.limit)
-        assert 0 < context.seconds_left() < 600
+        scored = ((metric_of(context, lambda x, f=factor: model(x) * f), factor) for factor in (0.7, 0.95, 1))
+        factor = next(factor for value, factor in scored if value >= context.inputs.quality.limit)
+        assert 0 < context.inputs.seconds_left() < 600
         return lambda x: model(x) * factor
 
     register_step("TUNES", tunes, precision="int8")

@@ -105,7 +105,7 @@ def test_ctranslate2_says_what_the_models_own_settings_will_cost(settings, kinds
     original = language_models.model("llama")
     original.generation_config.update(**settings)
     _, context = language_models.converted("CTRANSLATE2", original, tmp_path)
-    assert [caution.kind for caution in context.facts.cautions] == kinds
+    assert [caution.kind for caution in context.report.cautions] == kinds
 
 
 def test_a_decoder_follows_rows_that_change_their_earlier_tokens(pair):

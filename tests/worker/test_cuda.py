@@ -126,7 +126,7 @@ def test_memory_that_another_allocator_takes_is_counted(on_gpu, monkeypatch):
     monkeypatch.setattr(registry, "_registered", {})
 
     def foreign(model, context):
-        context.facts.device_allocator = True
+        context.report.device_allocator = True
         held = cupy.cuda.Memory(500_000_000)
         return lambda x: (held, model(x))[1]
 

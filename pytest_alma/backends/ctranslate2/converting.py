@@ -37,7 +37,7 @@ def convert(model: Any, context: Context, *, int8: bool, **options: Any) -> runn
     path = files.built(context, "ctranslate2", stock, building.write, compute_type=compute_type)
     opening: dict[str, Any] = {
         "threads": context.threads,
-        "callers": context.callers,
+        "callers": context.settings.callers,
         "limit": limit,
         "translates": config.is_encoder_decoder,
         "parameters": {"compute_type": compute_type, **options},
@@ -53,7 +53,7 @@ def convert(model: Any, context: Context, *, int8: bool, **options: Any) -> runn
             f"a saved model is slower than was timed, since {NAME} reads its text again wherever the model's"
             f" {', '.join(names)} changes a token"
         )
-        context.facts.cautions.append(Caution(SLOWER_IN_USE if _CHANGE_MANY_TOKENS & {*names} else QUESTIONABLE, text))
+        context.report.cautions.append(Caution(SLOWER_IN_USE if _CHANGE_MANY_TOKENS & {*names} else QUESTIONABLE, text))
     context.verify(lambda _: _evidence(engine.runtime, compute_type, context.device.type))
     files.hand_over(context, "ctranslate2", path, [path], opening)
     return engine

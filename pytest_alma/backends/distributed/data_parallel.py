@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from ...errors import Unavailable
-from ...scenarios.training.objective import Objective
+from ...scenarios.training.objective import Objective, TrainingBrief
 from ...scenarios.training.weights import left_unchanged
 from ...system import torch_state
 from ...worker import models
@@ -47,10 +47,11 @@ def _called(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def replicate(model: nn.Module, context: Context, *, find_unused_parameters: bool | None) -> nn.Module:
-    count_collectives(context, "DDP", ["all-reduce"] if context.trains else [])
+    count_collectives(context, "DDP", ["all-reduce"] if context.brief(TrainingBrief) else [])
     if not any(parameter.requires_grad for parameter in model.parameters()):
         return model  # torch refuses to wrap it, and each rank's copy is all that there is to it
-    if find_unused_parameters is None and context.trains and (unused := _first_unused(model, context)):
+    trains = context.brief(TrainingBrief) is not None
+    if find_unused_parameters is None and trains and (unused := _first_unused(model, context)):
         find_unused_parameters = True
         context.note(f"DDP searches each step for unused parameters, which takes time, as {unused} gets no gradient")
     devices = [context.device] if context.device.type == "cuda" else None
@@ -82,7 +83,7 @@ def shard(model: nn.Module, context: Context) -> nn.Module:
         fully_shard(block, mesh=mesh)
     # The outermost weights stay gathered for a backward pass. Without one, they would stay so forever.
     fully_shard(model, mesh=mesh, reshard_after_forward=not torch.is_grad_enabled())
-    count_collectives(context, "FSDP", ["reduce-scatter" if context.trains else "all-gather"])
+    count_collectives(context, "FSDP", ["reduce-scatter" if context.brief(TrainingBrief) else "all-gather"])
     return DataParallel(model, size, [model, *blocks])
 
 

@@ -119,7 +119,7 @@ def split(model: nn.Module, context: Context, *, microbatches: int | None) -> nn
     flat = context.flatten(model)
     if not context.calls[0].args:
         raise Unavailable("PIPELINE passes tensors from stage to stage, and the model takes none")
-    slicing = _slicing(flat, context, _count(context.example.batch_size() or 1, ranks, microbatches))
+    slicing = _slicing(flat, context, _count(context.adapter.example.batch_size() or 1, ranks, microbatches))
     slices = "1 microbatch" if slicing.count == 1 else f"{slicing.count} microbatches"
     if slicing.count < ranks:
         context.note(f"with {slices}, the stages cannot all work at once")
@@ -133,14 +133,14 @@ def split(model: nn.Module, context: Context, *, microbatches: int | None) -> nn
 
 def _slicing(flat: nn.Module, context: Context, count: int) -> _Slicing:
     try:
-        slicing = _Slicing(flat, context.example, count)
+        slicing = _Slicing(flat, context.adapter.example, count)
     except Exception as error:  # if the whole batch fails too, that is raised below
         context.note(f"the model fails on a slice of its inputs ({one_line(error)}), so the batch was not cut")
     else:
         if slicing.can_join:
             return slicing
         context.note("an output, such as a loss, is for the batch as a whole, so the batch was not cut")
-    return _Slicing(flat, context.example, 1)
+    return _Slicing(flat, context.adapter.example, 1)
 
 
 def _count(rows: int, ranks: int, wanted: int | None) -> int:

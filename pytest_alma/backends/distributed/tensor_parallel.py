@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ...errors import Unavailable, UsageError
 from ...jobs import trees
 from ...results import units
+from ...scenarios.training.objective import TrainingBrief
 from ...scenarios.training.weights import left_unchanged
 from ...system import torch_state
 from ...worker import models
@@ -75,13 +76,13 @@ def split(model: nn.Module, context: Context, *, plan: Plan | None) -> nn.Module
         _require_whole_heads(owner, ranks)
     layers = {name: owner.get_submodule(name) for name in styles}
     _require_even_slices(layers, styles, ranks)
-    if context.trains and ranks > 1:
+    if context.brief(TrainingBrief) and ranks > 1:
         slicing = [name for name, style in styles.items() if _leaves_slices(style)]
         with _only_looking(model, context):
             sliced_training.require_no_draws(layers, slicing, partial(context.calls[0].on, model), context.device)
         on_slices = [name for pattern, style in plan.items() if style == _ON_SLICES for name in _named(owner, pattern)]
         sliced_training.sum_gradients(map(owner.get_submodule, on_slices))
-    if context.trains:
+    if context.brief(TrainingBrief):
         context.keep(implicit_replication())  # an optimizer may update whole and split weights in one operator
     shared = {name: id(getattr(layer, "weight", layer)) for name, layer in layers.items()}
     mesh = dist.init_device_mesh(context.device.type, (ranks,))
@@ -92,8 +93,8 @@ def split(model: nn.Module, context: Context, *, plan: Plan | None) -> nn.Module
         if (first := first_with.setdefault(shared[name], layer)) is not layer:
             layer.weight = first.weight
     linear = [layer for layer in owner.modules() if isinstance(layer, nn.Linear)]
-    context.facts.layers_converted = len(layers)
-    context.facts.layers_unconverted = sum(not isinstance(layer.weight, DTensor) for layer in linear)
+    context.report.layers_converted = len(layers)
+    context.report.layers_unconverted = sum(not isinstance(layer.weight, DTensor) for layer in linear)
     spread = TensorParallel(model, size, splits_heads=splits_heads)
     context.guard(spread.measured)
     count_collectives(context, "TENSOR_PARALLEL", _COLLECTIVES)
@@ -115,7 +116,11 @@ def _derived(owner: nn.Module, model: nn.Module, context: Context) -> Plan:
 
 @contextmanager
 def _only_looking(model: nn.Module, context: Context) -> Iterator[None]:
-    with left_unchanged(model) if context.trains else nullcontext(), torch.no_grad(), torch_state.random_state_kept():
+    with (
+        left_unchanged(model) if context.brief(TrainingBrief) else nullcontext(),
+        torch.no_grad(),
+        torch_state.random_state_kept(),
+    ):
         yield
 
 

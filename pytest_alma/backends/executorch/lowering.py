@@ -44,7 +44,7 @@ def convert(model: nn.Module, context: Context) -> Runner:
     context.verify(partial(_verify, plan))
     if heavy := sorted(plan.operators.keys() & _HEAVY_OPERATORS):
         context.note(f"XNNPACK left some of {', '.join(heavy)} to ExecuTorch's own kernels, which can be much slower")
-    context.facts.model_size = path.stat().st_size
+    context.report.model_size = path.stat().st_size
     context.saved_form = SavedForm("executorch", copy_of(path), {"threads": context.threads}, gives=plan.gives)
     method = Method(path, context.threads)
     if remark := method.other_threads(context.threads):

@@ -35,12 +35,12 @@ def compile_ahead(model: nn.Module, context: Context, *, mode: str = "default", 
         own["aot_inductor.check_lowerbound"] = False
     compiling.configure(context, {**own, **torch._inductor.list_mode_options(mode), **config})
     package = context.artifact("model.pt2", lambda path: _save(model, context, path))
-    if context.saves:
-        options = {"runners": context.callers, **portability.needs(package)}
+    if context.inputs.saves:
+        options = {"runners": context.settings.callers, **portability.needs(package)}
         context.saved_form = SavedForm("aot-inductor", copy_of(package), options)
-    context.facts.model_size = package.stat().st_size
-    context.facts.device_allocator = context.device.type == "cuda"
-    loader = load_pt2(str(package), num_runners=context.callers).aoti_runners["model"].loader
+    context.report.model_size = package.stat().st_size
+    context.report.device_allocator = context.device.type == "cuda"
+    loader = load_pt2(str(package), num_runners=context.settings.callers).aoti_runners["model"].loader
     context.verify(lambda _: "every call runs the shared library that AOTInductor built")
     # The package's Python wrapper parses its call specification on every call; our inputs are flat already.
     return lambda *tensors: loader.run(list(tensors))
@@ -54,7 +54,7 @@ def _require_cuda_toolkit() -> None:
 
 def _save(model: nn.Module, context: Context, path: Path) -> None:
     """Inductor has no cache of its own for these packages."""
-    flat, names = context.flatten(model), context.names
+    flat, names = context.flatten(model), context.adapter.names
     assert names is not None
     program = export.named_program(flat, context, names)
     cached = not torch._inductor.config.force_disable_caches
@@ -69,7 +69,7 @@ def _save(model: nn.Module, context: Context, path: Path) -> None:
         conditions.write_bytes(msgspec.json.encode(guards.conditions(inputs)))
 
     builds.reuse_or_build(context, build_keys.key_of(program, *ingredients) if cached else None, path, build)
-    context.record.add_export(msgspec.json.decode(conditions.read_bytes(), type=list[Condition]))
+    context.store.record.add_export(msgspec.json.decode(conditions.read_bytes(), type=list[Condition]))
 
 
 def _options(context: Context) -> list[object]:
@@ -77,7 +77,11 @@ def _options(context: Context) -> list[object]:
     variables = [item for item in os.environ.items() if item[0].startswith(_COMPILER_VARIABLES)]
     # These folders move with the working folder and the cache.
     chosen = sorted(item for item in (*settings, *variables) if not item[0].endswith(("cutlass_dir", "CACHE_DIR")))
-    return [chosen, torch.compiler.config.cache_key_tag, context.tf32]  # the tag holds torch's state and the threads
+    return [
+        chosen,
+        torch.compiler.config.cache_key_tag,
+        context.settings.tf32,
+    ]  # the tag holds torch's state and the threads
 
 
 def _toolchain(context: Context) -> list[object]:

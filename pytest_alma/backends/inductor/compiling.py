@@ -26,9 +26,11 @@ def compile_model(
 ) -> Any:
     """`config` holds inductor's options, such as `freezing`."""
     configure(context, config)
-    context.facts.model_size = models.weights_size(model)
+    context.report.model_size = models.weights_size(model)
     failures = _frames_given_up()
-    compiler = dynamo.Compiler("inductor", torch._TorchCompileInductorWrapper(mode, None, context.dynamic_shapes))
+    compiler = dynamo.Compiler(
+        "inductor", torch._TorchCompileInductorWrapper(mode, None, context.settings.dynamic_shapes)
+    )
     compiled = dynamo.compile_with(model, context, compiler, fallback=fallback)
 
     def verify(call_model: Callable[[], Any]) -> str | None:
@@ -37,7 +39,7 @@ def compile_model(
         if not graphs and not fallback:
             raise ConversionError("inductor ran no compiled graph: the model fell back to eager")
         if fallback and (not graphs or failures()):
-            context.facts.fell_back = True
+            context.report.fell_back = True
             context.note(f"fell back to eager {'in part' if graphs else 'entirely'}")
         return f"inductor ran {units.counted(graphs, 'compiled graph')} per call" if graphs else None
 
@@ -49,7 +51,7 @@ def compile_model(
 
 def cuda_graphs(model: nn.Module, context: Context) -> Any:
     configure(context, {})
-    context.facts.model_size = models.weights_size(model)
+    context.report.model_size = models.weights_size(model)
     return _replayed(dynamo.compile_with(model, context, dynamo.Compiler("cudagraphs")), context, required=True)
 
 
@@ -57,18 +59,18 @@ def configure(context: Context, config: dict[str, Any]) -> None:
     """Patch inductor's options, since `options=` comes too late for some, and place its caches."""
     context.keep(torch._inductor.config.patch(config))
     # Inductor's own key misses the choice of attention kernels, and in older releases the thread count.
-    tag = repr((torch.compiler.config.cache_key_tag, torch_state.current(), context.threads, context.own_steps))
+    tag = repr((torch.compiler.config.cache_key_tag, torch_state.current(), context.threads, context.inputs.own_steps))
     context.keep(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
     # Inductor defaults to the temporary folder, which is deleted with the worker. Importing it sets that default.
     chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")
-    if context.cold_cache or os.path.basename(chosen).startswith("torchinductor_"):
-        context.keep(patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(context.cache("inductor"))))
-    if context.cold_cache:
-        context.keep(patch.dict(os.environ, TRITON_CACHE_DIR=str(context.cache("triton"))))
-    headers = context.cache("inductor") / "precompiled_headers"
+    if context.settings.cold_cache or os.path.basename(chosen).startswith("torchinductor_"):
+        context.keep(patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(context.store.cache("inductor"))))
+    if context.settings.cold_cache:
+        context.keep(patch.dict(os.environ, TRITON_CACHE_DIR=str(context.store.cache("triton"))))
+    headers = context.store.cache("inductor") / "precompiled_headers"
     for name, folder in (("_HEADER_DIR", headers), ("_HEADER_LOCK_DIR", headers / "locks")):
         context.keep(patch.object(torch._inductor.codecache, name, str(folder), create=True))
-    context.keep(start_up.probes_remembered(context.cache("inductor") / "probes"))
+    context.keep(start_up.probes_remembered(context.store.cache("inductor") / "probes"))
 
 
 def _frames_given_up() -> Callable[[], int]:

@@ -29,7 +29,7 @@ _CALLBACK = re.compile(r"python_[cg]pu_callback")
 
 
 def convert(model: nn.Module, context: Context) -> Runner:
-    if not context.isolate:
+    if not context.settings.isolate:
         raise Unavailable("needs isolate=True, as importing torchax changes torch for the rest of its process")
     _prepare(context)
     from . import tracing
@@ -38,7 +38,7 @@ def convert(model: nn.Module, context: Context) -> Runner:
     pure = tracing.pure(graph.program())
     share = through_dlpack if context.device.type == "cuda" else through_numpy
     weights, changes = [jax.device_put(share(tensor)) for tensor in pure.weights], pure.changes
-    context.facts.model_size = sum({tensor.data_ptr(): tensor.nbytes for tensor in pure.weights}.values()) or None
+    context.report.model_size = sum({tensor.data_ptr(): tensor.nbytes for tensor in pure.weights}.values()) or None
     lowered = jax.jit(pure.function).lower(weights, *map(share, graph.example))
     context.verify(partial(_verify, _describe(lowered.as_text())))
     context.saved_form = _no_file
@@ -66,16 +66,16 @@ def through_dlpack(tensor: torch.Tensor) -> Any:
 
 
 def _prepare(context: Context) -> None:
-    threads = context.threads * context.callers
-    _start(context.device.type, threads, context.tf32, context.cache("jax"))
+    threads = context.threads * context.settings.callers
+    _start(context.device.type, threads, context.settings.tf32, context.store.cache("jax"))
     if context.device.type == "cuda":
-        context.facts.device_allocator = True
+        context.report.device_allocator = True
         return
     # The calling thread works beside XLA's pool, so the pool's size alone does not limit the cores in use.
-    context.facts.exceeds_threads = True
+    context.report.exceeds_threads = True
     if not hasattr(os, "sched_setaffinity"):
         context.note("XLA may have used more cores than `threads`, as this system cannot keep a process to some")
-    if context.callers > 1:
+    if context.settings.callers > 1:
         context.note(f"JAX's callers share {threads} threads, so a call that is alone can use all of them")
 
 

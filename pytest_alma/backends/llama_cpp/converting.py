@@ -11,6 +11,7 @@ import llama_cpp
 
 from ...errors import ConversionError, Unavailable, fixable
 from ...saved import generation_settings
+from ...scenarios.generation.generating import Generating
 from ...worker.context import Context
 from ..shared.engines import architectures, batches, files, limits
 from . import library, running, vocabulary, writing
@@ -22,7 +23,6 @@ _SMALLEST_BLOCK, _K_BLOCK = 32, 256
 
 def convert(model: Any, context: Context, *, file_type: str, **options: Any) -> running.LlamaCpp:
     """`options` are fields of `llama_context_params`."""
-    assert context.generation is not None
     stock = architectures.stock_model(model, context, NAME, writing.ARCHITECTURES)
     config = stock.config
     writing.require_support(config)
@@ -41,9 +41,9 @@ def convert(model: Any, context: Context, *, file_type: str, **options: Any) -> 
         library.explain_amx_crash()
     opening: dict[str, Any] = {"threads": context.threads, "limit": limit, "parameters": options}
     engine = running.LlamaCpp(path, context.device, **opening)
-    engine.reserve(context.callers, context.generation.rows, context.generation.longest)
+    engine.reserve(context.settings.callers, Generating.of(context).rows, Generating.of(context).longest)
     _note_fallback(context, engine, file_type, widths)
-    if context.saves and not engine.has_vocabulary:
+    if context.inputs.saves and not engine.has_vocabulary:
         context.note(f"the GGUF file takes token ids only, as {NAME} does not split text as this tokenizer does")
     context.verify(lambda _: _evidence(engine, file_type, context))
     files.hand_over(context, "gguf", path, [path], opening)

@@ -26,7 +26,7 @@ def convert(model: nn.Module, context: Context, *, dynamo: bool, **options: Any)
         source = exporting.file_of(graph, context, dynamo=dynamo, options=options)
         path = context.artifact("int8.onnx", lambda target: _quantize(source, target))
         _record_layers(path, context)
-        context.facts.choices["sums_can_overflow"] = sums_can_overflow()
+        context.report.choices["sums_can_overflow"] = sums_can_overflow()
         return path
 
     return run_whole(model, context, file_of)
@@ -50,6 +50,6 @@ def _record_layers(path: Path, context: Context) -> None:
     converted = operators["MatMulInteger"]
     if not converted:
         raise ConversionError("ONNX Runtime quantised nothing: the model has no matmul with constant weights")
-    context.facts.layers_converted = converted
-    context.facts.layers_unconverted = operators["Conv"] + operators["ConvTranspose"] + operators["Gemm"]
+    context.report.layers_converted = converted
+    context.report.layers_unconverted = operators["Conv"] + operators["ConvTranspose"] + operators["Gemm"]
     context.verify(lambda _: f"{units.counted(converted, 'matmul')} in int8")

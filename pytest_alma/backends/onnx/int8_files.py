@@ -51,12 +51,12 @@ def evidence(source: Path, path: Path, context: Context, disabled: Sequence[str]
     """The file only asks for int8. A profiled call shows which layers got an integer kernel."""
     with tempfile.TemporaryDirectory() as scratch:
         session = sessions.open_file(path, context, disabled, profile=Path(scratch, "profile"))
-        session.run(None, sessions.feed(session, graphs.as_float32(context.example.args)))
+        session.run(None, sessions.feed(session, graphs.as_float32(context.args)))
         events = json.loads(Path(session.end_profiling()).read_text())
     kernels = Counter(event["args"]["op_name"] for event in events if event["cat"] == "Node")
     converted = sum(kernels[name] for name in _INT8_KERNELS)
     if not converted:
         raise ConversionError("ONNX Runtime used no int8 kernel, so int8 would only be simulated")
     total = max(converted, count_layers(source))
-    context.facts.layers_converted, context.facts.layers_unconverted = converted, total - converted
+    context.report.layers_converted, context.report.layers_unconverted = converted, total - converted
     return f"{converted} of {total} layers on int8 kernels"

@@ -42,7 +42,7 @@ def compile_model(model: nn.Module, context: Context, *, dynamo: bool | None = N
 def run_whole(
     model: nn.Module, context: Context, file_of: Callable[[Graph], Path], disabled: Sequence[str] = ()
 ) -> Runner:
-    context.facts.model_size = None
+    context.report.model_size = None
     _name_provider(context)
     return _runner(graphs.whole(model, context), context, file_of, disabled)
 
@@ -60,7 +60,7 @@ def _runner(graph: Graph, context: Context, file_of: Callable[[Graph], Path], di
 
     # The CPU provider has no bfloat16 kernels, and quietly casts float16 up around nearly every operator.
     if graph.half_type is None:
-        if context.device.type != "cuda" and context.facts.precision == "fp16":  # under autocast
+        if context.device.type != "cuda" and context.report.precision == "fp16":  # under autocast
             graphs.record_precision(context, _RUNTIME, "fp32")
         return load(graph)
     if context.device.type == "cuda":

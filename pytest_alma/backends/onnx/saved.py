@@ -17,7 +17,7 @@ from . import sessions
 
 
 def form_of(source: Path, context: Context, disabled: Sequence[str], *, in_float32: bool) -> SavedForm:
-    options = {"threads": context.threads, "disabled_optimizers": list(disabled), "tf32": context.tf32}
+    options = {"threads": context.threads, "disabled_optimizers": list(disabled), "tf32": context.settings.tf32}
     return SavedForm("onnx", partial(write, source), options, in_float32=in_float32)
 
 

@@ -26,7 +26,7 @@ def load(path: Path, context: Context, disabled: Sequence[str] = ()) -> Runner:
     graphs.add_size(context, builds.size_of(path.parent))
     if context.device.type != "cuda":
         return through_numpy(session)
-    context.facts.device_allocator = True
+    context.report.device_allocator = True
     return through_pointers(session, torch.device("cuda", torch.cuda.current_device()))
 
 
@@ -89,7 +89,7 @@ def require_heavy_work_on(provider: str, session: Any, context: Context) -> None
 
 def open_file(path: Path, context: Context, disabled: Sequence[str] = (), *, profile: Path | None = None) -> Any:
     """`disabled` names graph optimisers."""
-    session = session_on(context.device, path, context.threads, context.tf32, disabled, profile)
+    session = session_on(context.device, path, context.threads, context.settings.tf32, disabled, profile)
     if context.device.type == "cuda":
         require_heavy_work_on(_CUDA, session, context)
     return session

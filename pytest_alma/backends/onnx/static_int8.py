@@ -75,14 +75,14 @@ def _write_most_exact(source: Path, target: Path, context: Context) -> None:
                     "TensorQuantOverrides": _seven_bits_for_signed_inputs(graph, nodes),
                 },
             )
-            if context.record.read().decisions:
+            if context.store.record.read().decisions:
                 _unround_for_float_readers(draft, nodes)
             drafts[draft] = seven_bits
         best = min(
             drafts, key=lambda draft: _squared_error(sessions.open_file(draft, context, _DISABLED), feeds, expected)
         )
         shutil.copytree(best.parent, target.parent, dirs_exist_ok=True)
-    context.facts.choices.update(seven_bits=drafts[best], sums_can_overflow=sums_can_overflow())
+    context.report.choices.update(seven_bits=drafts[best], sums_can_overflow=sums_can_overflow())
 
 
 def _unround_for_float_readers(path: Path, quantized: Sequence[Any]) -> None:

@@ -47,7 +47,7 @@ def convert(model: Any, context: Context, *, precision: str | None = None, **opt
     operators, last_logits_only = _read_graph(path)
     opening: dict[str, Any] = {
         "threads": context.threads,
-        "tf32": context.tf32,
+        "tf32": context.settings.tf32,
         "limit": limit,
         "pads": not last_logits_only,
     }

@@ -32,7 +32,7 @@ _PRECISIONS = {"f16": "fp16", "bf16": "bf16"}
 
 def convert(model: nn.Module, context: Context, **properties: Any) -> Runner:
     """`properties` go to `Core.compile_model`."""
-    context.facts.model_size = None
+    context.report.model_size = None
     return runner(graphs.whole(model, context), context, properties)
 
 
@@ -50,8 +50,8 @@ def settings_for(graph: Graph, context: Context, properties: Mapping[str, Any]) 
         # Left alone, this follows the CPU, and a float32 model would run in bfloat16 on some.
         "INFERENCE_PRECISION_HINT": _HINTS[graph.half_type],
         # As in torch, each caller gets `threads` threads.
-        "NUM_STREAMS": str(context.callers),
-        "INFERENCE_NUM_THREADS": context.threads * context.callers,
+        "NUM_STREAMS": str(context.settings.callers),
+        "INFERENCE_NUM_THREADS": context.threads * context.settings.callers,
         "ENABLE_HYPER_THREADING": True,
         "ENABLE_CPU_PINNING": False,
         **properties,

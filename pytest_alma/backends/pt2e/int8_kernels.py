@@ -30,7 +30,7 @@ def compile_int8(model: fx.GraphModule, context: Context, **config: Any) -> Any:
     quantized = quantizing.quantized(model, context, quantizer)
     config = {"freezing": True, "pre_grad_custom_pass": x86.quant_lift_up, **config}
     compiled = compiling.compile_model(quantized, context, **config)
-    expected = context.facts.layers_converted or 0
+    expected = context.report.layers_converted or 0
 
     def verify(call_model: Callable[[], Any]) -> str:
         events = evidence.events_in(call_model)

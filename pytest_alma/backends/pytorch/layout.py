@@ -16,7 +16,7 @@ def channels_last(model: nn.Module, context: Context) -> nn.Module:
     reorder_weights(model)
     context.record_edit("channels_last")
     ranks = {weight.dim() for weight in weights}
-    context.map_inputs(lambda tensor: _reordered(tensor) if tensor.dim() in ranks else tensor)
+    context.adapter.map_inputs(lambda tensor: _reordered(tensor) if tensor.dim() in ranks else tensor)
     context.verify(lambda _: f"{len(weights)} weights are channels-last")
     return model
 

@@ -10,6 +10,8 @@ from torch.overrides import TorchFunctionMode
 from ...errors import ConversionError
 from ...jobs import trees
 from ...jobs.calls import Call
+from ...scenarios.generation.generating import Generating
+from ...scenarios.training.objective import TrainingBrief
 from ...scenarios.training.weights import left_unchanged
 from ...worker.context import Context
 
@@ -25,7 +27,7 @@ def cast(model: nn.Module, context: Context, *, dtype: str) -> nn.Module:
 
     model = cast_weights(model, dtype)
     context.record_edit("cast", dtype=dtype)
-    context.map_calls(lambda call: Call(*trees.map_leaves(cast_leaf, (call.args, call.kwargs))))
+    context.adapter.map_calls(lambda call: Call(*trees.map_leaves(cast_leaf, (call.args, call.kwargs))))
     count = sum(t.dtype is target for t in (*model.parameters(), *model.buffers(), *context.calls[0].tensors()))
     if not count:
         raise ConversionError(f"the model has no floating weights or inputs to cast to {dtype}")
@@ -65,10 +67,13 @@ class _ResultCounter(TorchFunctionMode):
 
 def autocast(model: nn.Module, context: Context, *, dtype: str) -> nn.Module:
     wrapped = under_autocast(model, context.device.type, dtype)
-    if context.generation:
-        context.generation.wrap_encoder(torch.autocast(context.device.type, wrapped.dtype, cache_enabled=False))
+    if generating := context.brief(Generating):
+        generating.wrap_encoder(torch.autocast(context.device.type, wrapped.dtype, cache_enabled=False))
     context.record_edit("autocast", device=context.device.type, dtype=dtype)
-    with left_unchanged(model) if context.trains else nullcontext(), _ResultCounter(wrapped.dtype) as results:
+    with (
+        left_unchanged(model) if context.brief(TrainingBrief) else nullcontext(),
+        _ResultCounter(wrapped.dtype) as results,
+    ):
         context.calls[0].on(wrapped)
     if not results.count:
         raise ConversionError(f"autocast ran no operator of this model in {dtype}")

@@ -15,8 +15,10 @@ from ...worker.context import Context
 
 
 def form_of(model: Any, context: Context) -> SavedForm:
-    write = partial(_write, model, context.names)
-    return SavedForm("torchscript", lambda path, _: write(path), {"optimize": False}, flat=context.names is not None)
+    write = partial(_write, model, context.adapter.names)
+    return SavedForm(
+        "torchscript", lambda path, _: write(path), {"optimize": False}, flat=context.adapter.names is not None
+    )
 
 
 def form_to_optimize(model: Any, context: Context) -> SavedForm:
@@ -24,8 +26,8 @@ def form_to_optimize(model: Any, context: Context) -> SavedForm:
 
     It is written at once: to keep that model until later would add to the measured memory.
     """
-    path = context.artifact("script.pt", partial(_write, model, context.names))
-    return SavedForm("torchscript", copy_of(path), {"optimize": True}, flat=context.names is not None)
+    path = context.artifact("script.pt", partial(_write, model, context.adapter.names))
+    return SavedForm("torchscript", copy_of(path), {"optimize": True}, flat=context.adapter.names is not None)
 
 
 def open_file(path: Path, opening: Opening) -> Callable[..., Any]:

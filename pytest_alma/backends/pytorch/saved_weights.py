@@ -15,6 +15,7 @@ from torch import nn
 from ...conversions.step import Backend
 from ...errors import UsageError
 from ...saved.forms import Names, Opening, SavedForm
+from ...scenarios.generation.generating import Generating
 from ...worker import models
 from ...worker.context import Context
 from . import packed_int4, plain_tensors
@@ -33,7 +34,7 @@ _EDITS = {
 def form_of(model: Any, context: Context) -> SavedForm:
     module, _ = models.as_module(model)
     original = _original(module)
-    if context.generation:  # its containers hold the caches of earlier prompts
+    if context.brief(Generating):  # its containers hold the caches of earlier prompts
         held = plain_tensors.held_by(original, nested=False)
     else:
         held = plain_tensors.lasting(original, lambda: context.calls[0].on(model))

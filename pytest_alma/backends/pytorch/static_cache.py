@@ -2,10 +2,10 @@
 
 from torch import nn
 
+from ...scenarios.generation.generating import Generating
 from ...worker.context import Context
 
 
 def static_cache(model: nn.Module, context: Context) -> nn.Module:
-    assert context.generation is not None
-    context.generation.static_cache = True
+    Generating.of(context).static_cache = True
     return model

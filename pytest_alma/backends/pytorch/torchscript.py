@@ -13,9 +13,11 @@ from . import saved_scripts
 
 
 def trace(model: nn.Module, context: Context) -> Any:
-    flat = SelfChecking(context.flatten(model), context.record, has_fixed_sizes=not any(context.dynamic_dimensions))
+    flat = SelfChecking(
+        context.flatten(model), context.store.record, has_fixed_sizes=not any(context.dynamic_dimensions)
+    )
     # The output check does the tracer's own check better, on other inputs.
-    return _verified(torch.jit.trace(flat, context.example.args, check_trace=False), context)
+    return _verified(torch.jit.trace(flat, context.args, check_trace=False), context)
 
 
 def script(model: nn.Module, context: Context) -> Any:
@@ -26,8 +28,8 @@ def optimize(model: Any, context: Context) -> Any:
     if not isinstance(model, torch.jit.ScriptModule):
         raise Unavailable("optimize_for_inference takes a scripted module, not a function")
     # Freezing turns the weights into constants, which no longer show as weights.
-    context.facts.model_size = models.weights_size(model)
-    if context.saves:
+    context.report.model_size = models.weights_size(model)
+    if context.inputs.saves:
         context.saved_form = saved_scripts.form_to_optimize(model, context)
     frozen = torch.jit.optimize_for_inference(model.eval())
     context.verify(lambda _: f"frozen into {sum(1 for _ in frozen.graph.nodes())} nodes")

@@ -18,7 +18,7 @@ from . import extensions
 
 
 def quantize(model: nn.Module, context: Context, *, weights: str, activations: str | None = None) -> nn.Module:
-    context.keep(extensions.redirected(context.cache("quanto")))
+    context.keep(extensions.redirected(context.store.cache("quanto")))
     found = layers.survey(model, context)
     plain = {layer.name: layer.module for layer in found if layer.is_plain(nn.Linear, nn.Conv2d)}
     chosen = list(plain.values())

@@ -23,11 +23,11 @@ def reuse_or_build(
     context: Context, key: str | None, path: Path, build: Callable[[], object], *, for_engine: bool = False
 ) -> None:
     """Fill the folder of `path`, from an earlier run if one had this key. A build without a key is not kept."""
-    if key is None or context.own_steps:
+    if key is None or context.inputs.own_steps:
         build()
         return
     cache, room = ("engines", _KEPT_ENGINE_BYTES) if for_engine else ("graphs", _KEPT_BYTES)
-    entry = context.cache(cache) / key
+    entry = context.store.cache(cache) / key
     if _fetch(entry, path.parent):
         return
     build()

@@ -43,10 +43,10 @@ def compile_for(
     if isinstance(model, fx.GraphModule) and not all(t.is_contiguous() for t in context.calls[0].tensors()):
         # The runtime would copy them in every call. The edited graph has no views that rely on their strides.
         model = graph_edits.without_assertions(model)
-        context.make_contiguous()
+        context.adapter.make_contiguous()
     backend = _Backend(runtime, build, model)
-    context.facts.model_size = None  # each graph adds its own
-    if context.dynamic_shapes and len({call.signature() for call in context.calls}) > 1:
+    context.report.model_size = None  # each graph adds its own
+    if context.settings.dynamic_shapes and len({call.signature() for call in context.calls}) > 1:
         context.note(f"compiled once for each input shape, as torch.compile gives {runtime} no dynamic shapes")
     compiler = dynamo.Compiler(runtime, lambda module, _: backend.take(module))
     compiled = dynamo.compile_with(model, context, compiler, dynamic=False)

@@ -65,9 +65,9 @@ def compile_with(
     _record_breaks_and_recompiles(context)
     if not fallback:
         context.verify(lambda _: _require_graph(compiler))
-    options = {"backend": compiler, "dynamic": context.dynamic_shapes, **options}
-    if context.generation:
-        return _for_generation(model, context, context.generation, options)
+    options = {"backend": compiler, "dynamic": context.settings.dynamic_shapes, **options}
+    if generating := context.brief(Generating):
+        return _for_generation(model, context, generating, options)
     if isinstance(model, Spread):
         model.compile_part(partial(torch.compile, **options))
         return model
@@ -112,8 +112,8 @@ def _record_breaks_and_recompiles(context: Context) -> None:
 
     def record(_: Callable[[], Any]) -> None:
         most_compiles = max((Counter(compiles) - before).values(), default=1)
-        context.facts.graph_breaks = breaks()
-        context.facts.recompiles = max(context.facts.recompiles or 0, most_compiles - 1)
+        context.report.graph_breaks = breaks()
+        context.report.recompiles = max(context.report.recompiles or 0, most_compiles - 1)
 
     context.verify(record)
 

@@ -30,12 +30,12 @@ def export(model: nn.Module, context: Context) -> nn.Module:
 def program_of(model: nn.Module, context: Context) -> torch.export.ExportedProgram:
     """The model as a program with flat tensors in and out."""
     flat = context.flatten(model)
-    return capture(flat, context.example.args, context.dynamic_dimensions, context)
+    return capture(flat, context.args, context.dynamic_dimensions, context)
 
 
 def named_program(flat: nn.Module, context: Context, names: Names) -> torch.export.ExportedProgram:
     """A program that takes its tensors as keywords and returns a dictionary, both by the model's own names."""
-    inputs, shapes = _example(context.example.args, context.dynamic_dimensions)
+    inputs, shapes = _example(context.args, context.dynamic_dimensions)
     named = dict(zip(names.inputs, inputs, strict=True))
     return _exported(_with_names(flat, names), (), named, shapes, context)
 
@@ -65,8 +65,8 @@ def decide_extremes(program: torch.export.ExportedProgram, context: Context) -> 
             user.args, user.kwargs = torch.fx.node.map_arg((user.args, user.kwargs), partial(_replaced, node, chosen))
         program.graph.erase_node(node)
     program.graph_module.recompile()
-    assert context.names is not None
-    context.record.add_export(guards.conditions(symbolic_inputs(program, context.names)))
+    assert context.adapter.names is not None
+    context.store.record.add_export(guards.conditions(symbolic_inputs(program, context.adapter.names)))
 
 
 def _in_example(size: Any) -> int:
@@ -102,10 +102,10 @@ def _exported(
     kept = (code for code in program._guards_code if not only_excludes_one(code))
     # torch 2.9 looks for the members of `*tensors` under the names that the program gives them.
     program._guards_code = [re.sub(r"L\['tensors'\]\[(\d+)\]", r"L['tensors_\1']", code) for code in kept]
-    if context is not None and context.names is not None:
+    if context is not None and context.adapter.names is not None:
         if not any(node.users for node in _user_inputs(program)):
             raise frozen.unused_inputs()
-        context.record.add_export(guards.conditions(symbolic_inputs(program, context.names)))
+        context.store.record.add_export(guards.conditions(symbolic_inputs(program, context.adapter.names)))
     return program
 
 

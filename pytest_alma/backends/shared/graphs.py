@@ -59,7 +59,7 @@ class Graph:
         """torch.compile's graphs end at any decision, so only a whole model has some to check."""
         if self.context is None:
             return Positional(self.module)
-        return SelfChecking(self.module, self.context.record, has_fixed_sizes=not any(self.dynamic))
+        return SelfChecking(self.module, self.context.store.record, has_fixed_sizes=not any(self.dynamic))
 
 
 class Positional(nn.Module):
@@ -76,10 +76,10 @@ class Positional(nn.Module):
 
 def whole(model: nn.Module, context: Context) -> Graph:
     flat = context.flatten(model)
-    context.make_contiguous()
+    context.adapter.make_contiguous()
     if isinstance(flat, fx.GraphModule):
         flat = graph_edits.without_assertions(flat)
-    return Graph("model", flat, context.example.args, context.dynamic_dimensions, context)
+    return Graph("model", flat, context.args, context.dynamic_dimensions, context)
 
 
 def in_float32(graph: Graph, build: Callable[[Graph], Runner]) -> Runner:
@@ -98,14 +98,14 @@ def in_float32(graph: Graph, build: Callable[[Graph], Runner]) -> Runner:
 
 def record_precision(context: Context, runtime: str, used: str) -> None:
     """Say which floating type the runtime computes in. An earlier step's quantisation still counts."""
-    wanted = context.facts.precision
+    wanted = context.report.precision
     if wanted in _FLOAT_PRECISIONS and wanted != used:
-        context.facts.precision = used
+        context.report.precision = used
         context.note(f"{runtime} computes this {wanted} model in {used} here")
 
 
 def add_size(context: Context, size: int) -> None:
-    context.facts.model_size = (context.facts.model_size or 0) + size
+    context.report.model_size = (context.report.model_size or 0) + size
 
 
 def off_mps(model: nn.Module, context: Context, runtime: str) -> nn.Module:
@@ -113,8 +113,8 @@ def off_mps(model: nn.Module, context: Context, runtime: str) -> nn.Module:
     if context.device.type != "mps":
         return model
     context.note(f"ran on the CPU, because {runtime} cannot use mps")
-    context.device, context.facts.device = torch.device("cpu"), "cpu"
-    context.map_inputs(torch.Tensor.cpu)
+    context.device, context.report.device = torch.device("cpu"), "cpu"
+    context.adapter.map_inputs(torch.Tensor.cpu)
     return graph_edits.moved(model, context.device)
 
 

@@ -108,8 +108,8 @@ def require_some(converted: int, total: int, wanted: str) -> None:
 
 
 def report(context: Context, converted: int, total: int, how: str) -> None:
-    context.facts.layers_converted = converted
-    context.facts.layers_unconverted = total - converted
+    context.report.layers_converted = converted
+    context.report.layers_unconverted = total - converted
     context.verify(lambda _: f"{converted} of {total} layers {how}")
 
 

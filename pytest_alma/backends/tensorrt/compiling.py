@@ -29,7 +29,7 @@ def compile_model(model: nn.Module, context: Context, **options: Any) -> Any:
     """`options` go to `torch_tensorrt.dynamo.compile`."""
     _refuse_unknown(options)
     context.require_single_caller("a TensorRT engine has one set of working buffers")
-    context.facts.device_allocator = True
+    context.report.device_allocator = True
     engines: list[Any] = []
     context.verify(lambda _: units.counted(len(engines), f"{_RUNTIME} engine"))
 
@@ -52,7 +52,7 @@ def compile_model(model: nn.Module, context: Context, **options: Any) -> Any:
     if not isinstance(model, fx.GraphModule):
         # The stock backend would leave the weights as inputs, which TensorRT cannot fold or repack.
         return captured.compile_for(_RUNTIME, build, model, context)
-    context.facts.model_size = None
+    context.report.model_size = None
     return build(graphs.whole(model, context))
 
 
@@ -65,7 +65,7 @@ def _compiled(graph: Graph, context: Context, options: Mapping[str, Any]) -> Any
             "device": torch.device("cuda", context.device.index or 0),
             "min_block_size": 1,  # the default leaves small graphs to PyTorch
             "pass_through_build_failures": True,
-            "disable_tf32": not context.tf32,
+            "disable_tf32": not context.settings.tf32,
             "attn_bias_is_causal": False,  # the default replaces any attention mask with a causal one
             "decompose_attention": True,  # the converters leave cross and grouped attention to PyTorch
             "timing_cache_path": str(timings),
@@ -77,7 +77,7 @@ def _compiled(graph: Graph, context: Context, options: Mapping[str, Any]) -> Any
 @contextmanager
 def _timing_cache(context: Context) -> Iterator[Path]:
     """Kernel timings make later builds quick and alike. TensorRT rewrites the file in place, so it gets a copy."""
-    shared = context.cache("tensorrt") / f"timings-{torch_tensorrt.__version__}.bin"
+    shared = context.store.cache("tensorrt") / f"timings-{torch_tensorrt.__version__}.bin"
     with tempfile.TemporaryDirectory(dir=shared.parent) as folder:
         private = Path(folder, shared.name)
         with suppress(FileNotFoundError):

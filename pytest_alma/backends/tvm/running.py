@@ -37,7 +37,7 @@ def compile_model(model: nn.Module, context: Context) -> Any:
     # With isolate=False, an earlier test may have started the pool.
     if context.device.type == "cpu" and (started := tvm.runtime.num_threads()) != context.threads:
         context.note(f"TVM ran on {started} threads, not {context.threads}: a process starts its pool only once")
-    context.facts.device_allocator = context.device.type == "cuda"
+    context.report.device_allocator = context.device.type == "cuda"
 
     forms: dict[str, SavedForm] = {}
 

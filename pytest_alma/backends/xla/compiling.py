@@ -26,10 +26,10 @@ def compile_model(model: nn.Module, context: Context) -> Any:
     context.keep(patch.dict(os.environ, PJRT_NPROC=str(context.threads)))
     device = torch_xla.device()
     context.note(f"ran on XLA's {torch_xla.runtime.device_type()} device")
-    context.facts.model_size = models.weights_size(model)
+    context.report.model_size = models.weights_size(model)
     # With tensors on the CPU, the backend runs PyTorch.
     model = graph_edits.moved(model, device)
-    context.map_inputs(lambda tensor: tensor.to(device))
+    context.adapter.map_inputs(lambda tensor: tensor.to(device))
     torch_xla.sync()
     context.synchronize = xla_model.wait_device_ops  # sync(wait=True) returns before the work is done
     context.verify(_verify)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import takewhile
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import nn
 
 from ...conversions.step import TOLERANCES
@@ -19,7 +20,7 @@ from ...saved import domain as domains
 from ...saved.domain import Condition, Domain, Range
 from ...saved.forms import SavedForm
 from ...system import torch_state
-from ...worker import converting, loading, models
+from ...worker import converting, models
 from ...worker.context import Context
 from ..capture import guards
 from . import integers, replay
@@ -32,8 +33,17 @@ _PROBED = "a trial against the unconverted model failed beyond it"
 _MOST_SMALL = 64
 
 
+class Originals:
+    """Copies of the unconverted model: a `fresh` one to change, or a `shared` one only to call."""
+
+    def __init__(self, fresh: Callable[[torch.device], nn.Module]) -> None:
+        self.fresh = fresh
+        self.shared = lru_cache(1)(lambda device: fresh(device).requires_grad_(False))
+
+
 def domain_of(
     build: Callable[..., Any],
+    originals: Originals,
     form: SavedForm,
     context: Context,
     served: Sequence[Call],
@@ -42,25 +52,28 @@ def domain_of(
 ) -> Domain:
     """`served` are the user's calls that the build was checked on, and `varying` each input's dimensions that vary."""
     with torch_state.random_state_kept():
-        return _Finder(build, context, served, names, varying).domain(form.format)
+        return _Finder(build, originals, context, served, names, varying).domain(form.format)
 
 
 class _Finder:
     def __init__(
         self,
         build: Callable[..., Any],
+        originals: Originals,
         context: Context,
         served: Sequence[Call],
         names: Sequence[str],
         varying: Sequence[Sequence[int]],
     ) -> None:
         self._context, self._names, self._varying = context, names, varying
-        self._assumed = context.record.read()
-        placed = [call.map_tensors(lambda tensor: tensor.to(context.device)) for call in served]
+        self._assumed = context.store.record.read()
+        placed = [call.to(context.device) for call in served]
         # The call that the graph was captured with comes first.
-        self._calls = sorted(placed, key=lambda call: call is not placed[context.typical_position * any(varying)])
-        self._original = loading.fresh_model(context.job, context.device, self._calls[:1]).requires_grad_(False)
-        tolerance = min(TOLERANCES.get(context.facts.precision or "fp32", 0), 1)
+        self._calls = sorted(
+            placed, key=lambda call: call is not placed[context.adapter.typical_position * any(varying)]
+        )
+        self._original, self._fresh = originals.shared(context.device), originals.fresh
+        tolerance = min(TOLERANCES.get(context.report.precision or "fp32", 0), 1)
         self._prober = Prober(build, self._original, self._calls[0], tolerance, refuses=bool(self._assumed.decisions))
         self._axes = [(position, axis) for position, axes in enumerate(varying) for axis in axes]
         self._measured = [{axis: call.tensors()[axis[0]].shape[axis[1]] for axis in self._axes} for call in self._calls]
@@ -168,21 +181,18 @@ class _Finder:
 
     def _traced(self, call: Call, fixed: Sequence[Axis]) -> Trace:
         flat, context = self._flat
-        inputs = dict(zip(self._names, context.adapt(call.clone()).args, strict=True))
+        inputs = dict(zip(self._names, context.adapter.adapt(call.clone()).args, strict=True))
         varying = [[axis for axis in axes if (at, axis) not in fixed] for at, axes in enumerate(self._varying)]
         return replay.traced(flat, inputs, varying)
 
     @cached_property
     def _flat(self) -> tuple[nn.Module, Context]:
         """The model as it was captured. Of the steps before that, only a user's own can have added decisions."""
-        context = self._context.for_other_calls("domain", self._calls[:1], dynamic=False)
-        steps = list(takewhile(lambda step: not step.fixes_shapes, self._context.steps[:-1]))
-        model: Any = self._original
-        if any(callable(step.convert) for step in steps):
-            fresh = loading.fresh_model(context.job, context.device, self._calls[:1])
-            (variant,) = converting.convert(fresh, steps, context).variants
-            model, context = models.as_module(variant.model)[0].requires_grad_(False), variant.context
-        return context.flatten(model), context
+        earlier = list(takewhile(lambda step: not step.fixes_shapes, self._context.inputs.steps[:-1]))
+        steps = earlier if any(callable(step.convert) for step in earlier) else []
+        inputs = self._context.inputs.for_calls("domain", self._calls[:1], dynamic=False, steps=steps)
+        (variant,) = converting.convert(self._fresh(inputs.device) if steps else self._original, inputs).variants
+        return variant.context.flatten(models.as_module(variant.model)[0].requires_grad_(False)), variant.context
 
     @cached_property
     def _groups(self) -> list[list[Axis]]:

@@ -20,9 +20,9 @@ from ...jobs.calls import Call
 from ...jobs.job import Job
 from ...system import clock, torch_state
 from ...worker import converting, loading
-from ...worker.context import Context
+from ...worker.context import BuildInputs
 from ...worker.converting import Converted
-from ...worker.observations import BuildReport, Check
+from ...worker.observations import Check
 from ..outputs import comparing
 from ..outputs.selection import Selection
 
@@ -187,9 +187,8 @@ class Diagnosis:
         expected = _answer(model, call)
         job = replace(self._job, folder=Path(mkdtemp(dir=self._job.folder))).with_settings(dynamic_shapes=False)
         with ExitStack() as resources, suppress(ConversionError):
-            context = Context(job, BuildReport(), resources)
-            context.take_on([call], [])
-            return self._is_right(converting.convert(model, self._steps, context), call, expected)
+            converted = converting.convert(model, BuildInputs.of(job, self._steps, [call], resources))
+            return self._is_right(converted, call, expected)
         return False
 
     def _is_right(self, converted: Model, call: Call, expected: comparing.Snapshot) -> bool:

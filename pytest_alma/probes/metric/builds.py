@@ -11,14 +11,12 @@ from typing import Any
 from torch import nn
 
 from ...checking.outputs import comparing
-from ...conversions.step import Step
 from ...errors import AlmaError, ConversionError, one_line
 from ...jobs.calls import Call
 from ...results import units
 from ...results.cautions import FURTHER_BUILDS, OPTIMISTIC, Caution, of_kind
 from ...system import torch_state
 from ...worker import converting
-from ...worker.context import Context
 from ...worker.converting import Converted
 
 _BUILDS_KEPT = 8
@@ -31,24 +29,17 @@ class FurtherBuilds:
     """
 
     def __init__(
-        self,
-        timed: Converted,
-        timed_calls: Sequence[Call],
-        steps: Sequence[Step],
-        context: Context,
-        fresh_model: Callable[[], nn.Module],
-        examples: Sequence[Call],
-        tolerance: float,
+        self, timed: Converted, fresh_model: Callable[[], nn.Module], examples: Sequence[Call], tolerance: float
     ) -> None:
-        self._timed, self._steps, self._context = timed, steps, context
+        self._timed, self._inputs = timed, timed.inputs
         self._fresh_model, self._examples, self._tolerance = fresh_model, examples, tolerance
         self._dynamic: dict[Hashable, Converted | None] = {}
         self._other_shapes: dict[Hashable, Call] = {}
         self._for_shape = lru_cache(_BUILDS_KEPT)(self._build_for_shape)
         self._optimistic: list[str] = []
-        self._timed_shapes = {call.signature() for call in timed_calls}
+        self._timed_shapes = {call.signature() for call in timed.inputs.calls}
         # Such a model takes any call, but only the shapes that were measured get a file.
-        self._file_per_shape = context.saves and any(callable(one.context.saved_form) for one in timed.variants)
+        self._file_per_shape = timed.inputs.saves and any(callable(one.context.saved_form) for one in timed.variants)
 
     def answer(self, call: Call) -> Any:
         build = self._timed if self._timed.suits(call) else self._other_build(call)
@@ -79,10 +70,12 @@ class FurtherBuilds:
     def _dynamic_build(self, structure: Hashable) -> Converted | None:
         calls = [call for call in self._examples if call.signature(sizes=False) == structure]
         # One other shape, such as a short last batch, is quicker to build for itself.
-        if sum(not self._timed.suits(call) for call in calls) < 2 or converting.without_dynamic_shapes(self._steps):
+        if sum(not self._timed.suits(call) for call in calls) < 2 or converting.without_dynamic_shapes(
+            self._inputs.steps
+        ):
             return None
         model = self._fresh_model()
-        original = converting.convert(model, (), self._context.for_other_calls("original", calls, dynamic=True))
+        original = converting.convert(model, self._inputs.for_calls("original", calls, dynamic=True, steps=()))
         expected = [_snapshot(original, call) for call in calls]
         with suppress(Exception):  # a model that bakes its shapes in still converts for each one
             build = self._built(model, calls, dynamic=True)
@@ -96,11 +89,10 @@ class FurtherBuilds:
 
     def _built(self, model: nn.Module, calls: list[Call], *, dynamic: bool) -> Converted:
         name = sha256(repr([call.signature() for call in calls]).encode()).hexdigest()[:16]
-        context = self._context.for_other_calls(name, calls, dynamic=dynamic)
         # Converting draws random numbers, which must not change the order of the metric's loader.
         with torch_state.random_state_kept():
-            build = converting.convert(model, self._steps, context)
-        self._optimistic += of_kind(context.facts.cautions, OPTIMISTIC)
+            build = converting.convert(model, self._inputs.for_calls(name, calls, dynamic=dynamic))
+        self._optimistic += of_kind(build.report.cautions, OPTIMISTIC)
         return build
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,9 +13,9 @@ from ...jobs import pickling
 from ...jobs.calls import Call
 from ...jobs.job import EXAMPLES_FILE, Job
 from ...worker import calibrating, loading
-from ...worker.context import Context, Quality
+from ...worker.context import BuildInputs, Quality
 from ...worker.converting import Converted
-from ...worker.observations import Score
+from ...worker.observations import BuildReport, Score
 from ...worker.workload import Workload
 from . import scoring
 from .builds import FurtherBuilds
@@ -27,25 +28,22 @@ class Evaluator:
         self._job = job
         self._conversion = conversion
         self._likeness = model_signature
-        self._calls: list[Call] = []
 
-    def prepare(self, given: Workload, context: Context) -> Workload:
-        """The workload with the calls that the task adds, which the context takes on."""
+    def prepare(self, given: Workload, inputs: BuildInputs, report: BuildReport) -> tuple[Workload, BuildInputs]:
+        """The workload and the steps' inputs, with the calls that the calibration and the metric add."""
         job, dynamic = self._job, self._job.settings.dynamic_shapes
         workload = calibrating.fitted(given, self._conversion, self._likeness, self._examples(), dynamic=dynamic)
-        self._calls = workload.calls
         # The metric's examples are among the calls, and must not calibrate.
-        context.take_on(workload.calls, workload.calibration or given.calls)
+        inputs = replace(inputs, calls=workload.calls, calibration=workload.calibration or given.calls)
         if workload.needs_dynamic_shapes and not dynamic:
-            context.dynamic_shapes = True
-            context.note("built with dynamic shapes, to take the other shapes of the calibration or the metric")
+            inputs = replace(inputs, settings=replace(inputs.settings, dynamic_shapes=True))
+            report.notes.append("built with dynamic shapes, to take the other shapes of the calibration or the metric")
         if self._conversion.calibrates and job.settings.check:
-            context.facts.cautions += calibrating.optimism(given)
+            report.cautions += calibrating.optimism(given)
         if job.reference_metric is not None and job.metric_limit is not None:
-            context.quality = Quality(
-                job.reference_metric, job.metric_limit, partial(scoring.score, job, self._likeness)
-            )
-        return workload
+            score = partial(scoring.score, job, self._likeness)
+            inputs = replace(inputs, quality=Quality(job.reference_metric, job.metric_limit, score))
+        return workload, inputs
 
     def reference_score(self, original: Converted) -> Score:
         examples = Examples()
@@ -58,11 +56,9 @@ class Evaluator:
         pickling.save(examples.calls(), self._job.folder / EXAMPLES_FILE)
         return Score(value)
 
-    def score(self, timed: Converted, context: Context, tolerance: float) -> Score:
+    def score(self, timed: Converted, tolerance: float) -> Score:
         fresh_model = partial(loading.fresh_model, self._job, self._likeness.device, [self._likeness.example])
-        builds = FurtherBuilds(
-            timed, self._calls, self._conversion.steps, context, fresh_model, self._examples(), tolerance
-        )
+        builds = FurtherBuilds(timed, fresh_model, self._examples(), tolerance)
         return Score(scoring.score(self._job, self._likeness, builds.answer), builds.cautions())
 
     def score_of(self, model: nn.Module) -> Score:

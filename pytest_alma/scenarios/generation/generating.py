@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ...worker.context import Context
+
 
 @dataclass
 class Generating:
@@ -20,6 +22,13 @@ class Generating:
     new_tokens: int
     static_cache: bool = False
     for_prompt: Callable[..., Any] | None = None
+
+    @staticmethod
+    def of(context: Context) -> Generating:
+        """For a step that serves no other scenario."""
+        generating = context.brief(Generating)
+        assert generating is not None
+        return generating
 
     def wrap_encoder(self, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
         """`generate` calls an encoder directly, so a step that wraps the whole model would miss it."""

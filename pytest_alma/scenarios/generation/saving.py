@@ -22,6 +22,7 @@ from ...worker import loading, saving, self_checking
 from ...worker.observations import ModelFiles
 from . import checking
 from .batching import prompts_of
+from .generating import Generating
 from .requests import RunnableEngine
 
 _COMPARED_TOKENS = 8
@@ -33,13 +34,12 @@ def draft(job: Job, conversion: Conversion, runnable: RunnableEngine, configs: t
     context = runnable.converted.variants[0].context
 
     def write(folder: Path) -> None:
-        assert context.generation is not None
         form = _form(conversion, runnable)
         file, only_weights = FORMATS[form.format].file, form.format == "safetensors"
         folder.mkdir()
         form.write(folder / file, Names((), ()))
-        if only_weights and hasattr(context.generation.tokenizer, "save_pretrained"):
-            context.generation.tokenizer.save_pretrained(folder)
+        if only_weights and hasattr(Generating.of(context).tokenizer, "save_pretrained"):
+            Generating.of(context).tokenizer.save_pretrained(folder)
         options = {**form.options, **generators.described(*configs, getattr(runnable.engine, "cache_length", None))}
         settings = json.dumps(options["generation"]["generation_config"], indent=2)
         (folder / "generation_config.json").write_bytes(settings.encode())
@@ -50,7 +50,7 @@ def draft(job: Job, conversion: Conversion, runnable: RunnableEngine, configs: t
         # On the CPU, since a GPU may have no room for a third copy.
         original = TransformersEngine(loading.fresh_model(job, torch.device("cpu"), ()))
         prompt = prompts_of(runnable.workload.calls[0])[0]
-        self_checking.add_for_generator(folder, saved, original, prompt, runnable.new_tokens, context.facts.precision)
+        self_checking.add_for_generator(folder, saved, original, prompt, runnable.new_tokens, context.report.precision)
 
     edits = [step.name for step in conversion.steps if relatives.edits_weights(step)]
     relative = "+".join(edits) if edits else "CTRANSLATE2"

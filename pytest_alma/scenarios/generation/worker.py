@@ -55,8 +55,8 @@ class Generation(Scenario):
         self._native_precision = models.native_precision(model, ())
         return workload
 
-    def brief(self, context: Context) -> None:
-        context.generation = self._generating
+    def brief(self, job: Job) -> Generating:
+        return self._generating
 
     def runnable(self, converted: Converted, workload: Workload) -> Runnable:
         (variant,), generating = converted.variants, self._generating
@@ -76,8 +76,8 @@ class Generation(Scenario):
     ) -> Check:
         assert isinstance(runnable, RunnableEngine)
         context = runnable.converted.variants[0].context
-        precisions = self._native_precision, context.facts.precision
-        bounds = checking.bounds(precisions, self.settings.tolerance, has_judge=context.quality is not None)
+        precisions = self._native_precision, context.report.precision
+        bounds = checking.bounds(precisions, self.settings.tolerance, has_judge=context.inputs.quality is not None)
         right = expected or self.expected(runnable, tolerance)
         found = checking.check(runnable, right, bounds, callers, own=expected is None)
         if found.mismatch or not expected or not (texts := expected["configured"]):

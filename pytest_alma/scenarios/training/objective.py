@@ -23,6 +23,13 @@ _NOT_FOR_TRAINING = {
 }
 
 
+@dataclass(frozen=True)
+class TrainingBrief:
+    """Tells the steps that the model will be trained. `batches_of_ranks` is the job's."""
+
+    batches_of_ranks: list[int]
+
+
 class Objective(nn.Module):
     """The steps convert this, so they cover the loss as well as the model.
 

@@ -31,7 +31,7 @@ def _converted(convert: Callable[..., Any], given: nn.Module, context: Context, 
     if objective is None:
         return convert(given, context, **options)
     inner = copy.copy(context)
-    inner.calls = _calls_of_the_model(objective, context.calls[0]) or context.calls
+    inner.adapter = context.adapter.with_calls(_calls_of_the_model(objective, context.calls[0]) or context.calls)
     converted = convert(objective.model, inner, **options)
     if not callable(converted):
         return converted

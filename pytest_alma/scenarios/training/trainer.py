@@ -31,7 +31,7 @@ class Trainer:
         self._stopwatch = stopwatch.for_device(context.device)
         self._trained = [parameter for parameter in objective.model.parameters() if parameter.requires_grad]
         # Small gradients would vanish in float16. A scaler cannot serve weights that are float16 themselves.
-        is_mixed = context.facts.precision == "fp16" and all(p.dtype is not torch.float16 for p in self._trained)
+        is_mixed = context.report.precision == "fp16" and all(p.dtype is not torch.float16 for p in self._trained)
         self.scaler = torch.amp.GradScaler(context.device.type) if is_mixed else None
         if self.scaler:
             context.note("the loss is scaled by a GradScaler, whose work is part of the optimizer's time")

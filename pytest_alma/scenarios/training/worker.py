@@ -14,6 +14,7 @@ from ...conversions.step import Step
 from ...errors import Unavailable
 from ...jobs.calls import Call
 from ...jobs.data import Data
+from ...jobs.job import Job
 from ...results.cautions import QUESTIONABLE, Caution
 from ...system import torch_state
 from ...worker import batch_dimension, binding, models
@@ -27,7 +28,7 @@ from ..scenario import Scenario
 from . import own_steps
 from .averaged_steps import AveragedSteps
 from .first_steps import Course, FirstSteps
-from .objective import Objective
+from .objective import Objective, TrainingBrief
 from .rewinding import Rewinding
 from .trainer import Trainer, objective_in
 from .weights import Weights, left_unchanged
@@ -48,9 +49,10 @@ class TrainingRun(Runnable):
     def __init__(self, trainer: Trainer, converted: Converted, workload: Workload) -> None:
         (variant,) = converted.variants
         steps = [replace(variant, model=trainer.step)]
-        super().__init__(Converted(steps, workload.calls, lambda _: None, is_eager=converted.is_eager), workload)
+        super().__init__(Converted(steps, converted.inputs, converted.report, lambda _: None), workload)
         self.trainer = trainer
-        given, ranks = (trainer, variant.context.calls, variant.context.device), variant.context.batches_of_ranks
+        brief = variant.context.brief(TrainingBrief)
+        given, ranks = (trainer, variant.context.calls, variant.context.device), brief and brief.batches_of_ranks
         self.first_steps = AveragedSteps(*given, ranks) if ranks else FirstSteps(*given)
         self.untimed_work = self._rewinding = Rewinding(
             trainer, self.timed[0], self.phases, is_eager=converted.is_eager
@@ -96,6 +98,9 @@ class Training(Scenario):
         model.zero_grad()
         return {"loss": loss, "gradients": torch.cat([gradient.flatten()[::stride] for gradient in gradients])}
 
+    def brief(self, job: Job) -> TrainingBrief:
+        return TrainingBrief(job.batches_of_ranks)
+
     def adapted(self, steps: Sequence[Step]) -> Sequence[Step]:
         return [own_steps.on_the_model(step) if callable(step.convert) else step for step in steps]
 
@@ -123,7 +128,7 @@ class Training(Scenario):
             return found
         if found.mismatch and (found.worst_output or "").partition(" of rank ")[0] == "loss":
             return replace(found, mismatch=f"{found.mismatch}. {_OTHER_DRAWS}")
-        timed_breaks = runnable.converted.variants[0].context.facts.graph_breaks
+        timed_breaks = runnable.converted.variants[0].context.report.graph_breaks
         if timed_breaks is None:
             return found
         is_whole = _graph_breaks() - breaks_before <= timed_breaks

@@ -60,8 +60,10 @@ class RankSide(ModelSide):
                 own = [requests[members[(index + self._team.rank) % len(members)]] for index in range(len(members))]
                 for position, request in zip(members, own, strict=True):
                     requests[position] = request
-        if self._context.trains and self._job.batches_of_ranks and len(requests) == 1:
-            self._context.note("all ranks had the same batch, so the check cannot show that gradients are averaged")
+        if self._job.scenario == "training" and self._job.batches_of_ranks and len(requests) == 1:
+            self._facts.notes.append(
+                "all ranks had the same batch, so the check cannot show that gradients are averaged"
+            )
         # It changes how calls are timed, and in a pipeline only one stage may see it.
         if self._team.largest(any(request.writes_input for request in requests)):
             requests[:] = [replace(request, writes_input=True) for request in requests]

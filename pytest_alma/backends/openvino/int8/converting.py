@@ -57,7 +57,7 @@ def convert(model: nn.Module, context: Context, **properties: Any) -> Runner:
         totals.append(layers.count(source))
         return tuned_file("tuned-int8.xml", graph, context, lambda: _makers(source, graph, context, properties))
 
-    context.facts.model_size = None
+    context.report.model_size = None
     whole = graphs.whole(model, context)
     return running.runner(whole, context, properties, file_of, lambda built: _record_kernels(built, totals[0], context))
 

@@ -13,6 +13,7 @@ import transformers
 from torch import nn
 
 from ....errors import Unavailable
+from ....scenarios.generation.generating import Generating
 from ....worker.context import Context
 
 _CLASSES = {
@@ -29,7 +30,7 @@ _MOST_NAMED = 3
 
 def stock_model(model: Any, context: Context, engine: str, known: Collection[str]) -> Any:
     """transformers' own class around this model's weights, with a configuration that a converter may change."""
-    if context.generation and context.generation.static_cache:
+    if (generating := context.brief(Generating)) and generating.static_cache:
         raise Unavailable(f"{engine} has a key-value cache of its own, so STATIC_CACHE would do nothing")
     kind: str = getattr(getattr(model, "config", None), "model_type", "")
     if kind not in known:

@@ -8,14 +8,14 @@ import numpy as np
 
 from ....errors import Unavailable
 from ....saved.engine import Decoder, Engine, Tokens
+from ....scenarios.generation.generating import Generating
 from ....worker.context import Context
 
 
 def require_room(context: Context, engine: str, most: int) -> None:
     """A timed batch has to be one, or its figures would be those of several smaller ones."""
-    assert context.generation is not None
-    if context.generation.rows > most:
-        raise Unavailable(f"{engine} takes at most {most} prompts in a batch, not {context.generation.rows}")
+    if (rows := Generating.of(context).rows) > most:
+        raise Unavailable(f"{engine} takes at most {most} prompts in a batch, not {rows}")
 
 
 def are_padded(context: Context) -> bool:

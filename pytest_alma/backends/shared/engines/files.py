@@ -13,6 +13,7 @@ from typing import Any
 
 from ....saved.formats import FORMATS
 from ....saved.forms import Names, SavedForm
+from ....scenarios.generation.generating import Generating
 from ....system import machine
 from ....worker.context import Context
 from .. import build_keys, builds
@@ -21,8 +22,7 @@ from . import vocabulary
 
 def built(context: Context, name: str, stock: Any, write: Callable[..., object], **options: Any) -> Path:
     """The main file of the format with this name, after `write(path, stock, tokenizer, **options)`."""
-    assert context.generation is not None
-    given, chosen = context.generation.tokenizer, FORMATS[name]
+    given, chosen = Generating.of(context).tokenizer, FORMATS[name]
 
     def build(path: Path) -> None:
         tokenizer = given if hasattr(given, "save_pretrained") else vocabulary.of_numbers(stock.config.vocab_size)
@@ -51,10 +51,10 @@ def hand_over(
             shutil.copyfile(file, target.with_name(file.name))
         finish(target.parent)
 
-    context.facts.model_size = sum(file.stat().st_size for file in weights)
+    context.report.model_size = sum(file.stat().st_size for file in weights)
     # As JSON gives them back, so that the manifest's checksum is the same once it is read.
     context.saved_form = SavedForm(name, copy, json.loads(json.dumps(options)), flat=False)
-    context.facts.device_allocator = context.device.type == "cuda"
+    context.report.device_allocator = context.device.type == "cuda"
 
 
 def _tokenizer_digest(tokenizer: Any) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ....errors import Unavailable, UnsupportedInput
+from ....scenarios.generation.generating import Generating
 from ....worker.context import Context
 from . import architectures
 
@@ -34,8 +35,7 @@ def of_window(config: Any, engine: str) -> Limit | None:
 
 def tightest(context: Context, *limits: Limit | None) -> Limit | None:
     """Raises Unavailable if the item's own sequences exceed it."""
-    assert context.generation is not None
-    limit, longest = min(filter(None, limits), default=None), context.generation.longest
+    limit, longest = min(filter(None, limits), default=None), Generating.of(context).longest
     if limit and longest - 1 > limit.tokens:
         raise Unavailable(f"{limit.reason}, and the longest prompt with its new tokens has {longest}")
     return limit

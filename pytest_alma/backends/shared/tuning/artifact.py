@@ -20,7 +20,7 @@ def tuned_file(
     notes: list[str] = []
 
     def build(path: Path) -> None:
-        choice = Search(targets.target_of(graph, context), context.seconds_left()).run(makers())
+        choice = Search(targets.target_of(graph, context), context.inputs.seconds_left()).run(makers())
         choice.draft.write(choice.in_float, path)
         notes.extend(choice.notes)
 
@@ -28,6 +28,6 @@ def tuned_file(
     record = context.artifact(f"{name}.json", lambda target: target.write_text(json.dumps(notes)))
     for note in json.loads(record.read_text()):
         context.note(note)
-    if context.quality:
-        context.note_tuned_on_the_metric()
+    if context.inputs.quality:
+        targets.note_tuned_on_the_metric(context)
     return path

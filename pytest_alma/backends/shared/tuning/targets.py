@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from statistics import fmean
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ....checking.outputs import comparing, padding
 from ....checking.outputs.selection import Selection
 from ....conversions.step import TOLERANCES
+from ....errors import UsageError
 from ....jobs import fingerprints
 from ....jobs.calls import Call
+from ....results import DEFAULT_ERROR_BUDGET
+from ....results.cautions import OPTIMISTIC, Caution
 from ....worker.context import Context, Quality
 from ....worker.models import without_fused_attention
 from ....worker.observations import Check
@@ -30,7 +33,26 @@ _MARGIN = 0.9
 
 def target_of(graph: Graph, context: Context) -> Target:
     errors = _Errors(graph, context)
-    return _MetricLimit(errors, context, context.quality) if context.quality else _ErrorBudget(errors, context)
+    quality = context.inputs.quality
+    return _MetricLimit(errors, context, quality) if quality else _ErrorBudget(errors, context)
+
+
+def metric_of(context: Context, candidate: Callable[..., Any]) -> float:
+    """The user's metric for a model that takes calls as the context's are now."""
+    assert context.inputs.quality is not None
+    note_tuned_on_the_metric(context)
+
+    def answer(call: Call) -> Any:
+        if call.signature(sizes=False) != context.inputs.calls[0].signature(sizes=False):
+            raise UsageError("to tune by the metric, it must pass the model the same arguments as the batches do.")
+        return context.adapter.restore(context.adapter.adapt(call).on(candidate))
+
+    return context.inputs.quality.score(answer)
+
+
+def note_tuned_on_the_metric(context: Context) -> None:
+    text = "the metric is optimistic, as it decided when to stop tuning; confirm it on other data"
+    context.report.cautions.append(Caution(OPTIMISTIC, text))
 
 
 class _Errors:
@@ -39,8 +61,8 @@ class _Errors:
     def __init__(self, graph: Graph, context: Context) -> None:
         self._context = context
         self._calls = _spread(context.calibration, _CALLS_TO_JUDGE)
-        self._selection = Selection(context.outputs, TOLERANCES["int8"])
-        named = [Call((), dict(zip(context.input_names, call.args, strict=True))) for call in self._calls]
+        self._selection = Selection(context.settings.outputs, TOLERANCES["int8"])
+        named = [Call((), dict(zip(context.adapter.input_names, call.args, strict=True))) for call in self._calls]
         self._masks = [padding.visible(call, graph.module) for call in named]
         with without_fused_attention():
             self._expected = [self._snapshot(graph.module, call) for call in self._calls]
@@ -69,19 +91,21 @@ class _Errors:
         return self._selection.of(actual, self._expected[index], self._masks[index])
 
     def _snapshot(self, model: Runner, call: Call) -> comparing.Snapshot:
-        return comparing.snapshot(self._context.restore(model(*graphs.as_float32(call.clone().tensors()))))
+        return comparing.snapshot(self._context.adapter.restore(model(*graphs.as_float32(call.clone().tensors()))))
 
 
 class _ErrorBudget:
     advice = "Raise tolerance, or give a metric and max_metric_drop"
 
     def __init__(self, errors: _Errors, context: Context) -> None:
-        self.name = f"the error budget of {context.error_budget:g}"
+        given = context.settings.tolerance
+        budget = DEFAULT_ERROR_BUDGET if given is None else given
+        self.name = f"the error budget of {budget:g}"
         self.harm = errors.harm
         self._errors = errors
-        self._tolerance = TOLERANCES["int8"] if context.tolerance is None else context.tolerance
+        self._tolerance = TOLERANCES["int8"] if given is None else given
         is_apart = fingerprints.of(context.calls[0]) not in map(fingerprints.of, context.calibration)
-        self._aim = context.error_budget * (_MARGIN if is_apart else 1)
+        self._aim = budget * (_MARGIN if is_apart else 1)
 
     def verdict(self, candidate: Runner) -> Verdict:
         check = self._errors.check(candidate, self._tolerance)
@@ -98,10 +122,10 @@ class _MetricLimit:
         self._errors, self._context, self._limit = errors, context, quality.limit
 
     def verdict(self, candidate: Runner) -> Verdict:
-        tolerance = self._context.tolerance
+        tolerance = self._context.settings.tolerance
         if tolerance is not None and (check := self._errors.check(candidate, tolerance)).mismatch:
             return Verdict(False, (math.inf, _size(check)), check.mismatch)
-        value = self._context.metric_of(lambda *tensors: candidate(*graphs.as_float32(tensors)))
+        value = metric_of(self._context, lambda *tensors: candidate(*graphs.as_float32(tensors)))
         return Verdict(value >= self._limit, (self._limit - value,), f"the metric is {value:.4g}")
 
 
