@@ -1,18 +1,43 @@
+import compileall
+import gc
 import json
 import os
+import sys
+import tempfile
 from contextlib import closing
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import warm
 from hypothesis import settings
 
-from pytest_alma.processes.environment import NO_TELEMETRY
+import pytest_alma
+from pytest_alma.processes.environment import NO_TELEMETRY, for_fork_server
 from pytest_alma.system import clock
 
 os.environ.update(NO_TELEMETRY)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # Under PYTHONDONTWRITEBYTECODE, every process that a test starts would compile the package again.
+    compileall.compile_dir(pytest_alma.__path__[0], quiet=2)
+    template = warm.Template(defaults=for_fork_server({}))
+    template.install()
+    config.add_cleanup(template.close)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make a million objects that last. Without this, each full collection of garbage walks them all."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -28,15 +53,20 @@ def _one_cache_for_all_runs():
 
 @pytest.fixture
 def run_pytest(pytester, monkeypatch):
-    """Run pytest in a subprocess with short timing, and attach the JSON entries, by item name, as `.results`."""
+    """Run pytest in a subprocess with short timing, and attach the JSON entries, by item name, as `.results`.
+
+    It starts warm, unless `cold` is set: see warm.py.
+    """
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
 
-    def run(*arguments, timeout=300):
+    def run(*arguments, timeout=300, cold=False):
         output = pytester.path / "results.json"
         output.unlink(missing_ok=True)
         plugins = ["-p", "alma", *["-p", "xdist"] * ("-n" in arguments)]
-        outcome = pytester.runpytest_subprocess(
-            *plugins, "-o", "alma_max_time=0.1", f"--alma-output={output}", *arguments, timeout=timeout
+        temporary = tempfile.mkdtemp(prefix="runpytest-", dir=pytester.path)
+        command = [sys.executable if cold else warm.PYTHON, "-m", "pytest", f"--basetemp={temporary}", *plugins]
+        outcome = pytester.run(
+            *command, "-o", "alma_max_time=0.1", f"--alma-output={output}", *arguments, timeout=timeout
         )
         entries = json.loads(output.read_text())["results"] if output.exists() else []
         outcome.results = {entry["nodeid"].rpartition("::")[2]: entry for entry in entries}

@@ -61,6 +61,7 @@ class ForkServer:
             self._channel.send(self._channel.receive().on(self))
 
     def preload(self, modules: tuple[str, ...]) -> None:
+        gc.disable()  # collections find nothing during these imports, and take a quarter of their time
         import torch
 
         # An import that ran a threaded op would make every later fork hang.
@@ -70,6 +71,7 @@ class ForkServer:
             with suppress(Exception):
                 import_module(module)
         gc.freeze()  # or each worker's first collection would walk, and so copy, all of these objects
+        gc.enable()
 
     def fork(self, requests: str, replies: str, log: str) -> int:
         with open(requests, "rb") as incoming, open(replies, "wb") as outgoing:
