@@ -9,19 +9,15 @@ from unittest.mock import patch
 
 from pytest_alma.conversions.selectors import parse
 from pytest_alma.measure import rounds, turns
-from pytest_alma.measure.measuring import Bench
 from pytest_alma.processes import environment
-from pytest_alma.processes.deadline import Deadline
-from pytest_alma.results import Result
-from pytest_alma.session import benchmark
 from pytest_alma.session.experiment import Experiment
+from pytest_alma.session.session import Session
 from pytest_alma.settings import Settings
 
 
 def measure(pool, name, model, batches, *, scenario="inference", **settings):
     experiment = Experiment(parse(name), Settings(device="cpu", **settings), model, batches, scenario)
-    bench = Bench(pool, Deadline(experiment.settings.timeout))
-    return benchmark.run(experiment, bench, Result(name, name, "success")).result_or_raise()
+    return Session(pool=pool).benchmark(experiment)
 
 
 def measure_beside(their_turn, *arguments, **settings):

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import tempfile
-from contextlib import closing
+from contextlib import closing, nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
@@ -88,28 +88,17 @@ def pool():
 def measure(pool):
     """Run the engine with real workers, without an inner pytest. It only checks, unless `timed` is set."""
     from pytest_alma.conversions.selectors import parse
-    from pytest_alma.measure.measuring import Bench
-    from pytest_alma.processes.deadline import Deadline
-    from pytest_alma.results import Result
-    from pytest_alma.session import benchmark
     from pytest_alma.session.artifacts import Destination
     from pytest_alma.session.experiment import Experiment
+    from pytest_alma.session.outcome import Label
+    from pytest_alma.session.session import Session
     from pytest_alma.settings import Settings
 
     def run(name, model, batches, *, timed=False, judge=None, save=None, scenario="inference", **given):
-        conversion = parse(name)
         chosen = Settings(**{"device": "cpu", "max_time": 0.1, "threads": 1, **given})
-        experiment = Experiment(conversion, chosen, model, batches, scenario)
-        bench, blank = (
-            Bench(pool, Deadline(chosen.timeout)),
-            Result(name, conversion.name, "success", scenario=scenario),
-        )
-        destination = save and Destination.of(str(save), save)
-        outcome = benchmark.run(experiment, bench, blank, check_only=not timed, judge=judge, destination=destination)
-        if not destination:
-            return outcome.result_or_raise()
-        with closing(destination):
-            return destination.publish(outcome.result_or_raise())
+        with closing(Destination.of(str(save), save)) if save else nullcontext() as destination:
+            session = Session(pool=pool, timed=timed, judge=judge, destination=destination)
+            return session.benchmark(Experiment(parse(name), chosen, model, batches, scenario), Label(name))
 
     return run
 

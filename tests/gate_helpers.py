@@ -97,5 +97,5 @@ def measured(throughput=1000.0, nodeid="test_speed.py::test_net[EAGER]", spread=
         machine_speed=5000.0,
         versions={"torch": "2.9.0"},
     )
-    typed = cautions.from_words(fields.get("warnings", ()), fields.get("notes", ()))
+    typed = cautions.from_words(fields.pop("warnings", ()), fields.pop("notes", ()))
     return replace(result, cautions=typed, **fields)

@@ -50,7 +50,7 @@ def result(conversion="EAGER", throughput=100.0, test="test_m.py::test_net", pre
         "machine": MACHINE,
         "source": Source("2026-01-01T00:00:00+00:00", "a" * 40, "main", False),
     }
-    defaults["cautions"] = cautions.from_words(fields.get("warnings", ()), fields.get("notes", ()))
+    defaults["cautions"] = cautions.from_words(fields.pop("warnings", ()), fields.pop("notes", ()))
     return replace(Result(f"{test}[{prefix}{conversion}]", conversion, "success", **defaults), **fields)
 
 
@@ -83,7 +83,7 @@ def drifted(**fields):
 
 def cautioned(**texts):
     """The fields of a result that has one caution of each of these kinds."""
-    return cautions.as_fields(Caution(kind, text) for kind, text in texts.items())
+    return {"cautions": tuple(Caution(kind, text) for kind, text in texts.items())}
 
 
 def scored(conversion, speedup, metric, limit=0.9, **fields):
@@ -156,8 +156,8 @@ def everywhere(text):
     )
     fields = {
         **dict.fromkeys(("test", "device", "precision", "reason", "log", "worst_output"), text),
-        **dict.fromkeys(("notes", "warnings", "evidence"), (text,)),
-        "cautions": (Caution(cautions.QUESTIONABLE, text),),
+        "evidence": (text,),
+        "cautions": tuple(Caution(kind, text) for kind in (cautions.QUESTIONABLE, cautions.NOTE, cautions.NOISY)),
         "inputs": (text, f"{text}2"),
         "latency_by_shape": {text: Latency(1, 1, 1, 1)},
         "machine": Machine(text, text, text, text, 1, text),

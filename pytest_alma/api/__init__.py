@@ -1,9 +1,9 @@
 """Benchmarks without pytest, on the same engine, with the names that alma-torch uses."""
 
+from .benchmarking import benchmark_model
 from .choosing import ConversionOption
 from .config import BenchmarkConfig
 from .entries import display_all_results, save_dict_to_json
-from .running import benchmark_model
 from .scripts import load_model, parse_benchmark_args, setup_device, setup_logging
 
 __all__ = [

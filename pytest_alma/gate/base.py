@@ -14,8 +14,7 @@ from ..errors import LimitExceeded
 from ..measure.stability import Rule
 from ..plugin import RESULT_ATTRIBUTE, collection, options
 from ..plugin.recorder import recorder
-from ..plugin.running import install
-from ..plugin.workplace import Workplace
+from ..plugin.runner import session_of
 from ..results import Comparison, Result, Verdict, counted_in, results_file
 from . import accepting, announcing, faults, metric
 from .commits import arguments
@@ -61,8 +60,8 @@ class Gate(ABC):
         self._outcome = Outcome(self.strict, self._acceptances)
         self._unjudged: Result | None = None
         self._is_worker = hasattr(config, "workerinput")
-        self.workplace = Workplace(config, judge=self._judge, rule=rule)
-        install(config, self.workplace)
+        self.session = session_of(config)
+        self.session.judge, self.session.rule = self._judge, rule
         config.pluginmanager.register(self.selection)
         config.pluginmanager.register(self.selection.deselections)
 

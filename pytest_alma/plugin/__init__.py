@@ -76,7 +76,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_finish(session: pytest.Session) -> None:
     if any("alma" in getattr(item, "fixturenames", ()) for item in session.items):
-        from .running import runner
+        from .runner import runner
 
         runner(session.config)
 
@@ -92,7 +92,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 @pytest.fixture
 def alma(request: pytest.FixtureRequest) -> Alma:
     """Convert, check and time a model: `alma(model, *args, **kwargs)` or `alma.run(model, batches)`."""
-    from .running import runner
+    from .runner import runner
 
     return runner(request.config).fixture(request)
 

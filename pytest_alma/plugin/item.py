@@ -10,14 +10,14 @@ import pytest
 from ..conversions import availability, parallelism
 from ..conversions.step import ScenarioName
 from ..errors import AlmaError, ConversionError, OutputMismatch, SavingError, Unavailable, UsageError
-from ..processes.deadline import Deadline
 from ..results import Result
+from ..session import outcome
+from ..session.outcome import Label
+from ..session.session import Session
 from ..settings import SCENARIO_DEFAULTS, Settings, checked, resolve
-from ..system import machine
-from . import collection, markers, options
+from . import collection, markers, options, parallel
 from .collection import Case
 from .progress import progress_line
-from .workplace import Workplace
 
 
 class CheckedOnly(BaseException):
@@ -25,7 +25,7 @@ class CheckedOnly(BaseException):
 
 
 class BenchmarkItem:
-    def __init__(self, workplace: Workplace, node: pytest.Item, case: Case) -> None:
+    def __init__(self, session: Session, node: pytest.Item, case: Case) -> None:
         self.node = node
         self.case = case
         self.called = False
@@ -34,19 +34,9 @@ class BenchmarkItem:
         self.trace: str | None = None
         self.has_failed = False
         self.reported: Result | None = None
-        self.result = Result(
-            collection.stable_id(node),
-            case.conversion.name,
-            "success",
-            test=collection.test_id(node, case),
-            batch_size=size if isinstance(size := case.swept.get("batch_size"), int) else None,
-            callers=case.swept.get("callers"),
-            processes=case.swept.get("processes"),
-            request_rate=rate if isinstance(rate := case.swept.get("request_rate"), int | float) else None,
-            machine=machine.describe(),
-            source=workplace.source,
-        )
-        self._workplace = workplace
+        self._session = session
+        self._label = Label(collection.stable_id(node), collection.test_id(node, case), case.swept)
+        self.result = outcome.blank(self._label, case.conversion.name, session.source)
 
     def settings(self, from_call: dict[str, Any] | None = None) -> Settings:
         conversion = self.case.conversion
@@ -56,7 +46,8 @@ class BenchmarkItem:
         resolved = resolve(
             conversion.name, layers, command_line, {**SCENARIO_DEFAULTS.get(self.result.scenario, {}), **ini}
         )
-        return self._workplace.with_own_gpu(resolved, conversion)
+        worker = parallel.xdist_worker(self.node.config)
+        return worker.on_own_gpu(resolved, conversion) if worker else resolved
 
     def place(self) -> None:
         """Choose the device, or raise Unavailable."""
@@ -67,7 +58,8 @@ class BenchmarkItem:
 
     def run(self, model: Any, batches: Any, from_call: dict[str, Any], scenario: ScenarioName = "inference") -> Result:
         __tracebackhide__ = True
-        self.result = replace(self.result, scenario=scenario)
+        if not self.called:
+            self.result = outcome.blank(self._label, self.case.conversion.name, self._session.source, scenario)
         failure, fail_on_error = None, True
         try:
             resolved = self._settings_of_call(from_call)
@@ -78,7 +70,7 @@ class BenchmarkItem:
         if failure:
             # Outside the handler, so that the error has no context and no frames of ours.
             self._end_with(failure, fail_on_error)
-        if self.node.config.option.alma_check_only:
+        if not self._session.timed:
             raise CheckedOnly
         return self.result
 
@@ -94,27 +86,25 @@ class BenchmarkItem:
         return self.settings(from_call)
 
     def _benchmark(self, model: Any, batches: Any, resolved: Settings, scenario: ScenarioName) -> None:
-        from ..measure.measuring import Bench
         from ..session.experiment import Experiment
 
-        if self.node.config.option.alma_check_only:
+        if not self._session.timed:
             resolved = replace(resolved, check=True)
         experiment = Experiment(self.case.conversion, resolved, model, batches, scenario)
         with progress_line(self.node.config, self.case.id) as progress:
-            bench = Bench(self._workplace.pool, Deadline(resolved.timeout, progress))
-            outcome = self._workplace.carry_out(experiment, bench, self.result)
-        self.result, self.trace = outcome.result, outcome.trace
+            ended = self._session.run(experiment, self._label, progress)
+        self.result, self.trace = ended.result, ended.trace
         self.device = self.result.device or self.device
-        if outcome.error:
-            raise outcome.error
+        if ended.error:
+            raise ended.error
 
     def _end_with(self, error: AlmaError, fail_on_error: bool) -> NoReturn:
         __tracebackhide__ = True
         if error.result is None:
-            self.result = replace(self.result, status="error", reason=str(error))
+            self.result = outcome.ended_as("error", str(error), self.result)
         if isinstance(error, Unavailable):
             if self.fails_for_lack(error):
-                self.result = replace(self.result, status="error")
+                self.result = outcome.ended_as("error", str(error), self.result)
                 pytest.fail(f"--alma-strict: {error}", pytrace=False)
             pytest.skip(str(error))
         if (

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
+from ..conversions.chain import Conversion
 from ..processes.timing_lock import SharedTimingLock, TimingLock
+from ..settings import Settings
 from ..system import machine
 
 # A process that feeds a GPU needs about this many cores to be undisturbed by the others.
@@ -26,6 +28,11 @@ class XdistWorker:
         """This worker's own GPU, on a machine that has several."""
         gpus = machine.device_count("cuda")
         return f"cuda:{self.number % gpus}" if gpus > 1 else None
+
+    def on_own_gpu(self, settings: Settings, conversion: Conversion) -> Settings:
+        wants_any_gpu = settings.device in (None, "cuda") and "cuda" in conversion.devices and settings.processes == 1
+        gpu = self.gpu() if wants_any_gpu else None
+        return replace(settings, device=gpu) if gpu else settings
 
     def gpus_time_in_parallel(self) -> list[str]:
         """The GPUs that can each be timed while the others work; empty if timing needs the whole host."""

@@ -15,7 +15,7 @@ from ..results import Result, results_file
 from ..system import atomic, source
 from . import RESULT_ATTRIBUTE, SETTLED_ATTRIBUTE, cancelling, crashes, traces
 from .options import as_usage_error
-from .running import TRACE_ATTRIBUTE
+from .runner import TRACE_ATTRIBUTE
 
 _RECORDER = pytest.StashKey["Recorder"]()
 

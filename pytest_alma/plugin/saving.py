@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import pytest
 
 from ..errors import SavingError
@@ -11,6 +9,7 @@ from ..reports.text import ascii_only
 from ..results import Result, cautions, results_file, units
 from ..saved import folders
 from ..session.artifacts import Destination
+from ..session.outcome import ended_as
 from . import SETTLED_ATTRIBUTE, collection, options
 
 DESTINATION = pytest.StashKey[Destination]()
@@ -35,7 +34,7 @@ def settle(destination: Destination, result: Result, teardown: pytest.TestReport
             result = destination.publish(result)
         except SavingError as error:
             teardown.outcome, teardown.longrepr = "failed", str(error)
-            result = destination.discard(replace(result, status="error", reason=str(error)))
+            result = destination.discard(ended_as("error", str(error), result))
     setattr(teardown, SETTLED_ATTRIBUTE, results_file.encode(result))
 
 

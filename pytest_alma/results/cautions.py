@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 # The timings' own spread, which the intervals already allow for.
 NOISY = "noisy"
@@ -29,7 +28,7 @@ DOUBTS = (QUESTIONABLE, OPTIMISTIC, SLOWER_IN_USE)
 # Anything else that is worth knowing, such as a step's remark.
 NOTE = "note"
 
-_WARNINGS = (NOISY, UNSTABLE, DISTURBED)
+WARNINGS = (NOISY, UNSTABLE, DISTURBED)
 
 
 @dataclass(frozen=True)
@@ -47,16 +46,6 @@ def notes(texts: Iterable[str]) -> tuple[Caution, ...]:
 def of_kind(found: Iterable[Caution], kind: str) -> list[str]:
     """The words of those that have this kind."""
     return [caution.text for caution in found if caution.kind == kind]
-
-
-def as_fields(found: Iterable[Caution]) -> dict[str, Any]:
-    """A result's `cautions`, and the same words as its `warnings` and `notes`."""
-    distinct = tuple(dict.fromkeys(found))
-    return {
-        "cautions": distinct,
-        "warnings": tuple(caution.text for caution in distinct if caution.kind in _WARNINGS),
-        "notes": tuple(caution.text for caution in distinct if caution.kind not in _WARNINGS),
-    }
 
 
 def from_words(warnings: Iterable[str], stored_notes: Iterable[str]) -> tuple[Caution, ...]:

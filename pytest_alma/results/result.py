@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from .cautions import Caution
+from .cautions import WARNINGS, Caution, from_words
 
 Status = Literal["success", "failed", "error", "skipped"]
 Verdict = Literal["unchanged", "faster", "slower", "inconclusive", "new", "incomparable"]
@@ -234,8 +234,8 @@ class Result:
     layers_unconverted: int | None = None
     fell_back: bool = False
     evidence: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = field(default=(), init=False)
+    warnings: tuple[str, ...] = field(default=(), init=False)
     cautions: tuple[Caution, ...] = ()
     recipe: str | None = None
     artifact: str | None = None
@@ -268,6 +268,13 @@ class Result:
     scaling_efficiency_interval: Interval | None = None
     communication_share: float | None = None
     ranks: tuple[Rank, ...] = ()
+
+    def __post_init__(self) -> None:
+        """`notes` and `warnings` are the words of `cautions`. Baselines and the first release stored only those."""
+        found = tuple(dict.fromkeys(self.cautions)) or from_words(self.warnings, self.notes)
+        object.__setattr__(self, "cautions", found)
+        object.__setattr__(self, "warnings", tuple(one.text for one in found if one.kind in WARNINGS))
+        object.__setattr__(self, "notes", tuple(one.text for one in found if one.kind not in WARNINGS))
 
     def __repr__(self) -> str:
         figure = "" if self.throughput is None else f", {self.throughput:.4g} {counted_in(self)}/s"

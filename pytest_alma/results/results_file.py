@@ -15,7 +15,6 @@ from typing import Any, Literal
 import msgspec
 
 from ..errors import UsageError
-from . import cautions
 from .result import Result
 
 VERSION = 1
@@ -68,7 +67,7 @@ def read(path: Path) -> tuple[Result, ...]:
 def load(path: Path) -> ResultsFile:
     """Read a results or baseline file, or raise a UsageError that names it and the cause."""
     try:
-        file = _decoded(_as_utf8(path))
+        return _decoded(_as_utf8(path))
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
     except RecursionError:
@@ -77,7 +76,6 @@ def load(path: Path) -> ResultsFile:
         raise UsageError(f"{path} {error}") from None
     except (ValueError, msgspec.ValidationError) as error:
         raise UsageError(f"{path} is not a valid pytest-alma file: {error}.") from None
-    return replace(file, results=tuple(map(_with_cautions, file.results)))
 
 
 def without_user_name(text: str | None) -> str | None:
@@ -86,13 +84,6 @@ def without_user_name(text: str | None) -> str | None:
     if text and len(Path(home).parts) > 1:
         text = re.sub(rf"(?<![\w/\\]){re.escape(home)}\b", "~", text)
     return text and re.sub(r"pytest-of-[^/\\\s]+", "pytest-of-USER", text)
-
-
-def _with_cautions(result: Result) -> Result:
-    """Files of the first release, and baselines, hold only the words."""
-    if result.cautions:
-        return result
-    return replace(result, cautions=cautions.from_words(result.warnings, result.notes))
 
 
 def _as_utf8(path: Path) -> bytes:

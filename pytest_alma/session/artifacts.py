@@ -12,9 +12,9 @@ import msgspec
 
 from ..errors import SavingError, UsageError, one_line
 from ..results import Result, cautions, fitness, results_file
-from ..results.cautions import Caution
 from ..saved import folders, manifest, snippets
 from ..worker.observations import ModelFiles
+from .outcome import noting, with_file, without_file
 
 _FIGURES = (
     *("throughput", "speedup", "latency", "batch_size", "callers", "peak_memory", "peak_device_memory"),
@@ -47,13 +47,13 @@ class Destination:
     def stage(self, draft: ModelFiles, result: Result) -> Result:
         """Put a model that could be recommended into a hidden folder, where its test can load it."""
         if draft.folder is None:
-            return _noting(result, cautions.NOT_SAVED, draft.reason)
+            return noting(result, cautions.NOT_SAVED, draft.reason)
         if found := fitness.objection_to_file(result):
             remedy = f"; to save it, set {found.remedy}" if found.remedy else ""
-            return _noting(result, cautions.NOT_SAVED, f"not saved: {found.reason}{remedy}")
+            return noting(result, cautions.NOT_SAVED, f"not saved: {found.reason}{remedy}")
         if result.throughput is None and (earlier := self._timed_folder(result)):
             why = f"--alma-check-only skips the rest of the test, which the model in {earlier} has passed"
-            return _noting(result, cautions.NOT_SAVED, f"not saved: {why}; to replace it, run without that flag")
+            return noting(result, cautions.NOT_SAVED, f"not saved: {why}; to replace it, run without that flag")
         completed = msgspec.structs.replace(
             manifest.read(draft.folder), nodeid=result.nodeid, versions=result.versions, measured=_figures(result)
         )
@@ -80,15 +80,15 @@ class Destination:
         with suppress(OSError):  # Windows may not allow links
             # A later test may use the path that this one was given.
             staged.symlink_to(folder.absolute(), target_is_directory=True)
-        return self._naming(folder, self._staged[staged], without_file(result))
+        return self._naming(folder, self._staged[staged], result)
 
     def discard(self, result: Result, why: str = "the item did not pass") -> Result:
         """Drop any staged model. An earlier run's folder stays, and the result names it."""
         if result.artifact:
             shutil.rmtree(Path(result.artifact).parent, ignore_errors=True)
-            result = _noting(without_file(result), cautions.NOT_SAVED, f"not saved: {why}")
+            result = noting(without_file(result), cautions.NOT_SAVED, f"not saved: {why}")
         if result.status != "skipped" and (earlier := folders.own_folder(self.root, result.nodeid)):
-            result = _noting(result, cautions.NOTE, f"{self.shown / earlier.name} is left from an earlier run")
+            result = noting(result, cautions.NOTE, f"{self.shown / earlier.name} is left from an earlier run")
         return result
 
     def close(self) -> None:
@@ -103,20 +103,10 @@ class Destination:
     def _naming(self, folder: Path, saved: manifest.Manifest, result: Result) -> Result:
         shown = self.shown / folder.relative_to(self.root)
         doubt = "" if fitness.metric_is_of_file(result) else "; the metric ran on other builds, and is not this file's"
-        result = _noting(result, cautions.SAVED, _description(shown, saved) + doubt)
-        return replace(result, artifact=str(folder), snippet=snippets.snippet(shown, saved))
+        return with_file(result, str(folder), snippets.snippet(shown, saved), _description(shown, saved) + doubt)
 
     def _failure(self, error: OSError) -> SavingError:
         return SavingError(f"the model could not be saved in {self.root}: {one_line(error)}")
-
-
-def without_file(result: Result) -> Result:
-    said = cautions.as_fields(one for one in result.cautions if one.kind != cautions.SAVED)
-    return replace(result, artifact=None, snippet=None, **said)
-
-
-def _noting(result: Result, kind: str, text: str) -> Result:
-    return replace(result, **cautions.as_fields([*result.cautions, Caution(kind, text)]))
 
 
 def _description(folder: Path, saved: manifest.Manifest) -> str:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-from dataclasses import replace
 
 from ..errors import AlmaError, LimitExceeded
 from ..jobs.job import Job
-from ..results import Result, cautions, texts
+from ..results import texts
 
 
 class Mask:
@@ -24,15 +23,8 @@ class Mask:
         error.args = (texts.masked(str(error), self._names, words=not isinstance(error, LimitExceeded)),)
         error.log = texts.masked(error.log, self._names)
 
-    def result(self, result: Result) -> Result:
-        if comparison := result.comparison:
-            figures = tuple(replace(one, reason=self._reason(one.reason)) for one in comparison.figures)
-            comparison = replace(comparison, reason=self._reason(comparison.reason), figures=figures)
-        said = cautions.as_fields(replace(one, text=self.remark(one.text)) for one in result.cautions)
-        return replace(result, evidence=tuple(map(self.remark, result.evidence)), comparison=comparison, **said)
-
     def remark(self, text: str) -> str:
         return texts.masked(text, self._names, words=False)
 
-    def _reason(self, text: str | None) -> str | None:
+    def reason(self, text: str | None) -> str | None:
         return text and texts.masked(text, self._names)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from itertools import cycle
 from typing import Any
@@ -13,7 +13,7 @@ from ..measure.arrivals import figures as arrivals
 from ..measure.measurement import Measurement, Timing
 from ..measure.measuring import Bench, Probe, measure
 from ..measure.stability import Rule, UntilStable
-from ..results import Latency, Phase, Result, cautions, statistics
+from ..results import Latency, Phase, cautions, statistics
 from ..results.cautions import Caution
 from ..system import machine
 
@@ -69,22 +69,21 @@ class Trial:
             raise error
         return self
 
-    def result(self, blank: Result, earlier: Iterable[Caution] = ()) -> Result:
-        """The blank with as many figures as the trial got to. `earlier` cautions come before its own."""
-        return replace(
-            blank,
+    def figures(self) -> dict[str, Any]:
+        """The fields of a result, as far as the trial got."""
+        job, check = self.candidate.job, self.candidate.check
+        return {
             **self._inputs(),
             **self._facts(),
             **(self._speed() | self._generation() | arrivals.of(self.candidate)),
             **self._memory(),
             **self._quality(),
-            **cautions.as_fields([*earlier, *self._cautions()]),
             **scaling.figures(self.candidate, self.one_rank),
-            threads=self.candidate.job.threads_per_process,
-            cold_cache=self.candidate.job.settings.cold_cache,
-            output_error=self.candidate.check.error if self.candidate.check else None,
-            worst_output=self.candidate.check.worst_output if self.candidate.check else None,
-        )
+            "threads": job.threads_per_process,
+            "cold_cache": job.settings.cold_cache,
+            "output_error": check.error if check else None,
+            "worst_output": check.worst_output if check else None,
+        }
 
     def _inputs(self) -> dict[str, Any]:
         if (loaded := self.candidate.loaded) is None:
@@ -170,7 +169,7 @@ class Trial:
                 found[label].append(latency)
         return {label: replace(statistics.latency(own), quantiles=()) for label, own in found.items()}
 
-    def _cautions(self) -> list[Caution]:
+    def cautions(self) -> list[Caution]:
         own = self.candidate
         texts = [text for part in (own.facts, own.check) if part for text in part.notes]
         found = [*(own.loaded.cautions if own.loaded else ()), *cautions.notes(texts)]

@@ -359,7 +359,7 @@ def test_the_copy_button_copies_the_code_as_it_is(show):
 
 
 def test_a_saved_models_path_and_snippet_show_without_a_click(show):
-    said = cautions.as_fields([cautions.Caution(cautions.SAVED, "saved in models/net")])
+    said = {"cautions": [cautions.Caution(cautions.SAVED, "saved in models/net")]}
     page = show(Contents([result("EXPORT", recipe="convert()", snippet="run()", **said)]))
     assert page.get_by_text("Saved in models/net.", exact=True).is_visible()
     assert page.locator(".copyable pre:visible").all_inner_texts() == ["run()"]

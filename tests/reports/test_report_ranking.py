@@ -165,11 +165,11 @@ def test_cautions_are_told_apart_by_their_kind_and_not_by_their_words():
         Caution(cautions.QUESTIONABLE, "the inputs hold denormals"),
         Caution(cautions.NOTE, "noisy layers were folded"),
     ]
-    table, _, advice = printed([paired("A", 2.0, **cautions.as_fields(found))]).partition("Recommendation")
+    table, _, advice = printed([paired("A", 2.0, cautions=found)]).partition("Recommendation")
     assert "A: noisy: unstable neighbours took the CPU; few rounds; the inputs hold denormals; noisy layers" in table
     assert "Note: the inputs hold denormals" in advice
     assert "folded" not in advice
-    assert "~" not in printed([paired("A", 2.0, **cautions.as_fields(found[2:]))])
+    assert "~" not in printed([paired("A", 2.0, cautions=found[2:])])
 
 
 def test_a_row_alone_is_shown_as_measured():

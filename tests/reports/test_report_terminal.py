@@ -84,7 +84,7 @@ def test_every_built_in_recipe_is_python_and_fits_the_terminal_or_is_left_out():
 
 def test_a_saved_model_is_recommended_by_its_path_and_its_snippet_and_other_rows_get_no_note():
     def saved(name, speed):
-        said = cautions.as_fields([cautions.Caution(cautions.SAVED, f"saved in models/{name}")])
+        said = {"cautions": [cautions.Caution(cautions.SAVED, f"saved in models/{name}")]}
         return result(name, speed, recipe="convert()", snippet=f"run({name})", artifact=f"/models/{name}", **said)
 
     lines = terminal.render([saved("EXPORT", 100.0), saved("JIT_TRACE", 300.0)], brief=True)

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 from pytest_alma.results import Result, cautions, results_file
 from pytest_alma.results.cautions import Caution
@@ -17,6 +18,14 @@ def test_a_file_with_only_the_words_gets_their_kinds(tmp_path):
 def test_stored_kinds_outrank_the_words(tmp_path):
     found = [Caution(cautions.NOTE, "chose batch size by the moon"), Caution("from-the-future", "new")]
     path = tmp_path / "new.json"
-    path.write_text(results_file.dumps([Result("a", "EAGER", "success", **cautions.as_fields(found))]))
+    path.write_text(results_file.dumps([Result("a", "EAGER", "success", cautions=found)]))
     (result,) = results_file.read(path)
     assert (list(result.cautions), len(result.notes), result.warnings) == (found, 2, ())
+
+
+def test_the_words_follow_the_cautions():
+    twice = [Caution(cautions.NOISY, "noisy"), Caution(cautions.SAVED, "saved")] * 2
+    result = Result("a", "EAGER", "success", cautions=twice)
+    assert (result.warnings, result.notes) == (("noisy",), ("saved",))
+    assert results_file.decode(results_file.encode(result)) == result
+    assert replace(result, cautions=()) == Result("a", "EAGER", "success")

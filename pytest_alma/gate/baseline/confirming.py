@@ -7,6 +7,7 @@ from dataclasses import replace
 from ...jobs.job import Job
 from ...results import Comparison, Result, cautions, gated, units
 from ...session.judging import Judgement, Measured
+from ...session.outcome import of_trial
 from ...session.trial import Trial
 from ..overloads import UNDER_LOAD
 from ..stopping import UntilWatched
@@ -29,7 +30,7 @@ def judge(measured: Measured, entry: Result | None, blank: Comparison, items: in
         trials = [_again(measured, job)]
     decisions = gated.decisions(items, limits)
     while True:
-        runs = [trial.result(measured.result) for trial in trials]
+        runs = [of_trial(trial, measured.result) for trial in trials]
         verdict, comparison = verdicts.judge(entry, runs, blank, decisions)
         if entry and comparison.change is not None:
             # A search's later builds reuse the first one's work.

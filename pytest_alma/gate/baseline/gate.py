@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from ...errors import UsageError
-from ...plugin.running import REJECTED_ATTRIBUTE
+from ...plugin.runner import REJECTED_ATTRIBUTE
 from ...results import Comparison, Result, results_file
 from ...system import atomic, machine
 from .. import metric
@@ -66,7 +66,7 @@ class BaselineGate(Gate):
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
-        self._twins = tests.twins_of_the_work_tree(self.config, self.workplace.pool)
+        self._twins = tests.twins_of_the_work_tree(self.config, self.session.pool)
         self.config.add_cleanup(self._twins.kill)
         finished = yield
         self._twins.finish()

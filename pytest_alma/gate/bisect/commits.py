@@ -19,6 +19,7 @@ from ...results import Comparison, Result, Verdict
 from ...session import reference_metric
 from ...session.experiment import Experiment
 from ...session.judging import Measured
+from ...session.outcome import of_trial
 from ...session.trial import Trial
 from ..checkout.provenance import SharedCode
 from ..checkout.repository import Repository
@@ -88,7 +89,7 @@ def _measured(nodeid: str, job: Job, bench: Bench) -> Measured:
     if conversion.calibrates or job.settings.dynamic_shapes:
         job = reference_metric.added_to(job, bench)  # it shapes the build
     trial = Trial.take(job, bench, paired=False, rule=UntilRoughlyWatched).succeeded()
-    result = trial.result(Result(nodeid, job.conversion, "success"))
+    result = of_trial(trial, Result(nodeid, job.conversion, "success"))
     return Measured(Experiment(conversion, job.settings, None, (), job.scenario), trial, result, bench)
 
 

@@ -8,8 +8,7 @@ import pytest
 
 from ...errors import UsageError
 from ...plugin import collection
-from ...plugin.running import install
-from ...plugin.workplace import Workplace
+from ...plugin.runner import session_of
 from ..commits.server import OVERRIDDEN
 from .halving import Answer
 
@@ -28,8 +27,7 @@ class Bisection:
         return (yield)
 
     def pytest_configure(self, config: pytest.Config) -> None:
-        self._workplace = Workplace(config)
-        install(config, self._workplace)
+        self._pool = session_of(config).pool
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
@@ -39,7 +37,7 @@ class Bisection:
             return None  # pytest reports the files that it could not collect
         nodeids = [collection.stable_id(item) for item in session.items if collection.case_of(item)]
         try:
-            self.answer = Search(session.config, self._workplace.pool, *self._ends).run(nodeids)
+            self.answer = Search(session.config, self._pool, *self._ends).run(nodeids)
         except UsageError as error:
             self.error = error
         return True

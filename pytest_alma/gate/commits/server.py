@@ -15,11 +15,10 @@ import pytest
 from ... import plugin
 from ...plugin import collection
 from ...plugin.item import CheckedOnly
-from ...plugin.running import install
-from ...plugin.workplace import Workplace
+from ...plugin.runner import install
 from ...processes.channel import Channel
 from ...processes.pool import Pool
-from ...results import Result
+from ...session.session import Session
 from ...system import private_apis, source
 from ..checkout import confinement, places
 from ..deselection import ConftestDeselections
@@ -27,7 +26,6 @@ from . import arguments as forwarding
 from .protocol import Inventory, Offer, Plan, Request, function_of
 
 if TYPE_CHECKING:
-    from ...measure.measuring import Bench
     from ...session.experiment import Experiment
 
 # The ref's own addopts may ask for these. Here nothing is filtered, distributed, gated, debugged or written.
@@ -95,7 +93,7 @@ class _Server:
         return (yield)
 
     def pytest_configure(self, config: pytest.Config) -> None:
-        install(config, Workplace(config, carry_out=self._hand_over, pool=_PackingOnly(self._scratch)))
+        install(config, _Offering(self, config.rootpath, _PackingOnly(self._scratch)))
         self._inventory.addopts.extend(config.getini("addopts"))
         # With strict markers, pytest refuses a -m that names a marker which is newer than the ref.
         for name in re.findall(r"[^\s()]+", config.option.markexpr):
@@ -132,15 +130,26 @@ class _Server:
             self._channel.send(None if self._offered else _why_no_offer(reports))
         return True
 
-    def _hand_over(self, experiment: Experiment, bench: Bench, blank: Result) -> NoReturn:
+    def hand_over(self, experiment: Experiment, pool: Pool) -> NoReturn:
         experiment = replace(experiment, settings=replace(experiment.settings, **self._request.settings, isolate=True))
-        with experiment.packed(bench.pool) as job:
+        with experiment.packed(pool) as job:
             environment = confinement.without(self._start_up, job.origin.environment)
             job = replace(job, origin=replace(job.origin, environment=environment, prepare=self._confinement))
             self._offered = True
             self._channel.send(Offer(job, experiment.versions(), source.module_files()))
             self._channel.receive()
         raise CheckedOnly
+
+
+class _Offering(Session):
+    """Hands each experiment over, where another session would measure it."""
+
+    def __init__(self, server: _Server, root: Path, pool: Pool) -> None:
+        super().__init__(root, pool)
+        self._server = server
+
+    def run(self, experiment: Experiment, *_: Any, **__: Any) -> NoReturn:
+        self._server.hand_over(experiment, self.pool)
 
 
 class _PackingOnly(Pool):

@@ -20,8 +20,8 @@ from .usage import USAGE
 
 if TYPE_CHECKING:
     from ...jobs.job import Job
-    from ...plugin.workplace import Workplace
     from ...session.judging import Measured
+    from ...session.session import Session
     from ..reruns import Reruns
 
 
@@ -42,11 +42,11 @@ class Identity:
             self._usage.ledger.close()
             self._usage = None
 
-    def prepare(self, ref: CommitTests, workplace: Workplace) -> None:
+    def prepare(self, ref: CommitTests, session: Session) -> None:
         """`ref` is the one that items are compared with first."""
-        self._ref, workplace.pool.witness = ref, self._usage
+        self._ref, session.pool.witness = ref, self._usage
         if self._usage:
-            workplace.source = self._usage.source
+            session.source = self._usage.source
 
     @contextmanager
     def untraced(self) -> Iterator[None]:

@@ -58,10 +58,10 @@ class RefGate(Gate):
         # They collect side by side with this process. An xdist controller collects nothing.
         if not self.config.pluginmanager.has_plugin("dsession"):
             variables = tests.original_variables(self.config, self._shared.get("variables"))
-            pool = self.workplace.pool
+            pool = self.session.pool
             with self._identity.untraced():
                 self._refs = [CommitTests(self.config, pool, tree, self._python, variables) for tree in self._trees]
-                self._identity.prepare(self._refs[-1], self.workplace)
+                self._identity.prepare(self._refs[-1], self.session)
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -163,7 +163,7 @@ class RefGate(Gate):
         own, nodeid = self._refs[0].process, self.former_names.get(result.nodeid, result.nodeid)
         if own.lacks(nodeid):
             return False
-        bench = Bench(self.workplace.pool, self._refs[0].patience())
+        bench = Bench(self.session.pool, self._refs[0].patience())
         with own.offer(nodeid, {}, bench.deadline) as offer:
             return not isinstance(offer, str) and offers.passes(offer.job, bench)
 
@@ -224,5 +224,5 @@ class RefGate(Gate):
         return [own]
 
     def _check_out(self) -> Tree:
-        pool = self.workplace.pool
+        pool = self.session.pool
         return Tree.of(self._repository, self._commit, pool.new_folder("ref"), self.config, pool)

@@ -7,8 +7,6 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from ..errors import AlmaError, ConversionError, OutputMismatch, Unavailable, UsageError
@@ -16,14 +14,13 @@ from ..jobs import trees
 from ..jobs.calls import Call
 from ..jobs.data import draw
 from ..jobs.lazyload import LazyModel, lazyload
-from ..measure.measuring import Bench
-from ..processes.deadline import Deadline
-from ..processes.pool import Pool
+from ..processes.deadline import Progress
 from ..reports.progress import ProgressLine
-from ..results import Result, units
-from ..session import benchmark
+from ..results import units
+from ..session import outcome
 from ..session.experiment import Experiment
-from ..system import machine, source
+from ..session.outcome import Label
+from ..session.session import Session
 from . import choosing
 from .choosing import Selector
 from .config import BenchmarkConfig
@@ -53,36 +50,35 @@ def benchmark_model(
     # Drawn once, so that a shuffling loader or a generator gives every conversion the same batches.
     batches = draw(_batches(data, data_loader), config._settings(next(iter(chosen)).name, defaults))
     model = lazyload(model) if _is_factory(model) else model
-    blank = Result("", "", "success", test=_TEST, machine=machine.describe(), source=source.describe(Path.cwd()))
     entries = {}
-    with closing(Pool()) as pool:
+    with closing(Session()) as session:
         for number, (conversion, device) in enumerate(chosen.items(), start=1):
             label = f"[{number}/{len(chosen)}] {conversion.name}"
             progress = ProgressLine(label, _show, in_place=sys.stderr.isatty())
-            named = replace(blank, nodeid=f"{_TEST}[{conversion.name}]", conversion=conversion.name)
             experiment = Experiment(conversion, config._settings(conversion.name, defaults, device), model, batches)
-            bench = Bench(pool, Deadline(experiment.settings.timeout, progress.show))
             try:
-                entries[conversion.name] = _run(experiment, bench, named, config)
+                entries[conversion.name] = _run(session, experiment, config, progress.show)
             finally:
                 progress.clear()
             _show(f"{label}: {_summary(entries[conversion.name])}\n")
     return entries
 
 
-def _run(experiment: Experiment, bench: Bench, blank: Result, config: BenchmarkConfig) -> Entry:
+def _run(session: Session, experiment: Experiment, config: BenchmarkConfig, progress: Progress) -> Entry:
+    name = experiment.conversion.name
+    label = Label(f"{_TEST}[{name}]", _TEST)
     try:
         device = experiment.placement.device
         if config._forbids(device) and device != config._given.get("device"):
             raise Unavailable(f"runs only on {device}, which the config does not allow")
-        return entry_of(benchmark.run(experiment, bench, blank).result_or_raise())
+        return entry_of(session.benchmark(experiment, label, progress))
     except AlmaError as error:
         broken = isinstance(error, ConversionError | OutputMismatch)
         if isinstance(error, UsageError) or (broken and experiment.settings.fail_on_error):
             _show(error.log)
-            error.args = (f"{blank.conversion}: {error}",)
+            error.args = (f"{name}: {error}",)
             raise
-        result = error.result or replace(blank, status="skipped", reason=str(error))
+        result = error.result or outcome.ended_by(error, outcome.blank(label, name, session.source))
         return entry_of(result, error.log + "".join(traceback.format_exception_only(error)))
 
 

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from dataclasses import replace
 
 import pytest
 
 from ..errors import AlmaError, LimitExceeded, Unavailable, one_line
+from ..processes.pool import Pool
 from ..processes.timing_lock import HOST
 from ..results import Result, results_file
 from ..session import limits
-from ..session.artifacts import without_file
+from ..session.outcome import ended_as, without_file
+from ..session.session import Session
 from ..system import private_apis
-from . import RESULT_ATTRIBUTE, cancelling, collection, saving
+from . import RESULT_ATTRIBUTE, cancelling, collection, parallel, saving
 from .fixture import Alma
 from .item import BenchmarkItem, CheckedOnly
-from .workplace import Workplace
 
 TRACE_ATTRIBUTE = "alma_trace"
 # Whether the test ended with an error other than a missed limit or the gate's, such as an assertion of its own.
@@ -28,23 +28,37 @@ _LOG_LINES = 40
 
 
 def runner(config: pytest.Config) -> Runner:
-    return config.stash[_RUNNER] if _RUNNER in config.stash else install(config, Workplace(config))
+    if _RUNNER not in config.stash:
+        worker = parallel.xdist_worker(config)
+        session = Session(
+            config.rootpath,
+            Pool(worker.lock() if worker else None),
+            timed=not config.option.alma_check_only,
+            traced=bool(config.option.alma_profile),
+            destination=config.stash.get(saving.DESTINATION, None),
+        )
+        install(config, session)
+    return config.stash[_RUNNER]
 
 
-def install(config: pytest.Config, workplace: Workplace) -> Runner:
-    """Have this process's benchmarks run in the workplace. It must come before collection ends."""
-    config.stash[_RUNNER] = installed = Runner(config, workplace)
-    config.pluginmanager.register(installed)
+def session_of(config: pytest.Config) -> Session:
+    """The session in which this process's benchmarks run."""
+    return runner(config).session
+
+
+def install(config: pytest.Config, session: Session) -> None:
+    """Have this process's benchmarks run in the session. It must come before collection ends."""
+    config.stash[_RUNNER] = Runner(config, session)
+    config.pluginmanager.register(config.stash[_RUNNER])
     cancelling.watch(config)
-    config.add_cleanup(workplace.close)
-    return installed
+    config.add_cleanup(session.close)
 
 
 class Runner:
-    def __init__(self, config: pytest.Config, workplace: Workplace) -> None:
+    def __init__(self, config: pytest.Config, session: Session) -> None:
+        self.session = session
         self._config = config
-        self._workplace = workplace
-        self._seat = workplace.xdist_worker
+        self._worker = parallel.xdist_worker(config)
 
     def fixture(self, request: pytest.FixtureRequest) -> Alma:
         if _ITEM not in request.node.stash:
@@ -57,13 +71,13 @@ class Runner:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        with self._workplace.pool.timing_lock.using(self._resources(item)):
+        with self.session.pool.timing_lock.using(self._resources(item)):
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         if case := collection.case_of(item):
-            self._prepare(item, BenchmarkItem(self._workplace, item, case))
+            self._prepare(item, BenchmarkItem(self.session, item, case))
         try:
             yield
         except CheckedOnly:
@@ -91,8 +105,8 @@ class Runner:
             return report
         # A subtest has a report of its own, and its test goes on.
         benchmark.has_failed |= report.failed
-        if call.when == "teardown" and self._workplace.destination and benchmark.reported:
-            saving.settle(self._workplace.destination, benchmark.reported, report, has_failed=benchmark.has_failed)
+        if call.when == "teardown" and self.session.destination and benchmark.reported:
+            saving.settle(self.session.destination, benchmark.reported, report, has_failed=benchmark.has_failed)
         elif call.when == "call" or (call.when == "setup" and not report.passed):
             error = call.excinfo.value if call.excinfo else None
             benchmark.reported = _final_result(benchmark, report, error)
@@ -117,11 +131,11 @@ class Runner:
             else:
                 item.add_marker(pytest.mark.skip(reason=str(error)))
         else:
-            self._workplace.pool.fork_server()  # it imports torch while the fixtures are built
+            self.session.pool.fork_server()  # it imports torch while the fixtures are built
 
     def _resources(self, item: pytest.Item) -> list[str]:
-        gpus = self._seat.gpus_time_in_parallel() if self._seat else []
-        own = self._seat.gpu() if self._seat and gpus and collection.case_of(item) else None
+        gpus = self._worker.gpus_time_in_parallel() if self._worker else []
+        own = self._worker.gpu() if self._worker and gpus and collection.case_of(item) else None
         return [HOST, own] if own else [HOST, *gpus]
 
     def _shorten(
@@ -145,11 +159,11 @@ def _final_result(benchmark: BenchmarkItem, report: pytest.TestReport, error: Ba
     if result.status != "success":
         return result
     if isinstance(error, pytest.skip.Exception):
-        return replace(result, status="skipped", reason=error.msg or "skipped")
+        return ended_as("skipped", error.msg or "skipped", result)
     if error is not None:
         reason = getattr(error, "msg", None) if isinstance(error, pytest.fail.Exception) else None
-        return replace(result, status="failed" if result.throughput else "error", reason=reason or one_line(error))
-    return result if benchmark.called else replace(result, status="skipped", reason="the test never called alma")
+        return ended_as("failed" if result.throughput else "error", reason or one_line(error), result)
+    return result if benchmark.called else ended_as("skipped", "the test never called alma", result)
 
 
 def _attach(report: pytest.TestReport, result: Result, trace: str | None) -> None:
