@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import gate_project
@@ -60,7 +60,9 @@ def parse_arguments():
     parser.add_argument("--minutes", type=float, default=float("inf"), help="start no run after this long")
     parser.add_argument("--replays", type=int, default=5000)
     parser.add_argument("--suite", choices=["scored", "eager", "tiny", "backends"], default="scored")
-    parser.add_argument("--new-tokens", type=int, default=64, help="of the generation item")
+    parser.add_argument("--new-tokens", type=int, default=24, help="of the generation item")
+    parser.add_argument("--prompt-tokens", type=int, default=32, help="of the generation item")
+    parser.add_argument("--extra-work", type=float, default=0.25, help="the share that its change adds to decoding")
     parser.add_argument("--threads", type=int, default=machine.allowed_cpus())
     parser.add_argument("-k", dest="keyword", default="", help="only these items")
     return parser.parse_args()
@@ -132,11 +134,12 @@ class Bench:
         return {"failed": failed, "seconds": round(time.monotonic() - start, 1), "items": items}
 
     def _generation(self, _):
-        tokens = self._arguments.new_tokens
-        seconds, result = generation_gate.gated("decoding", tokens)
-        before, earlier = generation_gate.gated("decoding", tokens, PYTHONPATH=str(self._earlier))
+        given = self._arguments
+        size = {"tokens": given.new_tokens, "prompt": given.prompt_tokens, "extra": given.extra_work}
+        run = partial(generation_gate.gated, "decoding", **size, threads=given.threads)
+        (seconds, result), (before, earlier) = run(), run(PYTHONPATH=str(self._earlier))
         failed, items = result["status"] == "failed", [_item(result), _item(earlier)]
-        return {"failed": failed, "seconds": seconds, "earlier": before, "tokens": tokens, "items": items}
+        return {"failed": failed, "seconds": seconds, "earlier": before, **size, "items": items}
 
     def _bisect(self):
         """Over a new history, with one step at a random commit."""

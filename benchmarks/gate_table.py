@@ -60,7 +60,8 @@ class Runs:
     def generations(self):
         runs = self.of("generation", "decoding")
         sides = ([f"{one['verdict']} after {len(one['pairs'])} pairs" for one in run["items"]] for run in runs)
-        return "; ".join(" / ".join(side) for side in sides) or "not run"
+        sizes = (f"{run['prompt']} + {run['tokens']} tokens, decoding {run['extra']:+.0%}" for run in runs)
+        return "; ".join(f"{size}: {' / '.join(side)}" for size, side in zip(sizes, sides, strict=True)) or "not run"
 
     def worse_metrics(self, commit):
         items = [item for run in self.of("against", commit) for item in run["items"]]
@@ -102,7 +103,7 @@ ROWS = [
         "at most 0.4",
         lambda r: r.ratio("generation", "decoding", "earlier"),
     ),
-    ("The same: the two verdicts", "", Runs.generations),
+    ("The same: its size and the two verdicts", "", Runs.generations),
     ("Unchanged code, all timed: wall time / the earlier release's", "", Runs.wall_time),
     ("The same: runs that fail", "", lambda r: r.failed("against", "unchanged")),
     ("The same with the earlier release", "", lambda r: r.failed("earlier", "unchanged")),

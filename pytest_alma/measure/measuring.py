@@ -30,11 +30,12 @@ from .rounds import Until
 from .turns import time_in_turns, warm_up_for_legs
 
 _PROFILED_PASSES = 7
-_PROFILING_SECONDS = 8.0
+_PROFILING_SECONDS = 3.0
 _FIRST_TOKEN_ROUNDS = 20
-_FIRST_TOKEN_SECONDS = 8.0
+_FIRST_TOKEN_SECONDS = 5.0
 _FIRST_TOKEN_PRECISION = 0.007
-_LEGS_SECONDS = 6.0
+# A process's own bias outweighs what further passes would add, so the time goes into further pairs.
+_LEGS_SECONDS = 2.0
 
 Vet = Callable[[Sequence[Measurement]], None]
 

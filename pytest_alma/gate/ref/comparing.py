@@ -55,12 +55,17 @@ class PairedComparison:
             if verdict is None:
                 self._timed.append(pair)
                 verdict = self._verdict(blank.max_regression, last=out_of_time)
+            # Throughput and its phases time the same calls. Once one has failed the item, no pair is spent on the rest.
+            if self._timed and (verdict == "slower" or others.has_slower_phase):
+                others.settle_phases()
+                verdict = verdict or self._verdict(blank.max_regression, last=True)
         comparison = replace(
             self._with_change(blank), figures=self._others.conclude(), watched_calls=self._watched.calls
         )
         if verdict == "inconclusive":
             count = len(self._timed)
             budget = "all that the timeout setting allows" if count < verdicts.MOST_PAIRS else "the most that are taken"
+            budget = "enough to fail it by a phase" if self._others.has_slower_phase else budget
             reason = f"{count} pairs of processes, {budget}, did not show which side of the limit it is on"
             comparison = replace(comparison, reason=reason)
         return verdict, comparison

@@ -67,6 +67,15 @@ class OtherFigures:
     def undecided(self) -> bool:
         return bool(self._open)
 
+    @property
+    def has_slower_phase(self) -> bool:
+        return any(found and found.outcome == "worse" for name, found in self._found.items() if GATED[name].phase)
+
+    def settle_phases(self) -> None:
+        """Decide them on the pairs that were taken so far."""
+        for name in [name for name in self._open if GATED[name].phase]:
+            self._found[name] = self._decided(name, self._open.pop(name), last=True)
+
     def is_open(self, *names: str) -> bool:
         return any(name in self._open for name in names)
 
