@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
 from ..errors import UnsupportedInput
 from ..jobs import trees
-from . import naming, structures
+from . import attributes, naming, structures
 from .admission import Admission
 from .manifest import Build, Manifest, Node, Port, shown
 from .structures import Mismatch
@@ -19,12 +20,30 @@ _HALF_TYPES = (torch.float16, torch.bfloat16)
 _OTHER_SHAPES = "To take other sizes, save it with dynamic_shapes=True and batches whose sizes differ."
 
 
-class SavedModel:
-    """Takes the original model's arguments, and returns its outputs' structure."""
+class SavedModel(nn.Module):
+    """Takes the original model's arguments, returns its outputs' structure, and has its plain attributes.
+
+    It has no parameters, so a module that holds it cannot move or cast what was checked.
+    """
+
+    def __init__(self, manifest: Manifest, opened: Sequence[Callable[..., Any]], device: torch.device) -> None:
+        super().__init__()
+        self.training, self._conversion = False, manifest.conversion
+        router = _Router(manifest, opened, device)
+        own = {"forward": router, "__signature__": router.__signature__, "device": device}
+        vars(self).update(attributes.rebuilt(manifest.attributes) | own)
+
+    def __repr__(self) -> str:
+        return f"<saved model: {self._conversion}>"
+
+
+class _Router:
+    """Finds the build that takes a call."""
+
+    __name__ = "forward"
 
     def __init__(self, manifest: Manifest, opened: Sequence[Callable[..., Any]], device: torch.device) -> None:
         self.__signature__ = _signature(manifest)
-        self._conversion = manifest.conversion
         parameters = self.__signature__.parameters.values()
         self._is_open_ended = not parameters or any(p.kind is p.VAR_POSITIONAL for p in parameters)
         self._positional = naming.positional_names(parameters, sum(p.kind < p.VAR_POSITIONAL for p in parameters))
@@ -45,9 +64,6 @@ class SavedModel:
             else:
                 return build.run(tensors)
         raise UnsupportedInput(self._explanation(refusals))
-
-    def __repr__(self) -> str:
-        return f"<saved model: {self._conversion}>"
 
     def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         names = self._positional

@@ -95,6 +95,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """`files` holds each file's SHA-256, and `checksum` that of the fields here which shape the outputs.
 
     `instructions` names the processor's architecture and torch's vector instructions. Version 1 has no `host`.
+    `attributes` are the original's plain ones.
     """
 
     pytest_alma_manifest: int = VERSION
@@ -111,6 +112,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     files: dict[str, str]
     builds: tuple[Build, ...]
     parameters: tuple[Parameter, ...]
+    attributes: dict[str, Node] = {}
 
     @property
     def needs_exact_sums(self) -> bool:

@@ -52,7 +52,7 @@ def write(
     if form.flat:
         structure["arguments"] = {name: structures.describe(value, remaining, name) for name, value in given.items()}
         structure["returns"] = structures.describe(results[0], iter(names.outputs), "the output", with_texts=True)
-        passed = dict.fromkeys(_texts([given, [one.default for one in context.parameters]]), "")
+        passed = dict.fromkeys(texts_of([call], context), "")
         if any(text in passed or texts.masked(text, passed) != text for text in _texts(results[0])):
             raise NoFile("the model returns a text that it was given, and a file keeps no argument's text")
     else:
@@ -65,6 +65,11 @@ def write(
     if form.flat:
         structure["domain"] = finding.domain_of(model, originals, form, context, served, names.inputs, varying)
     return Build(file, inputs, ports, dict(form.options), tuple(ignored or ()), form.in_float32, **structure)
+
+
+def texts_of(calls: Sequence[Call], context: Context) -> set[str]:
+    """Those that the model gets, passed or by default."""
+    return _texts([list(calls), [one.default for one in context.parameters]])
 
 
 def _texts(tree: Any) -> set[str]:

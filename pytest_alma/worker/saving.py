@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,13 +21,13 @@ from ..errors import ConversionError, one_line
 from ..jobs import trees
 from ..jobs.calls import Call
 from ..jobs.job import Job
-from ..saved import hosts, manifest, relatives
+from ..saved import attributes, hosts, manifest, relatives
 from ..saved import loading as saved_loading
 from ..saved.formats import FORMATS
 from ..saved.forms import NoFile, SavedForm
-from ..saved.manifest import Build, Manifest
+from ..saved.manifest import Build, Manifest, Node
 from ..system import torch_state
-from . import loading, saved_builds, self_checking, workload
+from . import loading, models, saved_builds, self_checking, workload
 from .context import Context
 from .converting import Converted, Variant
 from .observations import ModelFiles
@@ -56,12 +56,17 @@ def write(
     """Make a folder that `load` opens, or raise NoFile. Each `original(device)` is a new, unconverted module."""
     parts = [part for variant in converted.variants for part in _parts(variant, conversion, calls)]
     (first, context, _), originals, builds = parts[0], Originals(original), []
+    # Before any call, which might leave its data in them.
+    module = originals.shared(context.device)
+    plain = attributes.described(
+        module.module if isinstance(module, models.Method) else module, saved_builds.texts_of(calls, context)
+    )
     for number, (form, own, served) in enumerate(parts, start=1):
         name = FORMATS[form.format].file
         file = name if len(parts) == 1 else f"shape-{number}/{name}"
         (folder / file).parent.mkdir(parents=True)
         builds.append(saved_builds.write(folder, file, form, own, served, converted, originals))
-    written = seal(folder, conversion, first, context, builds)
+    written = seal(folder, conversion, first, context, builds, plain)
     files = saved_loading.files_of(folder, written, original(context.device) if first.format == "safetensors" else None)
     _require_same_outputs(saved_loading.as_model(written, files), converted, calls)
     # On a GPU, an index beyond a table would end every later call of the process.
@@ -91,7 +96,14 @@ def attempt(job: Job, write: Callable[[Path], None], relative: str | None) -> Mo
     return ModelFiles(folder)
 
 
-def seal(folder: Path, conversion: Conversion, form: SavedForm, context: Context, builds: Sequence[Build]) -> Manifest:
+def seal(
+    folder: Path,
+    conversion: Conversion,
+    form: SavedForm,
+    context: Context,
+    builds: Sequence[Build],
+    plain: Mapping[str, Node] | None = None,
+) -> Manifest:
     """Write the manifest of a folder whose files are complete."""
     written = Manifest(
         conversion=conversion.name,
@@ -103,6 +115,7 @@ def seal(folder: Path, conversion: Conversion, form: SavedForm, context: Context
         files=manifest.checksums(folder),
         builds=tuple(builds),
         parameters=tuple(map(saved_builds.parameter, context.parameters)),
+        attributes=dict(plain or {}),
     )
     manifest.write(folder, manifest.sealed(written))
     return manifest.read(folder)

@@ -39,15 +39,7 @@ class Prober:
 
     def call(self, sizes: Sizes) -> Call:
         """The example with these sizes, and other values of its own kind."""
-        tensors = self._example.tensors()
-        for (position, axis), size in sizes.items():
-            rows = torch.arange(size, device=tensors[position].device) % max(tensors[position].shape[axis], 1)
-            tensors[position] = tensors[position].index_select(axis, rows)
-        for (position, axis), size in sizes.items():
-            for place, own in enumerate(self._example.tensors()):
-                if axis and _holds_lengths(own, self._example.tensors()[position], axis):
-                    lengths = tensors[place]
-                    tensors[place] = lengths.masked_fill(lengths == lengths.max(), size).clamp(max=size)
+        tensors = resized(self._example, sizes).tensors()
         varied = [self._varied(tensor, is_first=not position) for position, tensor in enumerate(tensors)]
         return Call(*trees.with_tensors((self._example.args, self._example.kwargs), varied))
 
@@ -98,6 +90,20 @@ class Prober:
         if tensor.is_floating_point() and len(tensor.flatten()[:4096].unique()) > 2:
             return tensor * (1 - 0.3 * torch.rand(tensor.shape, generator=self._random)).to(tensor)
         return tensor[..., torch.randperm(tensor.shape[-1], generator=self._random)] if is_first else tensor
+
+
+def resized(call: Call, sizes: Sizes) -> Call:
+    """The call with its values cut or repeated to these sizes."""
+    given, tensors = call.tensors(), call.tensors()
+    for (position, axis), size in sizes.items():
+        rows = torch.arange(size, device=tensors[position].device) % max(tensors[position].shape[axis], 1)
+        tensors[position] = tensors[position].index_select(axis, rows)
+    for (position, axis), size in sizes.items():
+        for place, own in enumerate(given):
+            if axis and _holds_lengths(own, given[position], axis):
+                lengths = tensors[place]
+                tensors[place] = lengths.masked_fill(lengths == lengths.max(), size).clamp(max=size)
+    return Call(*trees.with_tensors((call.args, call.kwargs), tensors))
 
 
 def _holds_lengths(tensor: torch.Tensor, padded: torch.Tensor, axis: int) -> bool:

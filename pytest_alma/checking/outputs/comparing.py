@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from ...conversions.step import TOLERANCES
 from ...worker.observations import Check
 from . import slices
-from .snapshots import Snapshot, snapshot
+from .snapshots import PIXELS, Snapshot, snapshot
 
 __all__ = ["Snapshot", "compare", "listed", "relative_error", "snapshot"]
 
 # Masks hold the type's lowest number, which would drown every other value in a norm.
 _MASKED = 1e30
 _LEAST_MASK = -9e3
+# An image with no more values than this may be a map of labels.
+_MOST_LABELS = 32
 
 
 def compare(pairs: Iterable[tuple[Snapshot, Snapshot]], tolerance: float) -> Check:
@@ -26,6 +30,8 @@ def compare(pairs: Iterable[tuple[Snapshot, Snapshot]], tolerance: float) -> Che
     for actual, expected in pairs:
         if problem := _structure_problem(actual, expected):
             return problem
+        if tolerance > TOLERANCES["fp32"]:
+            actual, expected = _in_columns(actual, expected, tolerance)
         for name, wanted in expected.items():
             if wanted is None and actual[name] is None:
                 unread[name] = True
@@ -45,6 +51,27 @@ def listed(names: list[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
+def _in_columns(actual: Snapshot, expected: Snapshot, tolerance: float) -> tuple[Snapshot, Snapshot]:
+    """A list of records, such as a label and a score for each text, is judged as tensors of its fields would be."""
+    columns: dict[str, list[str]] = {}
+    for name in expected:
+        columns.setdefault(re.sub(r"\[\d+\](?=.*\.\w+$)", "[:]", name), []).append(name)
+    actual, expected = dict(actual), dict(expected)
+    for column, names in (item for item in columns.items() if len(item[1]) > 1):
+        got, wanted = [actual[name] for name in names], [expected[name] for name in names]
+        if all(isinstance(one, str) for one in got + wanted):
+            labels = {text: number for number, text in enumerate(dict.fromkeys(wanted + got))}
+            got, wanted = ([torch.tensor(labels[text]) for text in texts] for texts in (got, wanted))
+            if relative_error(torch.stack(got), torch.stack(wanted)) > tolerance:
+                continue  # the first text that differs says more
+        elif not all(isinstance(one, torch.Tensor) and not one.ndim for one in got + wanted):
+            continue
+        for name in names:
+            del actual[name], expected[name]
+        actual[column], expected[column] = torch.stack(got), torch.stack(wanted)
+    return actual, expected
+
+
 def _judged(name: str, actual: Any, expected: Any, tolerance: float) -> Check:
     def failed(error: float | None, text: str) -> Check:
         return Check(error, f"{name} {text}", worst_output=name)
@@ -60,6 +87,9 @@ def _judged(name: str, actual: Any, expected: Any, tolerance: float) -> Check:
         return failed(None, f"has the type {actual.dtype}, not {expected.dtype}")
     if actual.is_sparse or expected.is_sparse:
         actual, expected = _stored_values(actual, expected)
+    elif name.endswith(f".{PIXELS}") and not expected.is_floating_point() and len(expected.unique()) > _MOST_LABELS:
+        # The least difference can round a pixel to the next level.
+        actual, expected = actual.where((actual.long() - expected).abs() > 1, expected) / 255, expected / 255
     if actual.dtype == expected.dtype and torch.equal(actual, expected):
         return Check(0.0)
     if problem := _non_finite_problem(actual, expected):

@@ -19,6 +19,7 @@ from ...jobs import trees
 Snapshot = dict[str, Any]
 
 ROOT = "output"
+PIXELS = "pixels"
 _KNOWN_BY_REPR = (numbers.Number, datetime.date, datetime.time, datetime.timedelta, PurePath, UUID, range, slice)
 
 
@@ -73,7 +74,7 @@ def _hidden_state(leaf: Any) -> dict[Any, Any] | None:
         return {"size": len(leaf), "members": sorted(members, key=repr)}
     try:
         if hasattr(leaf, "__array_interface__"):
-            return {"array": np.asarray(leaf)}
+            return {PIXELS if getattr(leaf, "mode", None) in ("RGB", "RGBA", "L") else "array": np.asarray(leaf)}
         reduced = leaf.__reduce_ex__(4)  # what pickle would store
     except Exception:
         return None
