@@ -168,6 +168,9 @@ class Settings:
 
 DEFINITIONS: dict[str, Definition] = {entry.name: entry.metadata["definition"] for entry in fields(Settings)}
 
+# What stands before a swept setting's value in an item's id and a row's label, in their order.
+SWEEP_LABELS = {"batch_size": "bs", "callers": "callers", "request_rate": "rate", "processes": "ranks"}
+
 # One call of a generation can take seconds.
 SCENARIO_DEFAULTS: dict[str, dict[str, Any]] = {"generation": {"max_time": 20.0}}
 

@@ -14,11 +14,11 @@ import pytest
 from ..conversions import selectors
 from ..conversions.chain import Conversion
 from ..errors import UsageError
+from ..settings import SWEEP_LABELS
 from . import MARKER, ini, markers
 from .options import as_usage_error
 
 LACKS_FIXTURE = f"it has the {MARKER} marker but not the fixture. Add the argument `alma`, and call it."
-_SWEEP_LABELS = {"batch_size": "bs", "callers": "callers", "request_rate": "rate", "processes": "ranks"}
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Case:
     @property
     def id(self) -> str:
         values = {name: f"{value:g}" if isinstance(value, float) else value for name, value in self.swept.items()}
-        return "-".join([*(f"{_SWEEP_LABELS[name]}{value}" for name, value in values.items()), self.conversion.name])
+        return "-".join([*(f"{SWEEP_LABELS[name]}{value}" for name, value in values.items()), self.conversion.name])
 
 
 def case_of(item: pytest.Item) -> Case | None:
@@ -108,7 +108,7 @@ def sweeps(test: pytest.Item, conversion: Conversion, marks: Iterable[Any]) -> d
     nearest: dict[str, Any] = {}
     for layer in reversed(markers.layers(test, conversion, marks)):
         nearest.update(layer)
-    lists = {name: nearest[name] for name in _SWEEP_LABELS if isinstance(nearest.get(name), list)}
+    lists = {name: nearest[name] for name in SWEEP_LABELS if isinstance(nearest.get(name), list)}
     if len(lists.get("batch_size", ())) > 1 and nearest.get("samples_per_call"):
         raise UsageError("samples_per_call is one number, so it cannot follow a list of batch sizes.")
     return lists

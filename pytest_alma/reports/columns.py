@@ -1,14 +1,16 @@
-"""The metrics as the cells of a table, under headings that are short enough for one."""
+"""The figures as the cells of a table, under headings that are short enough for one."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from ..results import Result, figures, units
 from ..results.figures import Figure
 
 MISSING = "-"
+_METRIC_DIGITS = 4
 
 
 @dataclass(frozen=True)
@@ -63,3 +65,40 @@ def vague_bounds(result: Result) -> str | None:
     if interval is None or not is_vague(result):
         return None
     return f"between {units.ratio(interval.low)} and {units.ratio(interval.high)}"
+
+
+def has_any_metric(results: Iterable[Result]) -> bool:
+    return any(result.metric is not None for result in results)
+
+
+def metric_change(result: Result) -> float | None:
+    """In the metric's own units."""
+    if result.metric is None or result.reference_metric is None:
+        return None
+    difference = result.metric - result.reference_metric
+    return difference if math.isfinite(difference) else None
+
+
+def metric_cells(result: Result) -> list[str]:
+    """The value and its change, with the decimals that suit the unconverted model's, so that a column lines up."""
+    if result.metric is None:
+        return [MISSING, MISSING]
+    scale = abs(result.reference_metric or result.metric or 1)
+    form = (
+        f".{max(0, _METRIC_DIGITS - 1 - math.floor(math.log10(scale)))}f"
+        if 1e-4 <= scale < 1e9
+        else f".{_METRIC_DIGITS}g"
+    )
+    difference = metric_change(result)
+    moved = MISSING if difference is None else f"{difference:+{form}}" if difference else "0"
+    return [f"{result.metric:{form}}", moved]
+
+
+def metric_text(result: Result) -> str | None:
+    """Such as `0.9071 (-0.0035)`. Eager's own has no change."""
+    if result.metric is None:
+        return None
+    value, moved = metric_cells(result)
+    if metric_change(result) is None or result.conversion == "EAGER":
+        return value
+    return f"{value} ({moved if metric_change(result) else 'unchanged'})"

@@ -8,15 +8,14 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..results import Result, counted_in, figures, units
-from . import scaling, task_metric
-from .columns import speedup_with_bounds
-from .places import hardware, placement
-from .rows import is_timed
+from ..search.places import hardware, placement
+from ..search.rows import is_timed
+from . import columns, tables
 from .text import ascii_only
 
 _BENCHER_NAME_LENGTH = 1024
 _NANOSECONDS = 1e9  # the unit of Bencher's built-in latency measure
-# Each of Bencher's measures, its metric, and what the value is multiplied by.
+# Each of Bencher's measures, its figure, and what the value is multiplied by.
 _MEASURES = {
     "throughput": (figures.THROUGHPUT, 1),
     "latency": (figures.MEAN_LATENCY, _NANOSECONDS),
@@ -69,11 +68,14 @@ def github_action_benchmark(results: Sequence[Result]) -> str:
         entry = {"name": _without_markup(name), "unit": f"{counted_in(result)}/s", "value": result.throughput}
         if interval := result.throughput_interval:
             entry["range"] = f"\N{PLUS-MINUS SIGN} {units.number(interval.high / 2 - interval.low / 2)}"
-        extra = [f"speed-up {speedup_with_bounds(result)}", f"{result.device}, {hardware(result)}", *result.warnings]
+        extra = [
+            f"speed-up {columns.speedup_with_bounds(result)}",
+            f"{result.device}, {hardware(result)}",
+            *result.warnings,
+        ]
         extra += [f"{name} {units.duration(phase.latency.p50)}" for name, phase in result.phases.items()]
-        if scaling.is_spread(result):
-            extra += map(" ".join, zip(scaling.HEADINGS, scaling.cells(result), strict=True))
-        if metric := task_metric.text(result):
+        extra += map(" ".join, tables.scaling(result).items())
+        if metric := columns.metric_text(result):
             extra.append(f"metric {metric}")
         entries.append({**entry, "extra": "\n".join(_without_markup(ascii_only(line)) for line in extra)})
     return _dumps(entries)
@@ -87,14 +89,14 @@ def _named(results: Sequence[Result]) -> list[tuple[str, Result]]:
 
 def _measures(result: Result) -> dict[str, dict[str, float]]:
     measures = {}
-    for name, (metric, scale) in _MEASURES.items():
-        if (value := metric.of(result)) is not None:
+    for name, (figure, scale) in _MEASURES.items():
+        if (value := figure.of(result)) is not None:
             measures[name] = {"value": value * scale}
-            if bounds := metric.interval_of(result):
+            if bounds := figure.interval_of(result):
                 measures[name] |= {"lower_value": bounds.low * scale, "upper_value": bounds.high * scale}
     for name, phase in result.phases.items():
         measures[f"latency-{name}"] = {"value": phase.latency.p50 * _NANOSECONDS}
-    if (change := task_metric.change(result)) is not None:
+    if (change := columns.metric_change(result)) is not None:
         measures["metric-change"] = {"value": change}
     return measures
 

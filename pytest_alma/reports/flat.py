@@ -8,15 +8,15 @@ from itertools import groupby
 
 from ..results import Result, figures
 from ..results.gated import described
-from . import findings, phases, request_rates, task_metric
+from ..search.ranking import rankings
+from ..search.rows import Row
+from . import columns, findings, tables
 from .contents import Contents
 from .merging import revision
-from .ranking import rankings
-from .rows import Row
 from .text import printable, sentence
 
-# Each column, and the path to its value.
-COLUMNS = {
+# The columns that come before the rank, and the path to each one's value.
+_COLUMNS = {
     **{name: name for name in ("nodeid", "test", "conversion", "status", "device", "threads", "callers")},
     **{name: name for name in ("batch_size", "precision", "throughput")},
     "throughput_low": "throughput_interval.low",
@@ -35,87 +35,67 @@ COLUMNS = {
     **{name: f"source.{name}" for name in ("commit", "branch", "time")},
     **{name: name for name in ("reason", "warnings", "notes")},
 }
-_MAIN_FIGURES = (
+_MAIN = (
     *("conversion", "device", "batch_size", "throughput", "speedup", "latency_p50", "latency_p99", "output_error"),
     *("conversion_time", "peak_memory", "peak_device_memory", "verdict", "reference_throughput", "change"),
     *("change_low", "change_high"),
 )
-_METRIC_FIGURES = ("metric", "reference_metric", "metric_change", "metric_limit")
-# Readers may go by position, so new columns go at the end.
-_LAST_COLUMNS = ("worst_output", "inputs")
-_GATE_COLUMNS = ("figures", "loosened", "accepted")
-_ARRIVAL_COLUMNS = tuple(request_rates.flat_values(Result("", "", "success")))
-_SCENARIO_COLUMNS = ("scenario", *phases.flat_values(Result("", "", "success")))
-_RANK_COLUMNS = ("processes", "scaling_efficiency", "communication_share", "memory_per_rank")
+_BLANK = Result("", "", "success")
 
 
 def main_figures(result: Result) -> dict[str, object]:
     """Those that were measured."""
-    values = {name: _value(result, name) for name in _MAIN_FIGURES} | _metric_figures(result) | _gate_findings(result)
-    values |= request_rates.flat_values(result)
-    values["scenario"] = None if result.scenario == "inference" else result.scenario
-    values |= phases.flat_values(result)
-    values |= _rank_figures(result) if result.ranks else {}
-    return {name: value for name, value in values.items() if value is not None}
+    values = {name: figures.follow(result, _COLUMNS[name]) for name in _MAIN} | _later_columns(result)
+    # These say nothing of a plain item.
+    plain = {"scenario": _BLANK.scenario, "processes": None if result.ranks else result.processes}
+    left_out = {"worst_output", "inputs", *(name for name in plain if values[name] == plain[name])}
+    return {name: value for name, value in values.items() if value is not None and name not in left_out}
 
 
 def as_csv(contents: Contents) -> str:
     """In the order of the tables, one commit after another. `ranked_throughput` is the figure that gives that order."""
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(
-        [
-            *COLUMNS,
-            "rank",
-            "ranked_throughput",
-            *_METRIC_FIGURES,
-            *_LAST_COLUMNS,
-            *_GATE_COLUMNS,
-            *_ARRIVAL_COLUMNS,
-            *_SCENARIO_COLUMNS,
-            *_RANK_COLUMNS,
-        ]
-    )
+    writer.writerow([*_COLUMNS, "rank", "ranked_throughput", *_later_columns(_BLANK)])
     earlier = [list(results) for _, results in groupby(contents.earlier, revision)]
     for results in [*earlier, contents.results]:
-        writer.writerows(_record(row) for ranking in rankings(results) for row in ranking.rows)
+        writer.writerows(map(_cell, _record(row)) for ranking in rankings(results) for row in ranking.rows)
     return text.getvalue()
 
 
 def _record(row: Row) -> list[object]:
-    measured = [_cell(_value(row.result, name)) for name in COLUMNS]
-    last = [_cell(getattr(row.result, name)) for name in _LAST_COLUMNS]
-    last += map(_cell, _gate_findings(row.result).values())
-    last += request_rates.flat_values(row.result).values()
-    last += [_cell(row.result.scenario), *phases.flat_values(row.result).values()]
-    last += _rank_figures(row.result).values()
-    return [*measured, row.rank, row.throughput if row.rank else None, *_metric_figures(row.result).values(), *last]
+    first = {name: figures.follow(row.result, path) for name, path in _COLUMNS.items()}
+    first["reason"] = sentence(row.result.reason, 2000)
+    return [*first.values(), row.rank, row.throughput if row.rank else None, *_later_columns(row.result).values()]
 
 
-def _metric_figures(result: Result) -> dict[str, object]:
-    values = (result.metric, result.reference_metric, task_metric.change(result), result.metric_limit)
-    return dict(zip(_METRIC_FIGURES, values, strict=True))
+def _later_columns(result: Result) -> dict[str, object]:
+    """Readers may go by position, so new columns go at the end."""
 
+    def at(*paths: str) -> dict[str, object]:
+        return {path.replace(".", "_"): figures.follow(result, path) for path in paths}
 
-def _rank_figures(result: Result) -> dict[str, object]:
-    sizes = (getattr(rank, figures.memory_on(result.device).path) for rank in result.ranks)
-    values = (
-        result.processes,
-        result.scaling_efficiency,
-        result.communication_share,
-        " | ".join(map(str, sizes)) or None,
-    )
-    return dict(zip(_RANK_COLUMNS, values, strict=True))
-
-
-def _gate_findings(result: Result) -> dict[str, object]:
-    values = " | ".join(map(described, findings.figures(result)))
-    values = (values or None, " | ".join(findings.loosened(result)) or None, findings.accepted_by(result))
-    return dict(zip(_GATE_COLUMNS, values, strict=True))
-
-
-def _value(result: Result, column: str) -> object:
-    return sentence(result.reason, 2000) if column == "reason" else figures.follow(result, COLUMNS[column])
+    phases, steps = result.phases, ("forward", "backward", "optimizer")
+    return {
+        **at("metric", "reference_metric"),
+        "metric_change": columns.metric_change(result),
+        **at("metric_limit", "worst_output", "inputs"),
+        "figures": " | ".join(map(described, findings.figures(result))) or None,
+        "loosened": " | ".join(findings.loosened(result)) or None,
+        "accepted": findings.accepted_by(result),
+        **at("request_rate"),
+        "capacity": result.arrivals and result.arrivals.capacity,
+        "load": result.arrivals and figures.load(result),
+        **at("scenario", "token_agreement", "kl_divergence"),
+        **at("time_to_first_token.p50", "time_to_first_token.p99", "time_per_token.p50", "time_per_token.p99"),
+        **{f"{name}_p50": phases[name].latency.p50 if name in phases else None for name in steps},
+        **{
+            f"{name}_speedup": phases[name].speedup if name in phases else None
+            for name in ("prompt", "decoding", *steps)
+        },
+        **at("processes", "scaling_efficiency", "communication_share"),
+        "memory_per_rank": " | ".join(map(str, tables.memory_per_rank(result))) or None,
+    }
 
 
 def _cell(value: object) -> object:

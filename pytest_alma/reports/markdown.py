@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from ..gate.trends.steps import Trend
 from ..results import Result, counted_in
 from ..results.units import counted
-from . import columns, findings, phases, recommendation, remarks, request_rates, scaling, shapes, task_metric, wording
+from ..search.ranking import Ranking, rankings
+from ..search.rows import Row
+from . import columns, findings, recommendation, remarks, request_rates, shapes, tables, wording
 from .contents import Contents
-from .ranking import Ranking, rankings
-from .rows import Row
-from .text import block, printable, sentence
+from .text import block, capital, printable, sentence
 
 # GitHub refuses a comment of more than 65,536 characters.
 MAX_CHARACTERS = 65_000
@@ -23,7 +23,7 @@ _CUT = "\n*The rest does not fit into a comment. The HTML and CSV outputs have e
 _ROWS_ON_TOP = 50
 _ROWS_IN_A_FOLD = 100
 _TIMED_HEADER = ["Samples/s", "Speed-up", "p50", "p99", "Error", "Conversion time"]
-_GATE_HEADER = ["Benchmark", "Before", "After", "Change", "Interval", "Verdict"]
+_GATE_HEADER = ["Benchmark", *map(capital, wording.GATE_HEADINGS)]
 
 _SAFE_IN_BACKTICKS = re.compile(r"(?! )(?:(?!\]\()[^`|<>&\\])+(?<! )")
 _SAFE_AS_PROSE = re.compile(r"(?:(?!www\.)[A-Za-z0-9 .,;()%+=/'-]|: |(?<= -)>|(?<=[A-Za-z0-9])_(?=[A-Za-z0-9]))*", re.I)
@@ -63,12 +63,7 @@ def _pieces(contents: Contents) -> Iterator[str]:
         yield from _table(["Test", "Best"], [[_code(r.test), _best(r)] for r in timed], figures=0)
     if remarks.is_any_rescaled(ranked):
         yield f"\n*{remarks.COMMON_LATENCY if all(map(_is_gated, timed)) else remarks.COMMON_SPEED}*"
-    if request_rates.is_any_set(results):
-        yield f"\n*{request_rates.LEGEND}*"
-    if scaling.is_any_spread(results):
-        yield f"\n*{scaling.LEGEND}*"
-    if legend := phases.legend(results):
-        yield f"\n*{' '.join(legend)}*"
+    yield from (f"\n*{legend}*" for legend in tables.legends(results))
     yield from map(_test, ranked)
     if machines := wording.machines(results):
         yield _fold(
@@ -90,7 +85,7 @@ def _why(result: Result) -> str | None:
     lines = [f"- {_prose(sentence(remark))}" for remark in [*found, *wording.gate_remarks(result)]]
     if result.comparison and (operators := result.comparison.operators):
         rows = [[_code(operator.name), *wording.operator_cells(operator)] for operator in operators]
-        lines += ["", *_table(["Operator, per call", "Before", "After", "Change", "Calls"], rows)]
+        lines += ["", *_table(["Operator, per call", *map(capital, wording.OPERATOR_HEADINGS)], rows)]
     name, word = f"<code>{_html(result.nodeid)}</code>", wording.standing(result)
     title = f"What else was found in {name}" if found and word in ("unchanged", "faster") else f"Why {name} is {word}"
     return _fold(title, lines, unfolded=bool(found) or word == "slower") if lines else None
@@ -147,21 +142,14 @@ def _test(ranking: Ranking) -> str:
         rate = f"{counted_in(*(row.result for row in rows)).capitalize()}/s"
         titles = [rate if column is columns.THROUGHPUT else title for title, column in shown.items()]
         header, body = ["#", "Conversion", *titles], [_ranked_row(row, shown.values()) for row in rows]
-        if task_metric.is_any_measured(row.result for row in rows):
-            header = [*header, "Metric"]
-            body = [
-                [*cells, task_metric.text(r.result) or columns.MISSING] for cells, r in zip(body, rows, strict=True)
-            ]
+        if columns.has_any_metric(row.result for row in rows):
+            header.append("Metric")
+            for cells, row in zip(body, rows, strict=True):
+                cells.append(columns.metric_text(row.result) or columns.MISSING)
         lines += [_prose(remarks.setting(ranking)), "", *_table(header, body, figures=len(header) - 2), ""]
-    if parts := phases.table(rows):
-        header = [_prose(f"{text[:1].upper()}{text[1:]}") for text in (parts.title, *parts.headings)]
-        lines += [
-            *_table(header, [[_code(row.label), *cells] for row, cells in zip(rows, parts.cells, strict=True)]),
-            "",
-        ]
-    if spread := scaling.rows(ranking):
-        body = [[_code(scaling.label(row)), *scaling.cells(row.result)] for row in spread]
-        lines += [*_table(["On several ranks", *map(str.capitalize, scaling.HEADINGS)], body), ""]
+    for table in tables.below(ranking):
+        header = [_prose(capital(text)) for text in (table.title, *table.headings)]
+        lines += [*_table(header, [[_code(label), *cells] for label, *cells in table.rows]), ""]
     lines += [line for inputs in shapes.inputs(ranking) for line in _inputs(inputs)]
     lines += [f"- {_prose(caveat)}" for caveat in recommendation.caveats(ranking, with_throughput=with_throughput)]
     for remark in remarks.below_table(ranking, with_throughput=with_throughput):

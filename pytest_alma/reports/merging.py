@@ -8,9 +8,9 @@ from datetime import datetime, timezone
 from ..gate.trends.steps import Trend, trend
 from ..results import Result
 from ..results.units import counted
+from ..search.places import device_type, hardware
+from ..search.rows import is_timed
 from .contents import Contents
-from .places import device_type, hardware
-from .rows import is_timed
 
 
 def merge(results: Iterable[Result]) -> Contents:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from ..results import cautions, counted_in, figures, fitness, units
+from ..results import cautions, counted_in, figures, units
 from ..results.units import counted
-from . import columns, remarks, request_rates, task_metric
-from .places import device_type, hardware
-from .ranking import Ranking, faster_eager_elsewhere, is_overtaken_in_use
-from .references import reference_device
-from .rows import Row
-from .text import sentence
-from .ties import loses_over_all_calls, ties_with_eager
+from ..search import fitness
+from ..search.places import device_type, hardware
+from ..search.ranking import Ranking, faster_eager_elsewhere, is_overtaken_in_use, loses_over_all_calls, ties_with_eager
+from ..search.references import reference_device
+from ..search.rows import Row
+from . import columns, remarks, request_rates
+from .text import capital, sentence
 
 
 def choice(ranking: Ranking, *, with_throughput: bool = True) -> str | None:
@@ -39,7 +39,7 @@ def choice(ranking: Ranking, *, with_throughput: bool = True) -> str | None:
         values.append(f"first token after {units.duration(shown.time_to_first_token.p50)}{under_load}")
     elif shown.latency:
         values.append(f"p99 {units.duration(shown.latency.p99)}{under_load}")
-    if metric := task_metric.text(shown):
+    if metric := columns.metric_text(shown):
         values.append(f"metric {metric}")
     if shown.token_agreement is not None:
         values.append(f"agreement {figures.TOKEN_AGREEMENT.show(shown.token_agreement)}")
@@ -92,7 +92,7 @@ def _file(ranking: Ranking) -> str | None:
     """Where --alma-save put the best row, or why it could not."""
     found = ranking.best.result.cautions if ranking.best else ()
     said = next((sentence(one.text, 1000) for one in found if one.kind in cautions.ABOUT_FILES), None)
-    return said and f"{said[0].upper()}{said[1:]}."
+    return said and f"{capital(said)}."
 
 
 def _against(ranking: Ranking, row: Row) -> str | None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..results import Result, cautions, counted_in, figures, fitness, units
+from ..results import Result, cautions, counted_in, figures, units
 from ..results.cautions import Caution
 from ..results.units import counted
+from ..search import fitness
+from ..search.places import device_type, hardware, threads_allowed
+from ..search.ranking import Ranking
+from ..search.rows import Row, usual_device
 from . import columns, request_rates
-from .places import device_type, hardware, threads_allowed
-from .ranking import Ranking
-from .rows import Row, usual_device
 
 COMMON_SPEED = (
     "Rows are timed at different moments, so those that share an eager model are shown at one machine speed:"

@@ -5,18 +5,14 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-from ..results import Result, figures, units
-from .places import placement
-from .rows import Row
+from ..results import Result, units
+from ..search.ranking import choice_of
+from ..search.rows import Row
 from .text import printable
 
 LEGEND = "With a request rate, throughput is the capacity, and p50 and p99 include queueing and are never scaled."
 # Two searches of one model differ by about this much.
 _CLEARLY_MORE = 1.1
-
-
-def is_any_set(results: Iterable[Result]) -> bool:
-    return any(result.arrivals for result in results)
 
 
 def is_any_searched(results: Iterable[Result]) -> bool:
@@ -30,29 +26,11 @@ def shared(results: Sequence[Result]) -> str | None:
     return units.requests(rate) if rate else None
 
 
-def flat_values(result: Result) -> dict[str, float | None]:
-    """For the flat formats."""
-    arrivals = result.arrivals
-    return {
-        "request_rate": result.request_rate,
-        "capacity": arrivals.capacity if arrivals else None,
-        "load": figures.load(result) if arrivals else None,
-    }
-
-
 def first_token(result: Result) -> list[str]:
     """The table of phases has the time without a queue."""
     if not (result.arrivals and (first := result.time_to_first_token)):
         return []
     return [f"with queueing, the first token takes p50 {units.duration(first.p50)}, p99 {units.duration(first.p99)}"]
-
-
-def at_their_highest(rows: Sequence[Row]) -> list[Row]:
-    """Rows that differ only in their rate are one choice, and the one that bore the most speaks for it."""
-    highest: dict[Hashable, float] = {}
-    for row in rows:
-        highest[_choice(row.result)] = max(highest.get(_choice(row.result), 0), row.result.request_rate or 0)
-    return [row for row in rows if (row.result.request_rate or 0) == highest[_choice(row.result)]]
 
 
 def serving_more(best: Row, eligible: Sequence[Row]) -> str | None:
@@ -72,7 +50,7 @@ def curves(rows: Sequence[Row]) -> list[dict[str, Any]]:
     groups: dict[Hashable, list[Row]] = {}
     for row in rows:
         if row.result.arrivals:
-            groups.setdefault(_choice(row.result), []).append(row)
+            groups.setdefault(choice_of(row.result), []).append(row)
     return list(map(_curve, groups.values()))
 
 
@@ -94,10 +72,6 @@ def _curve(rows: Sequence[Row]) -> dict[str, Any]:
         "limit": found[0][1].max_latency,
         "points": sorted(points, key=lambda point: point["rate"] or 0),
     }
-
-
-def _choice(result: Result) -> Hashable:
-    return result.conversion, result.batch_size, result.callers, result.processes, result.inputs, placement(result)
 
 
 def _samples_served(result: Result) -> float:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..results import units
+from ..search.ranking import Ranking
+from ..search.rows import Row
 from .columns import MISSING
-from .ranking import Ranking
-from .rows import Row
 
 
 @dataclass(frozen=True)

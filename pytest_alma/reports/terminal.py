@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from ..gate.trends.steps import Trend
 from ..results import Result, counted_in, units
-from . import columns, findings, phases, recommendation, remarks, request_rates, scaling, shapes, task_metric, wording
+from ..search.ranking import Ranking, rankings
+from ..search.rows import Row
+from . import columns, findings, recommendation, remarks, request_rates, shapes, tables, wording
 from .columns import MISSING, Column, optional
-from .ranking import Ranking, rankings
-from .rows import Row
 from .text import ascii_only, block, sentence
 
 _NOISY, _FAILED, _VAGUE = "~", "!", "+-?"
@@ -58,7 +58,7 @@ def render_comparison(results: Sequence[Result], width: int = 80) -> list[str]:
     )
     for ranking in rankings(judged):
         rows = sorted(ranking.rows, key=lambda row: wording.gate_order(row.result))
-        table = [["conversion", "before", "after", "change", "interval", "verdict"]]
+        table = [["conversion", *wording.GATE_HEADINGS]]
         table += [[row.label, *wording.gate_cells(row.result)] for row in rows]
         lines += ["", *_wrap(ranking.test, width, ""), *_table(table, width, "  ")]
         lines += [line for row in rows for line in _explanation(row, width)]
@@ -86,18 +86,9 @@ def _test(ranking: Ranking, width: int, *, brief: bool) -> list[str]:
     lines = _wrap(f"{ranking.test} ({setting})" if setting else ranking.test, width, "")
     if rows := ranking.measured:
         lines += [*_figures(rows, width, brief=brief), ""]
-    if parts := phases.table(rows):
-        body = [
-            [row.label, *(cell.replace(" ", "") for cell in cells)]
-            for row, cells in zip(rows, parts.cells, strict=True)
-        ]
-        lines += [*_table([[parts.title, *parts.headings], *body], width, "  "), ""]
-    if spread := scaling.rows(ranking):
-        table = [
-            ["on several ranks", *scaling.HEADINGS],
-            *([scaling.label(r), *scaling.cells(r.result)] for r in spread),
-        ]
-        lines += [*_table(table, width, "  "), ""]
+    for table in tables.below(ranking):
+        body = [[row[0], *(cell.replace(" ", "") for cell in row[1:])] if table.is_dense else row for row in table.rows]
+        lines += [*_table([[table.title, *table.headings], *body], width, "  "), ""]
     lines += [line for inputs in shapes.inputs(ranking) for line in _inputs(inputs, ranking, width, brief=brief)]
     lines += _remarks(remarks.below_table(ranking, brief=brief), width)
     for row in ranking.failures:
@@ -112,7 +103,7 @@ def _remarks(found: Sequence[remarks.Remark], width: int) -> list[str]:
 
 
 def _figures(rows: Sequence[Row], width: int, *, brief: bool) -> list[str]:
-    with_metric = task_metric.is_any_measured(row.result for row in rows)
+    with_metric = columns.has_any_metric(row.result for row in rows)
     shown: Sequence[Column] = columns.TIMED if rows[0].rank else columns.CHECKED
     if searched := request_rates.is_any_searched(row.result for row in rows):
         shown = [*shown[:2], columns.REQUEST_RATE, *shown[2:]]
@@ -120,7 +111,7 @@ def _figures(rows: Sequence[Row], width: int, *, brief: bool) -> list[str]:
         shown = [column for column in shown if column is not columns.CONVERSION_TIME]
 
     def cells(result: Result) -> list[str]:
-        return [*(_cell(column, result) for column in shown), *(task_metric.cells(result) if with_metric else ())]
+        return [*(_cell(column, result) for column in shown), *(columns.metric_cells(result) if with_metric else ())]
 
     rate = f"{counted_in(*(row.result for row in rows))}/s"
     headings = [
@@ -182,10 +173,8 @@ def _legend(ranked: Sequence[Ranking], width: int, *, brief: bool) -> list[str]:
     parts = [
         "Speed-up: over eager with the same batch size, callers and device, with its interval.",
         "p50, p99: time per call. Error: relative L2, against eager.",
-        *([request_rates.LEGEND] if request_rates.is_any_set(results) else []),
-        *phases.legend(results),
-        *([scaling.LEGEND] if scaling.is_any_spread(results) else []),
-        *([_METRIC] if task_metric.is_any_measured(results) else []),
+        *tables.legends(results),
+        *([_METRIC] if columns.has_any_metric(results) else []),
         *(f"{mark} {text}." for mark, text in _MARKS.items() if mark in used),
         *(["-v adds every row's sizes and causes of noise."] if brief else []),
     ]
@@ -214,7 +203,7 @@ def _explanation(row: Row, width: int) -> list[str]:
     lines = [line for text in findings.lines(row.result) for line in _wrap(f"{row.label}: {sentence(text)}", width)]
     lines += _wrap(f"{row.label}: {'; '.join(map(sentence, reasons))}", width) if reasons else []
     if row.result.comparison and (operators := row.result.comparison.operators):
-        table = [["operator", "before", "after", "change", "calls"]]
+        table = [["operator", *wording.OPERATOR_HEADINGS]]
         table += [[operator.name, *wording.operator_cells(operator)] for operator in operators]
         lines += [*_wrap(f"{row.label}: operators that grew most, per call", width), *_table(table, width, "    ")]
     return lines

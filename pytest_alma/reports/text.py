@@ -27,5 +27,9 @@ def sentence(text: str | None, limit: int = 400) -> str:
     return line if len(line) <= limit else line[: limit - 3] + "..."
 
 
+def capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
 def _spelt(match: re.Match[str]) -> str:
     return f"\\u{{{ord(match[0]):x}}}"

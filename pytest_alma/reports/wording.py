@@ -13,25 +13,21 @@ from .columns import MISSING, optional
 STANDINGS = ("slower", "worse", "accepted", "inconclusive", "incomparable", "faster", "new", "unchanged")
 TROUBLES = ("slower", "worse", "failed", "error")
 OUTCOMES = (*TROUBLES, "accepted", "passed", "skipped")
+GATE_HEADINGS = ("before", "after", "change", "interval", "verdict")
+OPERATOR_HEADINGS = ("before", "after", "change", "calls")
 
 
 def percent(change: float) -> str:
     return f"{change:+.1%}"
 
 
-def change_interval(comparison: Comparison) -> str:
-    interval = comparison.interval
-    return f"{percent(interval.low)} to {percent(interval.high)}" if interval else MISSING
-
-
 def gate_cells(result: Result) -> list[str]:
-    """Before, after, change, interval and verdict."""
     comparison = result.comparison or Comparison("", 0)
     return [
         optional(units.number, comparison.reference_throughput),
         optional(units.number, comparison.throughput or result.throughput),
         optional(percent, comparison.change),
-        change_interval(comparison),
+        f"{percent(interval.low)} to {percent(interval.high)}" if (interval := comparison.interval) else MISSING,
         _verdict_cell(result),
     ]
 
@@ -69,7 +65,6 @@ def gate_remarks(result: Result) -> list[str]:
 
 
 def operator_cells(operator: OperatorChange) -> list[str]:
-    """Time before, after, their difference, and the calls."""
     growth = operator.seconds_after - operator.seconds_before
     return [
         units.duration(operator.seconds_before),

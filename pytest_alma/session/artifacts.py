@@ -11,8 +11,9 @@ from pathlib import Path
 import msgspec
 
 from ..errors import SavingError, UsageError, one_line
-from ..results import Result, cautions, fitness, results_file
+from ..results import Result, cautions, results_file
 from ..saved import folders, manifest, snippets
+from ..search import fitness
 from ..worker.observations import ModelFiles
 from .outcome import noting, with_file, without_file
 

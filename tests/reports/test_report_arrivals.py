@@ -7,7 +7,7 @@ from report_samples import paired, serving
 
 from pytest_alma.reports import exports, flat, markdown, recommendation, request_rates, terminal
 from pytest_alma.reports.contents import Contents
-from pytest_alma.reports.ranking import rankings
+from pytest_alma.search.ranking import rankings
 
 SWEEP = [
     serving(paired("EAGER", 1), 5, 0.2),

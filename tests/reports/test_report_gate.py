@@ -9,7 +9,7 @@ import pytest
 from report_samples import drifted, gated, more_memory, result
 
 from pytest_alma import cli
-from pytest_alma.reports import flat, markdown, page_data, terminal
+from pytest_alma.reports import flat, html, markdown, terminal
 from pytest_alma.reports.contents import Contents
 from pytest_alma.results import FigureChange, results_file
 
@@ -79,7 +79,7 @@ def test_a_finding_is_in_the_headline_and_in_view(item, headline, summary, lines
         gated("AAA", accepted="--alma-accept=*", figures=(replace(more_memory("within"), name="recompiles"),)),
         item,
     ]
-    page, comment, printed = page_data.build(Contents(results)), in_view(results), in_terminal(results)
+    page, comment, printed = html.page_data(Contents(results)), in_view(results), in_terminal(results)
     assert page["headline"] == headline
     assert comment.startswith(f"## pytest-alma: {headline}\n")
     assert printed.startswith(f"Samples/s against main: {summary}")

@@ -4,7 +4,7 @@ import pytest
 from report_samples import cautioned, generated
 
 from pytest_alma.reports import terminal
-from pytest_alma.reports.ranking import rankings
+from pytest_alma.search.ranking import rankings
 
 
 @pytest.mark.parametrize(

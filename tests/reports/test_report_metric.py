@@ -7,10 +7,11 @@ import json
 import pytest
 from report_samples import cautioned, classifier, paired, result, scored
 
-from pytest_alma.reports import flat, outputs, task_metric, terminal
+from pytest_alma.reports import columns, flat, outputs, terminal
 from pytest_alma.reports.contents import Contents
-from pytest_alma.reports.ranking import best_trade_offs, rankings
-from pytest_alma.results import figures, fitness
+from pytest_alma.results import figures
+from pytest_alma.search import fitness
+from pytest_alma.search.ranking import best_trade_offs, rankings
 
 
 def printed(results, **options):
@@ -86,7 +87,7 @@ def test_a_miss_that_was_not_timed_shows_its_figures_too():
     ],
 )
 def test_the_change_is_in_the_metrics_own_units(metric, reference, text):
-    assert task_metric.text(result("X", metric=metric, reference_metric=reference)) == text
+    assert columns.metric_text(result("X", metric=metric, reference_metric=reference)) == text
 
 
 def test_the_best_trade_offs_in_the_metric_leave_out_what_failed():

@@ -8,10 +8,10 @@ import pytest
 from report_samples import generated, paired, serving, trained
 
 from pytest_alma.gate import causes
-from pytest_alma.reports import exports, flat, markdown, page_data, terminal
+from pytest_alma.reports import exports, flat, html, markdown, terminal
 from pytest_alma.reports.contents import Contents
-from pytest_alma.reports.ranking import rankings
 from pytest_alma.results import Latency, Phase
+from pytest_alma.search.ranking import rankings
 
 ROWS = [generated("ROUGH", 400.0, 0.7), generated("CLOSE", 200.0, 0.97)]
 
@@ -32,8 +32,8 @@ def test_every_format_counts_tokens_and_shows_the_phases_apart():
     for shown in (text, comment, tracked):
         assert "tokens/s" in shown
         assert "samples" not in shown.lower()
-    (test,) = page_data.build(contents)["tests"]
-    assert (test["counted"], test["phases"]["rows"][1][:3]) == ("tokens", ["CLOSE", "250 ms", "0.500x"])
+    (test,) = html.page_data(contents)["tests"]
+    assert (test["counted"], test["tables"][0]["rows"][1][:3]) == ("tokens", ["CLOSE", "250 ms", "0.500x"])
     record = list(csv.DictReader(io.StringIO(flat.as_csv(contents))))[1]
     assert [record[name] for name in ("time_to_first_token_p99", "decoding_speedup")] == ["0.25", "2.0"]
     assert flat.main_figures(ROWS[1])["token_agreement"] == 0.97

@@ -13,9 +13,9 @@ from report_samples import MACHINE, REAL_FILE, at_commit, drifted, paired
 from pytest_alma import display_all_results
 from pytest_alma.reports import flat, merging, outputs, terminal
 from pytest_alma.reports.contents import Contents
-from pytest_alma.reports.ranking import rankings
 from pytest_alma.results import Interval, Latency, Round, cautions, results_file, statistics
 from pytest_alma.results.cautions import Caution
+from pytest_alma.search.ranking import rankings
 
 GPU = {"device": "cuda", "machine": replace(MACHINE, gpu="Some GPU")}
 AS_IN_A_BASELINE = {"rounds": None, "speedup_interval": None}

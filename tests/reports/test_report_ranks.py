@@ -7,10 +7,11 @@ import pytest
 from report_samples import on_ranks, paired
 
 from pytest_alma.gate.baseline import entries
-from pytest_alma.reports import exports, flat, markdown, page_data, references, terminal
+from pytest_alma.reports import exports, flat, html, markdown, terminal
 from pytest_alma.reports.contents import Contents
-from pytest_alma.reports.ranking import rankings
 from pytest_alma.results import Latency
+from pytest_alma.search import references
+from pytest_alma.search.ranking import rankings
 
 RESULTS = [paired("EAGER", 1.0, threads=2, processes=1), on_ranks("DDP", 1.1, machine_at=0.5)]
 
@@ -20,7 +21,7 @@ RESULTS = [paired("EAGER", 1.0, threads=2, processes=1), on_ranks("DDP", 1.1, ma
     [
         lambda contents: "\n".join(terminal.render(contents.results, brief=True)),
         markdown.render,
-        lambda contents: json.dumps(page_data.build(contents)),
+        lambda contents: json.dumps(html.page_data(contents)),
         lambda contents: exports.github_action_benchmark(contents.results),
     ],
 )

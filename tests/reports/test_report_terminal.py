@@ -9,8 +9,8 @@ from report_samples import HOSTILE, REAL_FILE, everywhere, result, slower
 from pytest_alma.conversions.recipes import CallInCode, recipe
 from pytest_alma.conversions.registry import known_steps
 from pytest_alma.reports import terminal, text
-from pytest_alma.reports.ranking import best_trade_offs, rankings
 from pytest_alma.results import Machine, cautions, results_file
+from pytest_alma.search.ranking import best_trade_offs, rankings
 
 
 def flowing(lines):

@@ -16,8 +16,9 @@ import zoo
 
 import pytest_alma
 from pytest_alma.errors import UsageError
-from pytest_alma.results import Result, fitness
+from pytest_alma.results import Result
 from pytest_alma.saved import folders, manifest
+from pytest_alma.search import fitness
 from pytest_alma.session.artifacts import Destination
 from pytest_alma.worker.observations import ModelFiles
 

@@ -29,9 +29,8 @@ function testBody(test, legends) {
     timed.length > 0 && recommendation(test),
     test.saved && copyableBlock("Code", test.code),
     speeds,
-    test.phases && phasesTable(test.phases),
+    test.tables.map(sideTable),
     scaleNote(timed, legends),
-    test.scaling && scalingTable(test.scaling),
     requestRateChart(test.requestRates),
     plain("div.pair",
       metricChart(test, timed),
@@ -49,9 +48,9 @@ function testBody(test, legends) {
   ];
 }
 
-function phasesTable({ title, hint, headings, rows }) {
-  const body = rows.map(([label, ...cells]) => [label, ...cells.map((text) => text.replace(/x$/, "\u00d7"))]);
-  return figure("", title, capital(hint.replace(`${title}: `, "")), dataTable("phases", title, ["Conversion", ...headings].map(capital), body));
+function sideTable({ title, legend, headings, rows, is_dense: isDense }) {
+  const name = capital(title), body = rows.map(([label, ...cells]) => [label, ...cells.map((text) => text.replace(/x$/, "\u00d7"))]);
+  return figure("", name, capital(legend.replace(`${name}: `, "")), dataTable(isDense ? "phases" : "", name, ["Conversion", ...headings].map(capital), body));
 }
 
 function inputsPart({ title, shapes, latencies }) {
@@ -61,11 +60,6 @@ function inputsPart({ title, shapes, latencies }) {
   const cell = (pair) => (pair ? [duration(pair[0]), plain("div.muted", duration(pair[1]))] : "\u2013");
   const table = dataTable("", "Latency by shape", headings, latencies.map(([label, pairs]) => [label, ...pairs.map(cell)]));
   return [figure("", title, null, listed), figure("", "Latency by shape", "Median per call, and p99 below it.", table)];
-}
-
-function scalingTable({ headings, rows, hint }) {
-  const title = "On several ranks";
-  return plain("div.inputs", figure("", title, hint, dataTable("", title, ["Conversion", ...headings], rows)));
 }
 
 function recommendation(test) {

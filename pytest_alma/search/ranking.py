@@ -1,19 +1,27 @@
-"""The table behind every report: each test's results in order, and which of them to ship."""
+"""Each test's results in order, which differ by more than the measurement can tell, and which of them to ship."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from ..conversions.step import TOLERANCES
-from ..results import Result, cautions, figures, fitness
+from ..results import Interval, Result, cautions, figures, units
 from ..results.figures import Figure
-from . import request_rates
+from . import fitness
+from .places import placement
+from .references import drift_between, eager_throughput
 from .rows import Row, rows_of
-from .ties import are_tied, loses_over_all_calls, ties_with_eager
 
 # What a repetition penalty costs a saved CTranslate2 decoder, by benchmarks/loaded_generation.py. Sampling costs more.
 _SLOWDOWN_IN_USE = 3
+# A process has a speed of its own, which the interval of one pair does not include.
+PROCESS_BIAS = math.log(1.03)
+# For a figure that came without an interval.
+_UNKNOWN_REACH = math.log(1.05)
+# An interval that spans more shows a poor measurement, and not that the rows are alike.
+_WIDEST_TIE = math.log1p(units.WIDEST_PERCENTAGE)
 
 
 @dataclass(frozen=True)
@@ -80,7 +88,7 @@ def best_trade_offs(ranking: Ranking, quality: Figure = figures.OUTPUT_ERROR) ->
 
 def _rank(test: str, results: Sequence[Result]) -> Ranking:
     rows = rows_of(results)
-    eligible = request_rates.at_their_highest([row for row in rows if row.rank and not fitness.objection(row.result)])
+    eligible = _at_their_highest([row for row in rows if row.rank and not fitness.objection(row.result)])
     eligible = [row for row in eligible if not is_overtaken_in_use(row, eligible)]
     if not eligible:
         return Ranking(test, rows, None, ())
@@ -94,6 +102,19 @@ def _rank(test: str, results: Sequence[Result]) -> Ranking:
     return Ranking(
         test, rows, best, tuple(row for row in eligible if row is not best and are_tied(best, row)), keeps_original
     )
+
+
+def _at_their_highest(rows: Sequence[Row]) -> list[Row]:
+    """Rows that differ only in their rate are one choice, and the one that bore the most speaks for it."""
+    highest: dict[Hashable, float] = {}
+    for row in rows:
+        highest[choice_of(row.result)] = max(highest.get(choice_of(row.result), 0), row.result.request_rate or 0)
+    return [row for row in rows if (row.result.request_rate or 0) == highest[choice_of(row.result)]]
+
+
+def choice_of(result: Result) -> Hashable:
+    """All that sets a row apart, but for its request rate."""
+    return result.conversion, result.batch_size, result.callers, result.processes, result.inputs, placement(result)
 
 
 def is_overtaken_in_use(row: Row, good_enough: Iterable[Row]) -> bool:
@@ -125,3 +146,39 @@ def _is_eager(row: Row) -> bool:
 
 def _is_lossless(row: Row) -> bool:
     return row.result.output_error is not None and row.result.output_error <= TOLERANCES["fp32"]
+
+
+def are_tied(one: Row, other: Row) -> bool:
+    """Their intervals come within the bias of each other, or across groups within that and the machine's drift."""
+    allowed = _reach(one) + _reach(other) + PROCESS_BIAS
+    if one.reference is None or one.reference is not other.reference:
+        allowed += drift_between(one.reference, other.reference)
+    return abs(math.log(one.throughput) - math.log(other.throughput)) <= min(allowed, _WIDEST_TIE)
+
+
+def ties_with_eager(result: Result) -> bool:
+    """By its own pair, so that EAGER need not be among the rows."""
+    speedup = result.speedup or 0
+    return speedup > 0 and abs(math.log(speedup)) <= min(_speedup_reach(result) + PROCESS_BIAS, _WIDEST_TIE)
+
+
+def loses_over_all_calls(result: Result) -> bool:
+    """A speed-up leaves out the most uneven rounds, and with them any stalls of the conversion's own."""
+    eager = eager_throughput(result)
+    return math.log(eager) - math.log(result.throughput or eager) > PROCESS_BIAS if eager else False
+
+
+def _reach(row: Row) -> float:
+    """The log of how far the figure that is shown may be off."""
+    return _speedup_reach(row.result) if row.is_rescaled else _half(row.result.throughput_interval)
+
+
+def _speedup_reach(result: Result) -> float:
+    """Eager's is 1 by definition. A baseline keeps only the throughput's interval, which is seldom the narrower."""
+    return 0.0 if result.conversion == "EAGER" else _half(result.speedup_interval or result.throughput_interval)
+
+
+def _half(interval: Interval | None) -> float:
+    if interval is None or not 0 < interval.low <= interval.high:
+        return _UNKNOWN_REACH
+    return (math.log(interval.high) - math.log(interval.low)) / 2

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ..results import Result
 from ..results.units import counted
+from ..settings import SWEEP_LABELS
 from .places import device_type, placement, threads_allowed, usual
 from .references import Reference, at_common_speed, references
 
@@ -62,8 +63,10 @@ def _measured(results: Sequence[Result]) -> list[Result]:
     return [result for result in results if is_timed(result) or result.status == "success"]
 
 
-def _rate(result: Result) -> str | None:
+def _value(result: Result, setting: str) -> object:
     """As the user set it."""
+    if setting != "request_rate":
+        return getattr(result, setting)
     if result.arrivals and result.arrivals.searched:
         return "auto"
     return f"{result.request_rate:g}" if result.request_rate else None
@@ -71,24 +74,16 @@ def _rate(result: Result) -> str | None:
 
 def _labels(results: Sequence[Result]) -> list[str]:
     """The conversion's name, behind the values that the test sweeps, and before what else sets the row apart."""
-    sized = len({r.batch_size for r in results} - {None}) > 1
-    loaded = len({r.callers for r in results} - {None}) > 1
-    rated = len({_rate(r) for r in results} - {None}) > 1
+    swept = [name for name in SWEEP_LABELS if len({_value(r, name) for r in results} - {None}) > 1]
+    if any((r.processes or 1) > 1 for r in results) and "processes" not in swept:
+        swept.append("processes")
     threaded = len({threads_allowed(r) for r in _measured(results)} - {None}) > 1
-    spread = any((r.processes or 1) > 1 for r in results)
     merged = len({r.nodeid for r in results}) < len(results)
     device = usual_device(results)
 
     def label(result: Result) -> str:
-        parts, place = [], []
-        if sized and result.batch_size is not None:
-            parts.append(f"bs{result.batch_size}")
-        if loaded and result.callers is not None:
-            parts.append(f"callers{result.callers}")
-        if rated and _rate(result):
-            parts.append(f"rate{_rate(result)}")
-        if spread and result.processes is not None:
-            parts.append(f"ranks{result.processes}")
+        parts = [f"{SWEEP_LABELS[name]}{value}" for name in swept if (value := _value(result, name)) is not None]
+        place = []
         if merged:
             place.append(placement(result))
         elif _measured([result]):

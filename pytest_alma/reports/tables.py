@@ -1,0 +1,101 @@
+"""The tables below a test's ranking, and the legends of all. Each report draws them in its own way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..results import Result, figures, units
+from ..search.ranking import Ranking
+from ..search.rows import Row
+from . import request_rates
+from .columns import MISSING, optional
+
+_PHASE_HEADINGS = {"prompt": "first token", "decoding": "per token"}
+_QUALITY = {"agreement": figures.TOKEN_AGREEMENT, "KL": figures.KL_DIVERGENCE}
+_TIMES = "By phase: the median time of each part of a call, and that part's own speed-up."
+_WITHOUT_QUEUE = "No phase includes the wait in the queue."
+_AGREEMENT = "Agreement: the share of next tokens that are eager's. KL: the divergence from eager's probabilities."
+_SCALING = (
+    "Scaling efficiency: throughput over that of as many single ranks with the same threads, with its interval."
+    " Communication: the share of a call in which a collective is under way."
+)
+_MOST_RANKS_LISTED = 2
+
+
+class Table(NamedTuple):
+    """Each row starts with its label. A table that `is_dense` has many short cells. Nothing is escaped yet."""
+
+    title: str
+    headings: list[str]
+    rows: list[list[str]]
+    legend: str
+    is_dense: bool = False
+
+
+def below(ranking: Ranking) -> list[Table]:
+    return [table for table in (_by_phase(ranking.measured), _on_ranks(ranking.timed)) if table.headings]
+
+
+def legends(results: Sequence[Result]) -> list[str]:
+    """Those that these results need."""
+    queue = request_rates.LEGEND if any(result.arrivals for result in results) else ""
+    return list(filter(None, [queue, _phase_legend(results), _SCALING if any(map(scaling, results)) else ""]))
+
+
+def scaling(result: Result) -> dict[str, str]:
+    """How well several ranks scale, and what each costs. Empty for a single one."""
+    if len(result.ranks) < 2:
+        return {}
+    efficiency = optional(units.share, result.scaling_efficiency)
+    if bounds := result.scaling_efficiency_interval:
+        efficiency += f" ({units.share(bounds.low).rstrip('%')}-{units.share(bounds.high)})"
+    sizes = [size for size in memory_per_rank(result) if size is not None]
+    memory = ", ".join(map(units.size, sizes)) or MISSING
+    if len(sizes) > _MOST_RANKS_LISTED:
+        memory = f"{units.size(min(sizes))} to {units.size(max(sizes))}"
+    communication = optional(units.share, result.communication_share)
+    return {"scaling efficiency": efficiency, "communication": communication, "memory per rank": memory}
+
+
+def memory_per_rank(result: Result) -> list[int | None]:
+    """That of the device which holds the model."""
+    return [getattr(rank, figures.memory_on(result.device).path) for rank in result.ranks]
+
+
+def _by_phase(rows: Sequence[Row]) -> Table:
+    """A call's parts, each with its own speed-up, and a generation's quality."""
+    names = list(dict.fromkeys(name for row in rows for name in row.shown.phases))
+    quality = {text: one for text, one in _QUALITY.items() if any(one.of(row.result) is not None for row in rows)}
+
+    def cells(result: Result) -> list[str]:
+        timed = [cell for name in names for cell in _phase_cells(result, name)]
+        return [*timed, *(optional(figure.show, figure.of(result)) for figure in quality.values())]
+
+    headings = [heading for name in names for heading in (_PHASE_HEADINGS.get(name, name), "speed-up")]
+    body, legend = [[row.label, *cells(row.shown)] for row in rows], _phase_legend([row.result for row in rows])
+    return Table("by phase" if names else "quality", [*headings, *quality], body, legend, is_dense=True)
+
+
+def _phase_cells(result: Result, name: str) -> list[str]:
+    if (phase := result.phases.get(name)) is None:
+        return [MISSING, MISSING]
+    return [units.duration(phase.latency.p50), optional(units.ratio, phase.speedup)]
+
+
+def _phase_legend(results: Sequence[Result]) -> str:
+    said = [_TIMES] if any(result.phases for result in results) else []
+    said += [_WITHOUT_QUEUE] if any(result.phases and result.arrivals for result in results) else []
+    return " ".join([*said, _AGREEMENT] if any(result.token_agreement is not None for result in results) else said)
+
+
+def _on_ranks(rows: Sequence[Row]) -> Table:
+    spread = [(row, cells) for row in rows if (cells := scaling(row.result))]
+    body = [[_with_threads(row), *cells.values()] for row, cells in spread]
+    return Table("on several ranks", list(spread[0][1]) if spread else [], body, _SCALING)
+
+
+def _with_threads(row: Row) -> str:
+    """With each rank's share of the CPUs, if that is not what eager had."""
+    threads, eager = row.result.threads, row.result.eager_threads
+    return f"{row.label} ({units.counted(threads, 'thread')} each)" if threads and threads != eager else row.label
