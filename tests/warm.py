@@ -1,7 +1,7 @@
 """Start Python processes as forks of one that has imported torch and run nothing. Each start saves seconds.
 
-Write `warm.PYTHON` in a command where `sys.executable` would stand. The package's own fork servers and the ref's pytest
-then start warm too. The process is a real child of its starter, with its own streams, folder, variables and path.
+Write `warm.PYTHON` in a command where `sys.executable` would stand. The process is a real child of its starter, with
+its own streams, folder, variables and path. Its xdist workers, fork servers and the ref's pytest start warm too.
 
 Keep `sys.executable` to test what a start imports, or what differs between interpreters, such as the hashes of strings.
 A command whose variables or path a fork cannot honour starts cold by itself, and so does every one outside Linux.
@@ -14,6 +14,7 @@ import inspect
 import io
 import os
 import pickle
+import pkgutil
 import runpy
 import signal
 import socket
@@ -23,7 +24,7 @@ import tempfile
 import threading
 import time
 import types
-from importlib import import_module, invalidate_caches
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,6 +63,8 @@ class Template:
     def __init__(self, connection=None, defaults=None):
         self._connection = connection
         self._defaults = defaults
+        # The outer run's xdist workers get templates of their own.
+        self._launchers = ("pytest_alma.", "execnet.") if connection else ("pytest_alma.",)
         self._variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         self._owner = os.getpid()
         self._lock = threading.Lock()
@@ -71,7 +74,7 @@ class Template:
         def execute_child(popen, *arguments):
             given = types.SimpleNamespace(**inspect.signature(_start_cold).bind(popen, *arguments).arguments)
             caller = sys._getframe(2).f_globals.get("__name__", "")
-            if not (self._is_for_us(given, caller) and self._start(popen, given)):
+            if not (self._is_for_us(given, caller) and self._start(popen, given, caller)):
                 _start_cold(popen, *arguments)
 
         if sys.platform == "linux":
@@ -88,17 +91,17 @@ class Template:
         if os.getpid() != self._owner or not isinstance(given.args, list | tuple) or given.args[0] != sys.executable:
             return False
         is_plain = not (given.shell or given.executable or given.preexec_fn or given.pass_fds)
-        return is_plain and (isinstance(given.args[0], _Python) or caller.startswith("pytest_alma."))
+        return is_plain and (isinstance(given.args[0], _Python) or caller.startswith(self._launchers))
 
-    def _start(self, popen, given):
+    def _start(self, popen, given, caller):
         launch = Launch(
-            [str(os.fspath(word)) for word in given.args[1:]],
+            [str(os.fspath(word)) for word in given.args[1 + (given.args[1] == "-u") :]],
             os.path.abspath(given.cwd or "."),
             {name: os.fspath(value) for name, value in (os.environ if given.env is None else given.env).items()},
             os.sched_getaffinity(0),
             given.start_new_session,
             self._owner,
-            isinstance(given.args[0], _Python),
+            not caller.startswith("pytest_alma."),
         )
         ends = (given.p2cread, given.c2pwrite, given.errwrite)
         streams = [standard if end == -1 else end for standard, end in enumerate(ends)]
@@ -145,10 +148,11 @@ def _search_path(launch):
 
 
 def _can_fork(launch, state, defaults):
-    """Not if the interpreter would have read other variables, or found other modules."""
-    found = {file.stem for entry in _search_path(launch) for file in Path(entry).glob("*")}
+    """Not if the interpreter would have read other options or variables, or found other modules."""
+    found = {module.name for module in pkgutil.iter_modules(_search_path(launch))}
     is_shadowed = "sitecustomize" in found or (found & sys.modules.keys()) - {"__main__"}
-    return not is_shadowed and _start_up_state(defaults | launch.variables) == state
+    has_options = launch.arguments[0].startswith("-") and launch.arguments[0] not in ("-c", "-m")
+    return not (is_shadowed or has_options) and _start_up_state(defaults | launch.variables) == state
 
 
 def _serve(connection, state, defaults):
@@ -194,7 +198,7 @@ def _take_on(launch, streams):
     for number, (name, descriptor) in enumerate(zip(("stdin", "stdout", "stderr"), streams, strict=True)):
         os.dup2(descriptor, number)
         os.close(descriptor)
-        file = io.FileIO(number, "w" if number else "r", closefd=False)
+        file = open(number, "wb" if number else "rb", buffering=0 if number else -1, closefd=False)  # noqa: SIM115
         stream = io.TextIOWrapper(file, errors=getattr(sys, name).errors, write_through=True)
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
@@ -205,10 +209,10 @@ def _take_on(launch, streams):
 
 def _run(launch):
     os.chdir(launch.folder)
-    first, *rest = launch.arguments[launch.arguments[0] == "-u" :]
+    first, *rest = launch.arguments
     own = {"-c": "", "-m": launch.folder}.get(first, str(Path(first).resolve().parent))
     sys.path[:1] = [own, *_search_path(launch)]
-    invalidate_caches()
+    sys.path_importer_cache.clear()
     if first == "-c":
         sys.argv[:] = [first, *rest[1:]]
         main = sys.modules["__main__"] = types.ModuleType("__main__")

@@ -4,12 +4,12 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import time
 from contextlib import suppress
 
 import psutil
 import pytest
+import warm
 from gate_helpers import Project
 
 from pytest_alma.results import results_file
@@ -63,7 +63,7 @@ def test_sigterm(tmp_path, send, arguments):
     project.commit(FILES)
     scratch.mkdir()
     run = subprocess.Popen(
-        [sys.executable, "-m", "pytest", "-p", "alma", "--alma-output=out.json", "--alma-report", *arguments],
+        [warm.PYTHON, "-m", "pytest", "-p", "alma", "--alma-output=out.json", "--alma-report", *arguments],
         cwd=project.root,
         env={**os.environ, "TMPDIR": str(scratch), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         stdout=subprocess.PIPE,

@@ -2,12 +2,12 @@ import json
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
 import jsonschema
 import pytest
+import warm
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -129,7 +129,7 @@ def test_without_a_flag_nothing_is_printed_or_written(pytester, monkeypatch):
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", "summary.md")
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-    command = [sys.executable, "-m", "pytest", "-p", "alma", "-p", "no:cacheprovider", "-o", "alma_max_time=0.1"]
+    command = [warm.PYTHON, "-m", "pytest", "-p", "alma", "-p", "no:cacheprovider", "-o", "alma_max_time=0.1"]
     printed = subprocess.check_output(command, text=True)
     assert "1 passed" in printed
     assert not re.search("samples/s|= alma|alma:", printed)
@@ -190,7 +190,7 @@ def remote_hosts(tmp_path, monkeypatch):
     for name in ("north", "south"):
         (folder := tmp_path / name).mkdir()
         environment = {**os.environ, "PYTEST_ALMA_CACHE": str(folder / "cache")}
-        command = [sys.executable, "-c", SOCKET_SERVER]
+        command = [warm.PYTHON, "-c", SOCKET_SERVER]
         servers[folder] = subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE)
     try:
         yield {folder: int(server.stdout.readline()) for folder, server in servers.items()}

@@ -9,10 +9,12 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 
 import psutil
 import pytest
 import torch
+import warm
 import zoo
 
 from pytest_alma import ConversionError
@@ -66,8 +68,8 @@ def test_a_hang_ends_at_the_timeout_with_its_place_and_its_children(measure, tmp
         (tmp_path / "child").write_text(str(child.pid))
         time.sleep(600)
 
-    with pytest.raises(ConversionError, match="timed out after 6 s") as caught:
-        measure("EAGER", hang, [torch.ones(1)], timeout=6)
+    with pytest.raises(ConversionError, match="timed out after 3 s") as caught:
+        measure("EAGER", hang, [torch.ones(1)], timeout=3)
     assert "in hang" in caught.value.log
     with suppress(psutil.NoSuchProcess):
         child = psutil.Process(int((tmp_path / "child").read_text()))
@@ -174,13 +176,15 @@ def test_nothing_outlives_pytest(pytester, tmp_path, ending):
         def test_it(alma):
             alma(torch.nn.ReLU(), torch.ones(2))
     """)
+    # A shell's background job inherits SIGINT as ignored. With `preexec_fn`, this case also starts cold.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL) if ending == signal.SIGINT else None
     run = subprocess.Popen(
-        [sys.executable, "-m", "pytest", "-p", "alma", "--alma-output=out.json", "--alma-report"],
+        [warm.PYTHON, "-m", "pytest", "-p", "alma", "--alma-output=out.json", "--alma-report"],
         env={**os.environ, "TMPDIR": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         stdout=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=heed,
     )
     try:
         wait_until((pytester.path / "stuck").exists)
