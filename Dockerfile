@@ -1,4 +1,4 @@
-# Every backend that can share one CUDA environment. See docs/install.md.
+# Every backend that can share one CUDA environment. See docs/reference/install.md.
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
 
 # git would refuse /project, the mounted checkout, as it belongs to another user.

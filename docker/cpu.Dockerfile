@@ -1,4 +1,4 @@
-# Every backend that runs on a CPU, but for XLA. See docs/install.md.
+# Every backend that runs on a CPU, but for XLA. See docs/reference/install.md.
 FROM python:3.11-slim-bookworm
 
 # git would refuse /project, the mounted checkout, as it belongs to another user.

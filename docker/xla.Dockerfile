@@ -1,4 +1,4 @@
-# OpenXLA on the CPU, which needs an older torch. See docs/install.md.
+# OpenXLA on the CPU, which needs an older torch. See docs/reference/install.md.
 FROM python:3.11-slim-bookworm
 
 # git would refuse /project, the mounted checkout, as it belongs to another user.

@@ -20,7 +20,7 @@ def test_the_catalogue_page_is_current():
 
 
 def test_every_setting_is_documented():
-    text = (ROOT / "docs/settings.md").read_text()
+    text = (ROOT / "docs/reference/settings.md").read_text()
     assert [name for name in DEFINITIONS if f"`{name}`" not in text] == []
 
 

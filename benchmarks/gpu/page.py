@@ -82,7 +82,7 @@ def _catalogue(entries: Sequence[Entry], docs: Path) -> list[str]:
     problems: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for (name, model), outcome in outcomes.items():
         if outcome != "ok":
-            cause = outcome or details.get(rows.item(name, model)) or "it has not been tried"
+            cause = outcome or details.get(rows.item(name, model)) or "no run is recorded"
             problems[FAILED if outcome else NOT_RUN, cause][name].append(model)
     lines = [
         [status, _code(cause), ", ".join(_row_name(name, models) for name, models in names.items())]

@@ -183,7 +183,7 @@ class Comparison:
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    """One conversion of one model on one machine. docs/results.md describes each field."""
+    """One conversion of one model on one machine. docs/reference/results.md describes each field."""
 
     nodeid: str
     conversion: str

@@ -19,7 +19,7 @@ SCHEMA = DOCS / "results.schema.json"
 def current_schema():
     schema = msgspec.json.schema(results_file.ResultsFile)
     for definition in schema["$defs"].values():
-        # Python versions disagree on docstrings, and docs/results.md says more.
+        # Python versions disagree on docstrings, and docs/reference/results.md says more.
         definition.pop("description", None)
     header = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "pytest-alma results, version 1"}
     return json.loads(json.dumps({**header, **schema}))
@@ -52,7 +52,7 @@ def test_a_version_1_file_opens_whole():
     "name", ["Result", "Latency", "Round", "Machine", "Source", "Comparison", "OperatorChange", "Arrivals", "RateRun"]
 )
 def test_every_field_is_documented(name):
-    documented = set(re.findall(r"`(\w+)`", (DOCS / "results.md").read_text(encoding="utf-8")))
+    documented = set(re.findall(r"`(\w+)`", (DOCS / "reference/results.md").read_text(encoding="utf-8")))
     assert {field.name for field in fields(getattr(result, name))} <= documented
 
 

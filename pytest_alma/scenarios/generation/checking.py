@@ -26,7 +26,7 @@ class Bounds(NamedTuple):
     error: float
 
 
-# docs/generation.md gives the figures on trained models that these lie between.
+# docs/method/checks.md gives the figures on trained models that these lie between.
 BOUNDS = {
     "fp64": Bounds(1e-5, 1e-3),
     "fp32": Bounds(1e-5, 1e-3),
