@@ -20,6 +20,8 @@ def choice(ranking: Ranking, *, with_throughput: bool = True) -> str | None:
         return None
     shown = best.shown
     name = shown.conversion
+    if converted := [part.name for part in shown.parts if part.conversion == shown.conversion]:
+        name += f" for {units.listed(converted)}"
     if shown.batch_size:
         name += f" at batch size {shown.batch_size}"
     if (shown.callers or 1) > 1:

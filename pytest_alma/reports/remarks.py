@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..results import Result, cautions, counted_in, figures, units
 from ..results.cautions import Caution
-from ..results.units import counted
+from ..results.units import counted, listed
 from ..search import fitness
 from ..search.places import device_type, hardware, threads_allowed
 from ..search.ranking import Ranking
@@ -26,6 +26,7 @@ COMMON_LATENCY = (
 # A row that is shown further than this from its measurement gives both.
 _FAR = 1.10
 _ALL = "All"
+_MOST_REASONS = 4
 
 
 @dataclass(frozen=True)
@@ -175,7 +176,15 @@ def _cautions(result: Result, *, with_noise: bool, with_files: bool) -> list[str
     disturbances = cautions.of_kind(result.cautions, cautions.DISTURBED)
     noise = [f"noisy: {text}" if text in disturbances else text for text in result.warnings] if with_noise else []
     left_out = [] if with_files else [one.text for one in result.cautions if one.kind in cautions.ABOUT_FILES]
-    return [*fallback, *noise, *(note for note in result.notes if note not in left_out)]
+    return [*fallback, *noise, *_parts_left(result), *(note for note in result.notes if note not in left_out)]
+
+
+def _parts_left(result: Result) -> list[str]:
+    by_reason: dict[str, list[str]] = {}
+    for part in sorted(result.parts, key=lambda part: -part.share):
+        if part.reason:
+            by_reason.setdefault(part.reason, []).append(part.name)
+    return [f"left {listed(names)} in PyTorch: {reason}" for reason, names in by_reason.items()][:_MOST_REASONS]
 
 
 def _has_mixed_hardware(results: Sequence[Result]) -> bool:

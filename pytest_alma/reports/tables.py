@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..results import Result, figures, units
+from ..results import Part, Result, figures, units
 from ..search.ranking import Ranking
 from ..search.rows import Row
 from . import request_rates
@@ -20,7 +20,9 @@ _SCALING = (
     "Scaling efficiency: throughput over that of as many single ranks with the same threads, with its interval."
     " Communication: the share of a call in which a collective is under way."
 )
+_PARTS = "By part: each module's share of the unconverted call's time, and its own speed-up and error."
 _MOST_RANKS_LISTED = 2
+_MOST_PARTS_LISTED = 6
 
 
 class Table(NamedTuple):
@@ -34,13 +36,15 @@ class Table(NamedTuple):
 
 
 def below(ranking: Ranking) -> list[Table]:
-    return [table for table in (_by_phase(ranking.measured), _on_ranks(ranking.timed)) if table.headings]
+    found = (_by_phase(ranking.measured), _by_part(ranking.measured), _on_ranks(ranking.timed))
+    return [table for table in found if table.headings]
 
 
 def legends(results: Sequence[Result]) -> list[str]:
     """Those that these results need."""
     queue = request_rates.LEGEND if any(result.arrivals for result in results) else ""
-    return list(filter(None, [queue, _phase_legend(results), _SCALING if any(map(scaling, results)) else ""]))
+    parts = _PARTS if any(result.parts for result in results) else ""
+    return list(filter(None, [queue, _phase_legend(results), parts, _SCALING if any(map(scaling, results)) else ""]))
 
 
 def scaling(result: Result) -> dict[str, str]:
@@ -87,6 +91,22 @@ def _phase_legend(results: Sequence[Result]) -> str:
     said = [_TIMES] if any(result.phases for result in results) else []
     said += [_WITHOUT_QUEUE] if any(result.phases and result.arrivals for result in results) else []
     return " ".join([*said, _AGREEMENT] if any(result.token_agreement is not None for result in results) else said)
+
+
+def _by_part(rows: Sequence[Row]) -> Table:
+    body = []
+    for row in rows:
+        largest = sorted(row.result.parts, key=lambda part: -part.share)[:_MOST_PARTS_LISTED]
+        body += [_part_cells(row, part) for part in row.result.parts if part in largest]
+        if rest := [part.share for part in row.result.parts if part not in largest]:
+            body.append([f"{row.label}: {len(rest)} more", units.share(sum(rest)), MISSING, MISSING])
+    return Table("by part", ["share", "speed-up", "error"] if body else [], body, _PARTS)
+
+
+def _part_cells(row: Row, part: Part) -> list[str]:
+    other = "" if part.conversion == row.result.conversion else f" ({part.conversion})"
+    own = optional(units.ratio, part.speedup), optional(units.error, part.output_error)
+    return [f"{row.label}: {part.name}{other}", units.share(part.share), *own]
 
 
 def _on_ranks(rows: Sequence[Row]) -> Table:

@@ -20,11 +20,13 @@ OPTIMISTIC = "optimistic"
 SLOWER_IN_USE = "slower-in-use"
 # Some of the metric's calls went to other builds than the one that was checked, timed and saved.
 FURTHER_BUILDS = "further-builds"
+# The conversion that the row is named after runs under half of the call.
+PARTIAL = "partial"
 # Where --alma-save put the model and what it takes, or why it has no file.
 SAVED = "saved"
 NOT_SAVED = "not-saved"
 ABOUT_FILES = (SAVED, NOT_SAVED)
-DOUBTS = (QUESTIONABLE, OPTIMISTIC, SLOWER_IN_USE)
+DOUBTS = (QUESTIONABLE, OPTIMISTIC, SLOWER_IN_USE, PARTIAL)
 # Anything else that is worth knowing, such as a step's remark.
 NOTE = "note"
 

@@ -41,6 +41,21 @@ class Phase:
 
 
 @dataclass(frozen=True)
+class Part:
+    """A module of a model that was not converted whole. One that was left has `EAGER` and a `reason`.
+
+    `share` is of the unconverted call's time. `speedup` and `output_error` are those of the module alone.
+    """
+
+    name: str
+    conversion: str
+    share: float
+    speedup: float | None = None
+    output_error: float | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
 class RateRun:
     """Requests that arrived at one rate. `load` is the share of the callers' time that they ask for.
 
@@ -268,6 +283,8 @@ class Result:
     scaling_efficiency_interval: Interval | None = None
     communication_share: float | None = None
     ranks: tuple[Rank, ...] = ()
+
+    parts: tuple[Part, ...] = ()
 
     def __post_init__(self) -> None:
         """`notes` and `warnings` are the words of `cautions`. Baselines and the first release stored only those."""

@@ -23,6 +23,13 @@ class Objection:
 
 
 def objection(result: Result) -> Objection | None:
+    if found := _to_its_quality(result):
+        return found
+    is_partial = cautions.of_kind(result.cautions, cautions.PARTIAL)
+    return Objection("it runs under half of the call's work") if is_partial else None
+
+
+def _to_its_quality(result: Result) -> Objection | None:
     if misses_metric_limit(result):
         return Objection(f"its metric is below {result.metric_limit:g}")
     if result.status != "success":
@@ -36,7 +43,7 @@ def objection(result: Result) -> Objection | None:
 
 def objection_to_file(result: Result) -> Objection | None:
     """A metric that also ran on further builds may count against a file, but cannot vouch for it."""
-    if (found := objection(result)) or metric_is_of_file(result):
+    if (found := _to_its_quality(result)) or metric_is_of_file(result):
         return found
     found = _to_its_outputs(replace(result, metric_limit=None))
     return found and Objection(f"{found.reason}, and its metric ran on other builds", "dynamic_shapes=True")
