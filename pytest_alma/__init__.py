@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .errors import ConversionError, LimitExceeded, OutputMismatch, ThroughputRegression, UnsupportedInput, UsageError
+
 if TYPE_CHECKING:
     from .api import (
         BenchmarkConfig,
@@ -16,39 +18,16 @@ if TYPE_CHECKING:
         setup_logging,
     )
     from .conversions.registry import register_step
-    from .errors import (
-        ConversionError,
-        LimitExceeded,
-        OutputMismatch,
-        ThroughputRegression,
-        UnsupportedInput,
-        UsageError,
-    )
     from .jobs.lazyload import lazyload
     from .results import Result
     from .saved.loading import load
 
-# pytest imports this package at every start, so each name loads on first use.
+# pytest imports this package at every start, so these names, and those of `api`, load on first use.
 _HOMES = {
-    "BenchmarkConfig": ".api",
-    "ConversionError": ".errors",
-    "ConversionOption": ".api",
-    "LimitExceeded": ".errors",
-    "OutputMismatch": ".errors",
     "Result": ".results",
-    "ThroughputRegression": ".errors",
-    "UnsupportedInput": ".errors",
-    "UsageError": ".errors",
-    "benchmark_model": ".api",
-    "display_all_results": ".api",
     "lazyload": ".jobs.lazyload",
     "load": ".saved.loading",
-    "load_model": ".api",
-    "parse_benchmark_args": ".api",
     "register_step": ".conversions.registry",
-    "save_dict_to_json": ".api",
-    "setup_device": ".api",
-    "setup_logging": ".api",
 }
 
 __all__ = [
@@ -75,6 +54,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name], __name__), name)
+    return getattr(import_module(_HOMES.get(name, ".api"), __name__), name)

@@ -21,9 +21,7 @@ from ..session import outcome
 from ..session.experiment import Experiment
 from ..session.outcome import Label
 from ..session.session import Session
-from . import choosing
-from .choosing import Selector
-from .config import BenchmarkConfig
+from .config import BenchmarkConfig, Selector, chosen
 from .entries import Entry, entry_of
 
 _TEST = "benchmark_model"
@@ -45,15 +43,15 @@ def benchmark_model(
     """
     if not isinstance(config, BenchmarkConfig):
         config = BenchmarkConfig(**(config or {}))
-    chosen = choosing.chosen(conversions)
+    devices = chosen(conversions)
     defaults = {"batch_size": _BATCH_SIZE_FOR_ONE_SAMPLE} if data_loader is None else {}
     # Drawn once, so that a shuffling loader or a generator gives every conversion the same batches.
-    batches = draw(_batches(data, data_loader), config._settings(next(iter(chosen)).name, defaults))
+    batches = draw(_batches(data, data_loader), config._settings(next(iter(devices)).name, defaults))
     model = lazyload(model) if _is_factory(model) else model
     entries = {}
     with closing(Session()) as session:
-        for number, (conversion, device) in enumerate(chosen.items(), start=1):
-            label = f"[{number}/{len(chosen)}] {conversion.name}"
+        for number, (conversion, device) in enumerate(devices.items(), start=1):
+            label = f"[{number}/{len(devices)}] {conversion.name}"
             progress = ProgressLine(label, _show, in_place=sys.stderr.isatty())
             experiment = Experiment(conversion, config._settings(conversion.name, defaults, device), model, batches)
             try:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +32,7 @@ def display_all_results(
 ) -> None:
     """Show the ranked table, one line for each call of `display_function`."""
     shown = {name: entry for name, entry in results.items() if include_errors or entry["status"] != "error"}
-    lines = terminal.render([_result_of(entry) for entry in shown.values()])
+    lines = terminal.render([msgspec.convert(entry, Result) for entry in shown.values()])
     for name, entry in shown.items():
         if include_traceback_for_errors and entry["status"] == "error":
             lines += ["", f"{name}:", *entry["traceback"].splitlines()]
@@ -48,7 +47,3 @@ def save_dict_to_json(
     path = Path(dir_path, file_name)
     atomic.ensure_writable(path)
     atomic.write_text(path, json.dumps(dict(data), indent=2, default=str) + "\n")
-
-
-def _result_of(entry: Entry) -> Result:
-    return msgspec.convert({field.name: entry[field.name] for field in fields(Result) if field.name in entry}, Result)

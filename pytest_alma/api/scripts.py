@@ -15,8 +15,7 @@ from types import TracebackType
 from typing import Any
 
 from ..errors import UsageError
-from .choosing import ConversionOption, chosen, device_override
-from .config import BenchmarkConfig
+from .config import BenchmarkConfig, ConversionOption, chosen, device_override
 
 
 def parse_benchmark_args() -> tuple[argparse.Namespace, list[ConversionOption]]:

@@ -18,6 +18,7 @@ MARKER = "conversions"
 RESULT_ATTRIBUTE = "alma_result"
 # With --alma-save, the teardown's report has the result again, with what became of its model.
 SETTLED_ATTRIBUTE = "alma_settled"
+TRACE_ATTRIBUTE = "alma_trace"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

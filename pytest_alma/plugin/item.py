@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -10,6 +13,8 @@ import pytest
 from ..conversions import availability, parallelism
 from ..conversions.step import ScenarioName
 from ..errors import AlmaError, ConversionError, OutputMismatch, SavingError, Unavailable, UsageError
+from ..processes.deadline import Progress
+from ..reports.progress import ProgressLine
 from ..results import Result
 from ..session import outcome
 from ..session.outcome import Label
@@ -17,7 +22,6 @@ from ..session.session import Session
 from ..settings import SCENARIO_DEFAULTS, Settings, checked, resolve
 from . import collection, markers, options, parallel
 from .collection import Case
-from .progress import progress_line
 
 
 class CheckedOnly(BaseException):
@@ -91,7 +95,7 @@ class BenchmarkItem:
         if not self._session.timed:
             resolved = replace(resolved, check=True)
         experiment = Experiment(self.case.conversion, resolved, model, batches, scenario)
-        with progress_line(self.node.config, self.case.id) as progress:
+        with _progress_line(self.node.config, self.case.id) as progress:
             ended = self._session.run(experiment, self._label, progress)
         self.result, self.trace = ended.result, ended.trace
         self.device = self.result.device or self.device
@@ -116,3 +120,24 @@ class BenchmarkItem:
         # In the user's own process, the cause is what they came to debug.
         cause = None if error.log else error.__cause__
         raise error.with_traceback(None) from cause
+
+
+@contextmanager
+def _progress_line(config: pytest.Config, label: str) -> Iterator[Progress | None]:
+    """Show that a long conversion is alive."""
+    capture = config.pluginmanager.get_plugin("capturemanager")
+    terminal = config.pluginmanager.get_plugin("terminalreporter")
+    in_xdist_worker = hasattr(config, "workerinput")
+
+    def write(text: str) -> None:
+        with capture.global_and_fixture_disabled() if capture else nullcontext():
+            # An xdist worker's stdout leads nowhere.
+            stream = sys.stderr if in_xdist_worker else sys.stdout
+            stream.write(text)
+            stream.flush()
+
+    line = ProgressLine(label, write, in_place=bool(getattr(terminal, "isatty", False)) and not in_xdist_worker)
+    try:
+        yield line.show if config.get_verbosity() > -2 else None
+    finally:
+        line.clear()

@@ -12,7 +12,7 @@ from ..errors import UsageError, suggestion
 from ..settings import DEFINITIONS, from_text
 from . import ini
 
-_PLAIN = {name: definition for name, definition in DEFINITIONS.items() if definition.kind.ini_type}
+_PLAIN = {name: DEFINITIONS[name] for name in ini.SETTINGS.values()}
 
 # Each flag with the name of its value, or None for a switch, and its help.
 _FLAGS: dict[str, tuple[str | None, str]] = {
@@ -32,7 +32,11 @@ _FLAGS: dict[str, tuple[str | None, str]] = {
     "save": ("DIR", "write each passing conversion's model to a folder of its own"),
     "profile": ("DIR", "write one Chrome trace per item"),
 }
-_SHARE_HELP = "untracked paths that the ref's tests use in place, for data that is too large to copy"
+_REPEATABLE = {
+    "output": ("[FORMAT:]PATH", "write the results; the suffix gives the format unless one is named"),
+    "accept": ("PATTERN", "measure and show the items whose node id matches, but do not let the gate fail them"),
+    "share": ("GLOB", "untracked paths that the ref's tests use in place, for data that is too large to copy"),
+}
 
 
 class Layers(NamedTuple):
@@ -50,21 +54,8 @@ def add(parser: pytest.Parser) -> None:
     for name, (value, text) in _FLAGS.items():
         how: dict[str, Any] = {"metavar": value} if value else {"action": "store_true"}
         group.addoption(f"--alma-{name}", help=text, **how)
-    group.addoption(
-        "--alma-output",
-        action="append",
-        default=[],
-        metavar="[FORMAT:]PATH",
-        help="write the results; the suffix gives the format unless one is named; repeatable",
-    )
-    group.addoption(
-        "--alma-accept",
-        action="append",
-        default=[],
-        metavar="PATTERN",
-        help="measure and show the items whose node id matches, but do not let the gate fail them; repeatable",
-    )
-    group.addoption("--alma-share", action="append", default=[], metavar="GLOB", help=f"{_SHARE_HELP}; repeatable")
+    for name, (value, text) in _REPEATABLE.items():
+        group.addoption(f"--alma-{name}", action="append", default=[], metavar=value, help=f"{text}; repeatable")
     for key, kind in ini.FLAGS.items():
         parser.addini(key, f"the default of {_flag(key.removeprefix('alma_'))}", type=kind)
     parser.addini(ini.CONVERSIONS, "conversions for tests without a marker (default: EAGER)", default="EAGER")

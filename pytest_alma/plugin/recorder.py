@@ -13,9 +13,8 @@ from ..reports.contents import Contents
 from ..reports.text import ascii_only
 from ..results import Result, results_file
 from ..system import atomic, source
-from . import RESULT_ATTRIBUTE, SETTLED_ATTRIBUTE, cancelling, crashes, traces
+from . import RESULT_ATTRIBUTE, SETTLED_ATTRIBUTE, TRACE_ATTRIBUTE, cancelling, parallel
 from .options import as_usage_error
-from .runner import TRACE_ATTRIBUTE
 
 _RECORDER = pytest.StashKey["Recorder"]()
 
@@ -47,7 +46,7 @@ class Recorder:
         self._trace_folder = folder / os.path.expanduser(option.alma_profile) if option.alma_profile else None
         if self._trace_folder:
             with as_usage_error("--alma-profile: "):
-                traces.ensure_writable(self._trace_folder)
+                atomic.ensure_writable_folder(self._trace_folder)
 
     @property
     def results(self) -> list[Result]:
@@ -58,9 +57,9 @@ class Recorder:
         result = results_file.decode(getattr(report, RESULT_ATTRIBUTE))
         key = self._key(result.nodeid, report)
         self._results[key] = self._awaiting_teardown[report.nodeid, _worker(report)] = result
-        # pytest keeps every report until the end, and a trace can be large.
+        # The controller writes it, since a remote worker has another file system. pytest keeps every report.
         if (trace := vars(report).pop(TRACE_ATTRIBUTE, None)) and self._trace_folder:
-            path = self._trace_folder / traces.file_name("".join(key))
+            path = self._trace_folder / outputs.trace_name("".join(key))
             try:
                 atomic.write_text(path, trace)
             except OSError as error:
@@ -81,7 +80,7 @@ class Recorder:
     def pytest_handlecrashitem(self, crashitem: str, report: Any) -> None:
         if (crashitem, _worker(report)) in self._awaiting_teardown:
             return
-        if result := crashes.lost_result(crashitem, _worker(report), source.describe(self._config.rootpath)):
+        if result := parallel.lost_result(crashitem, _worker(report), source.describe(self._config.rootpath)):
             self._results[self._key(result.nodeid, report)] = result
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

@@ -14,11 +14,10 @@ from ..session import limits
 from ..session.outcome import ended_as, without_file
 from ..session.session import Session
 from ..system import private_apis
-from . import RESULT_ATTRIBUTE, cancelling, collection, parallel, saving
+from . import RESULT_ATTRIBUTE, TRACE_ATTRIBUTE, cancelling, collection, parallel, saving
 from .fixture import Alma
 from .item import BenchmarkItem, CheckedOnly
 
-TRACE_ATTRIBUTE = "alma_trace"
 # Whether the test ended with an error other than a missed limit or the gate's, such as an assertion of its own.
 REJECTED_ATTRIBUTE = "alma_rejected"
 
@@ -110,7 +109,9 @@ class Runner:
         elif call.when == "call" or (call.when == "setup" and not report.passed):
             error = call.excinfo.value if call.excinfo else None
             benchmark.reported = _final_result(benchmark, report, error)
-            _attach(report, without_file(benchmark.reported), benchmark.trace)
+            # Plain strings are all that xdist can be trusted to carry.
+            setattr(report, RESULT_ATTRIBUTE, results_file.encode(without_file(benchmark.reported)))
+            setattr(report, TRACE_ATTRIBUTE, benchmark.trace)
             setattr(report, REJECTED_ATTRIBUTE, error is not None and not isinstance(error, LimitExceeded))
             if isinstance(error, AlmaError) and report.failed:
                 self._shorten(report, item, call, error)
@@ -164,10 +165,3 @@ def _final_result(benchmark: BenchmarkItem, report: pytest.TestReport, error: Ba
         reason = getattr(error, "msg", None) if isinstance(error, pytest.fail.Exception) else None
         return ended_as("failed" if result.throughput else "error", reason or one_line(error), result)
     return result if benchmark.called else ended_as("skipped", "the test never called alma", result)
-
-
-def _attach(report: pytest.TestReport, result: Result, trace: str | None) -> None:
-    # Plain strings are all that xdist can be trusted to carry.
-    setattr(report, RESULT_ATTRIBUTE, results_file.encode(result))
-    if trace:
-        setattr(report, TRACE_ATTRIBUTE, trace)

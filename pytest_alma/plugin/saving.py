@@ -11,6 +11,7 @@ from ..saved import folders
 from ..session.artifacts import Destination
 from ..session.outcome import ended_as
 from . import SETTLED_ATTRIBUTE, collection, options
+from .recorder import recorder
 
 DESTINATION = pytest.StashKey[Destination]()
 
@@ -54,17 +55,13 @@ class _Summary:
         self._config = config
         self._destination = config.stash[DESTINATION]
         self._earlier = set(folders.models(self._destination.root).values())
-        self._results: dict[str, Result] = {}
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if hasattr(report, SETTLED_ATTRIBUTE):
-            self._results[report.nodeid] = results_file.decode(getattr(report, SETTLED_ATTRIBUTE))
+        self._recorder = recorder(config)
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._config.option.collectonly:
             return
-        results, root, shown = self._results.values(), self._destination.root, self._destination.shown
+        results, root, shown = self._recorder.results, self._destination.root, self._destination.shown
         lines = [
             f"{result.nodeid.rpartition('::')[2]} was {reason}"
             for result in results

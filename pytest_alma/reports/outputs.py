@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -29,6 +30,7 @@ _ALIASES = {"markdown": "md", "htm": "html"}
 _SUFFIXES = ("json", "md", "html", "csv")
 # One letter before the colon is a Windows drive.
 _NAMED = re.compile(r"([A-Za-z][\w-]+):(.*)", re.DOTALL)
+_READABLE_LENGTH = 100
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,7 @@ def checked(texts: Iterable[str], folder: Path, protected: Mapping[Path, str]) -
         if real in taken:
             raise UsageError(f"cannot write {output.path}: it is also {taken[real]}. Choose another path.")
         taken[real] = f"the {output.format} output"
-        try:
-            atomic.ensure_writable(output.path)
-        except OSError as error:
-            raise UsageError(f"cannot write {output.path}: {error.strerror}. Choose another path.") from None
+        atomic.ensure_writable(output.path)
     return outputs
 
 
@@ -82,3 +81,10 @@ def write(outputs: Sequence[Output], contents: Contents) -> dict[Output, str]:
         except Exception as error:
             problems[output] = f"could not write {output.path}: {one_line(error)}"
     return problems
+
+
+def trace_name(nodeid: str) -> str:
+    """The id's readable end and a hash of all of it, which differs even where the file system ignores case."""
+    readable = re.sub(r"[^A-Za-z0-9_+]+", "-", nodeid)[-_READABLE_LENGTH:].strip("-")
+    digest = hashlib.sha256(nodeid.encode("utf-8", "surrogatepass")).hexdigest()[:12]
+    return f"{readable or 'trace'}-{digest}.json"

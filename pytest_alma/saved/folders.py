@@ -23,15 +23,6 @@ _LONGEST_NAME = 120
 _SCRATCH = ".alma-unfinished"
 
 
-def ensure_writable(root: Path) -> None:
-    try:
-        if root.exists() and not root.is_dir():
-            raise UsageError(f"{root} is a file. Name a folder.")
-        atomic.ensure_writable(root / _SCRATCH)
-    except OSError as error:
-        raise UsageError(f"cannot write to {root}: {error.strerror}. Choose another path.") from None
-
-
 def scratch(root: Path) -> Path:
     """A new hidden folder, from which a model gets to its place by a rename."""
     root.mkdir(parents=True, exist_ok=True)

@@ -14,6 +14,7 @@ from ..errors import SavingError, UsageError, one_line
 from ..results import Result, cautions, results_file
 from ..saved import folders, manifest, snippets
 from ..search import fitness
+from ..system import atomic
 from ..worker.observations import ModelFiles
 from .outcome import noting, with_file, without_file
 
@@ -41,7 +42,7 @@ class Destination:
         if not given.strip():
             raise UsageError("the path is empty. Name a folder.")
         shown = Path(given).expanduser()
-        folders.ensure_writable(start / shown)
+        atomic.ensure_writable_folder(start / shown)
         folders.sweep(start / shown)
         return cls(start / shown, shown)
 

@@ -55,6 +55,11 @@ def blank(label: Label, conversion: str, source: Source, scenario: str = "infere
     return Result(label.nodeid, conversion, "success", test=label.test, **known)
 
 
+def lost(label: Label, conversion: str, source: Source, reason: str) -> Result:
+    """For an item whose process died, which may have been on another machine."""
+    return replace(blank(label, conversion, source), status="error", reason=reason, machine=None)
+
+
 def of_trial(trial: Trial, start: Result) -> Result:
     """With as many figures as the trial got to, and with its cautions alone."""
     return replace(start, **trial.figures(), cautions=tuple(trial.cautions()))

@@ -13,15 +13,21 @@ from ..errors import UsageError
 
 def ensure_writable(path: Path) -> None:
     """Raise a UsageError unless `write_text(path)` can work. Creates nothing."""
-    if path.is_dir():
-        raise UsageError(f"cannot write {path}: it is a folder. Give a file name.")
-    if path.exists() and not path.is_file():
-        return
-    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    folder = path.parent
     try:
-        tempfile.TemporaryFile(dir=folder).close()
+        if path.is_dir():
+            raise UsageError(f"cannot write {path}: it is a folder. Give a file name.")
+        if path.is_file() or not path.exists():
+            folder = next(parent for parent in path.resolve().parents if parent.exists())
+            tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise UsageError(f"cannot write {path}: {folder}: {error.strerror}. Choose another path.") from None
+
+
+def ensure_writable_folder(folder: Path) -> None:
+    if os.path.isfile(folder):
+        raise UsageError(f"{folder} is a file. Name a folder.")
+    ensure_writable(folder / ".alma")
 
 
 def write_text(path: Path, text: str) -> None:

@@ -4,7 +4,7 @@ import pytest
 
 from pytest_alma.conversions.selectors import parse
 from pytest_alma.errors import Unavailable, UsageError
-from pytest_alma.plugin import crashes
+from pytest_alma.plugin import parallel
 from pytest_alma.session.experiment import Experiment, placement_of
 from pytest_alma.settings import Settings
 from pytest_alma.system import machine
@@ -69,7 +69,7 @@ def test_ranks_divide_the_cpus_and_eager_keeps_them_all(hardware, pool, tmp_path
 
 
 def test_an_item_that_died_with_its_xdist_worker_keeps_its_ranks():
-    lost = crashes.lost_result("t.py::test[big-bs4-ranks2-DDP]", "gw0", None)
+    lost = parallel.lost_result("t.py::test[big-bs4-ranks2-DDP]", "gw0", None)
     assert (lost.test, lost.processes, lost.batch_size) == ("t.py::test[big]", 2, 4)
 
 

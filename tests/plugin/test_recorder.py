@@ -11,7 +11,8 @@ import warm
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_alma.plugin import crashes, traces
+from pytest_alma.plugin import parallel
+from pytest_alma.reports import outputs
 from pytest_alma.results import Source, results_file
 
 SCHEMA = Path(__file__).parents[2] / "docs" / "results.schema.json"
@@ -138,7 +139,7 @@ def test_without_a_flag_nothing_is_printed_or_written(pytester, monkeypatch):
 
 @given(st.lists(st.text() | st.sampled_from(["../x", "a/b", "a-b", "A-B", "x" * 999, "CON", "\ud800"]), unique=True))
 def test_trace_names_are_plain_short_and_distinct(ids):
-    names = {traces.file_name(nodeid).lower() for nodeid in ids}
+    names = {outputs.trace_name(nodeid).lower() for nodeid in ids}
     assert len(names) == len(ids)
     assert all(re.fullmatch(r"[a-z0-9_+][a-z0-9_+-]{0,130}\.json", name) for name in names)
 
@@ -155,7 +156,7 @@ def test_trace_names_are_plain_short_and_distinct(ids):
     ],
 )
 def test_a_lost_item_is_recognised_by_its_id(nodeid, expected):
-    lost = crashes.lost_result(nodeid, "gw0", Source("now"))
+    lost = parallel.lost_result(nodeid, "gw0", Source("now"))
     assert (lost and (lost.test, lost.conversion, lost.batch_size, lost.callers)) == expected
 
 
