@@ -9,7 +9,7 @@ import torch._inductor
 from engine import in_turns, ratio
 from torch import nn
 
-from pytest_alma.backends.inductor import portability
+from pytest_alma.backends.inductor import ahead_of_time
 
 TURN_SECONDS = 0.1
 
@@ -32,7 +32,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=40)
     rounds = parser.parse_args().rounds
-    if not (options := portability.options()):
+    if not (options := ahead_of_time.portable_options()):
         parser.error("here the library is built with -march=native anyway")
     torch.set_num_threads(1)
     torch.backends.mha.set_fastpath_enabled(False)

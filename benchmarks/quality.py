@@ -35,7 +35,7 @@ import transformers
 from engine import in_turns, ratio
 from scipy import stats
 
-from pytest_alma.backends.shared.overflow import sums_can_overflow
+from pytest_alma.backends.shared.processor import sums_can_overflow
 from pytest_alma.conversions.selectors import parse
 from pytest_alma.errors import AlmaError
 from pytest_alma.measure.measuring import Bench

@@ -46,7 +46,7 @@ class Conversion:
 
     @property
     def precision(self) -> str | None:
-        return coarsest_precision(self.steps)
+        return coarsest(step.precision for step in self.steps)
 
     def packages(self, device_type: str) -> tuple[Package, ...]:
         needed = (package for step in self.steps for package in step.packages)
@@ -72,5 +72,5 @@ class Conversion:
         return next((f"{name} appears twice" for name in names if names.count(name) > 1), None)
 
 
-def coarsest_precision(steps: Iterable[Step]) -> str | None:
-    return max((step.precision for step in steps if step.precision), key=list(TOLERANCES).index, default=None)
+def coarsest(precisions: Iterable[str | None]) -> str | None:
+    return max(filter(None, precisions), key=list(TOLERANCES).index, default=None)

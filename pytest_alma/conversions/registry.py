@@ -6,19 +6,19 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from importlib import import_module, metadata
-from pkgutil import iter_modules
+from functools import cache
+from importlib import metadata
 from typing import Any, TypeVar
 
+from .. import backends
 from ..errors import UsageError, one_line, suggestion
+from .chain import coarsest
 from .step import EVERY_SCENARIO, INFERENCE, TOLERANCES, TORCH_DEVICES, Form, Package, Program, Step
 
 Convert = TypeVar("Convert", bound=Callable[..., Any])
 
 _GROUP = "pytest_alma.steps"
-_BACKENDS = "pytest_alma.backends"
 
-_built_in: dict[str, Step] = {}
 _registered: dict[str, Step] = {}
 _decorated: list[Callable[..., Any]] = []
 _entry_points_loaded = False
@@ -100,13 +100,9 @@ def register_step(
     return decorate
 
 
+@cache
 def _built_in_steps() -> dict[str, Step]:
-    if not _built_in:
-        for backend in iter_modules(import_module(_BACKENDS).__path__):
-            if backend.name != "shared":
-                declared = import_module(f"{_BACKENDS}.{backend.name}.steps").STEPS
-                _built_in.update({step.name.upper(): step for step in declared})
-    return _built_in
+    return {step.name.upper(): step for backend in backends.declarations() for step in backend.STEPS}
 
 
 def _check_name(name: str) -> None:
@@ -175,7 +171,7 @@ def _precision_with(step: Step, options: Mapping[str, Any]) -> str | None:
                 known = ", ".join(map(repr, precisions))
                 raise UsageError(f"the option {option} of {step.name} must be among {known}, not {value!r}.")
             found.append(precisions[value])
-    return max(filter(None, found), key=list(TOLERANCES).index, default=None)
+    return coarsest(found)
 
 
 def _base_step(name: str) -> Step:

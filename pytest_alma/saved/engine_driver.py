@@ -13,8 +13,7 @@ from torch import nn
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutput
 
 from ..errors import UnsupportedInput
-from .engine import Decoder, Engine
-from .engine_greedy import Greedy
+from .engine import Decoder, Engine, Greedy
 from .token_rows import readable
 
 _GENERATION: Any = transformers.GenerationMixin  # its annotations fit only transformers' own models

@@ -52,6 +52,10 @@ class Opening:
     threads: int | None = None
     model: Any = None
 
+    @property
+    def thread_count(self) -> int:
+        return self.threads or int(self.options["threads"])
+
 
 def copy_of(source: Path) -> Callable[[Path, Names], None]:
     """A `write` for a file that is ready."""

@@ -12,7 +12,6 @@ from ..conversions.step import Backend
 from . import generation_settings
 from .engine import Engine
 from .engine_as_model import AsModel, as_model
-from .formats import FORMATS
 from .forms import Opening
 from .manifest import Manifest
 
@@ -30,12 +29,15 @@ def opened(folder: Path, manifest: Manifest, opening: Opening) -> AsModel:
     (build,) = manifest.builds
     stored = build.options["generation"]
     generation_config = generation_settings.restored(stored["generation_config"])
-    if manifest.format == "safetensors":
+    if manifest.file_format.only_weights:
         engine = _in_transformers(folder / build.file, opening, stored["cache_length"])
         opening.model.generation_config = generation_config  # the engine takes the decoder's start token from there
         return as_model(engine, opening.model.config, generation_config)
     config = transformers.CONFIG_MAPPING[stored["config"]["model_type"]].from_dict(stored["config"])
-    return as_model(FORMATS[manifest.format].opener.load()(folder / build.file, opening), config, generation_config)
+    options = {name: value for name, value in build.options.items() if name != "generation"}
+    options["threads"] = opening.thread_count
+    engine = manifest.file_format.opener.load()(folder / build.file, opening.device, **options)
+    return as_model(engine, config, generation_config)
 
 
 def _in_transformers(path: Path, opening: Opening, cache_length: int | None) -> Engine:

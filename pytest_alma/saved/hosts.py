@@ -12,7 +12,6 @@ import torch
 
 from ..errors import UsageError
 from ..system import machine
-from .formats import FORMATS
 from .manifest import Host, Manifest
 
 _ALSO_RUNS = {"AVX512": ("AVX2", "DEFAULT"), "AVX2": ("DEFAULT",)}
@@ -55,7 +54,7 @@ def shown(host: Host, vectors: str) -> str:
 
 def require_fit(folder: Path, manifest: Manifest) -> None:
     """Before anything runs, since an unknown instruction kills the process."""
-    kind, chosen = machine.device_type(manifest.device), FORMATS[manifest.format]
+    kind, chosen = machine.device_type(manifest.device), manifest.file_format
     if kind != "cpu" and not machine.has_device(kind):
         raise WrongMachine(f"{folder} was built for {kind}, and this machine has no such device.")
     if chosen.native and (difference := _unfit_for_machine_code(manifest)):
@@ -70,8 +69,7 @@ def _unfit_for_machine_code(manifest: Manifest) -> tuple[str, str] | None:
     """What the code needs, and what is here instead."""
     (built_on, needed), (architecture, offered) = manifest.instructions, instructions()
     then, now = manifest.host, here(manifest.device)
-    # A TensorRT engine holds code for the GPU alone.
-    lacks_vectors = manifest.format != "tensorrt" and needed not in (offered, *_ALSO_RUNS.get(offered, ()))
+    lacks_vectors = not manifest.file_format.only_gpu_code and needed not in (offered, *_ALSO_RUNS.get(offered, ()))
     if built_on != architecture or lacks_vectors:
         return f"{built_on} with {needed}", f"{architecture} with {offered}"
     if then is None:
@@ -119,7 +117,7 @@ def _cpu_in_version_1(manifest: Manifest) -> object:
 def _holds_packed_int4(folder: Path, manifest: Manifest) -> bool:
     if manifest.device != "cpu" or manifest.measured.get("precision") != "int4":
         return False
-    if manifest.format != "safetensors":
-        return "torch" in FORMATS[manifest.format].runtimes
+    if not manifest.file_format.only_weights:
+        return "torch" in manifest.file_format.runtimes
     with safetensors.safe_open(folder / manifest.builds[0].file, "pt") as stored:
         return any(name.endswith((".scale_and_zero", "._scale_shift")) for name in stored.keys())  # noqa: SIM118

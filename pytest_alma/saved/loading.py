@@ -17,7 +17,6 @@ from ..system import machine
 from . import generators, hosts, self_check
 from . import manifest as manifests
 from .calling import SavedModel, in_file_order
-from .formats import FORMATS, Format
 from .forms import Names, Opening
 from .manifest import Build, Manifest
 
@@ -36,15 +35,15 @@ def load(path: str | os.PathLike[str], model: Any = None, *, threads: int | None
         raise UsageError(f"threads must be a whole number of at least 1, not {threads!r}.")
     folder = Path(path).expanduser()
     manifest = _admitted(folder)
-    if threads and "torch" in FORMATS[manifest.format].runtimes:
+    if threads and "torch" in manifest.file_format.runtimes:
         torch.set_num_threads(threads)
     differences = differences_from(manifest)
     # The code of a model that the caller passes cannot be compared, so it may always differ.
-    checks = _self_checks(folder, manifest) if differences or manifest.format == "safetensors" else []
+    checks = _self_checks(folder, manifest) if differences or manifest.file_format.only_weights else []
     if manifest.host and differences and len(checks) < len(manifest.builds):
         warnings.warn(f"{folder} has no self-check, so its outputs here are unchecked. {differences}", stacklevel=2)
     with _explained(folder):
-        if manifest.format != "safetensors" and not all(check.repeatable for check in checks):
+        if not manifest.file_format.only_weights and not all(check.repeatable for check in checks):
             # The check may change the state inside a file, so it gets a copy of its own.
             _require_passing(folder, manifest, checks, files_of(folder, manifest, model, threads))
             checks = []
@@ -85,7 +84,7 @@ def files_of(folder: Path, manifest: Manifest, model: Any = None, threads: int |
     device = _device(manifest)
     if "generation" in (first := manifest.builds[0]).options:
         return [generators.opened(folder, manifest, Opening(None, first.options, device, threads, model))]
-    chosen = FORMATS[manifest.format]
+    chosen = manifest.file_format
     safe = chosen.against_overflow.load()() if chosen.against_overflow and manifest.needs_exact_sums else {}
     return [
         chosen.opener.load()(folder / build.file, Opening(_names(build), build.options | safe, device, threads, model))
@@ -99,11 +98,10 @@ def as_model(manifest: Manifest, files: Sequence[Any]) -> Any:
 
 def _admitted(folder: Path) -> Manifest:
     manifest = manifests.read(folder)
-    chosen = FORMATS[manifest.format]
     manifests.require_whole(folder, manifest)
-    _require_versions(folder, manifest, chosen)
+    _require_versions(folder, manifest)
     hosts.require_fit(folder, manifest)
-    for name, value in chosen.environment.items():
+    for name, value in manifest.file_format.environment.items():
         os.environ.setdefault(name, value)
     return manifest
 
@@ -135,7 +133,7 @@ def _require_passing(
 
 def _likely_causes(manifest: Manifest) -> str:
     fix = "Save the model again on a machine of this kind."
-    if manifest.format == "safetensors":
+    if manifest.file_format.only_weights:
         fix = "Pass a model with the code and settings of the one that was saved, or save it again."
     return f"{differences_from(manifest)} {fix}".lstrip()
 
@@ -153,7 +151,7 @@ def _names(build: Build) -> Names | None:
 
 def _runtimes(manifest: Manifest) -> Iterator[tuple[str, str, str | None]]:
     """Each one's name, with the version that saved the folder and the one that is installed."""
-    names = FORMATS[manifest.format].runtimes
+    names = manifest.file_format.runtimes
     for name in (name for name in names if name in manifest.versions):
         installed = machine.installed_version(name)
         if name.startswith("onnxruntime") and manifest.device == "cpu":  # either build has the CPU's provider
@@ -163,12 +161,12 @@ def _runtimes(manifest: Manifest) -> Iterator[tuple[str, str, str | None]]:
 
 def _other_runtimes(manifest: Manifest) -> list[tuple[str, str, str | None]]:
     """A converter counts too, since onnxruntime-genai runs on it."""
-    converters = (name for name in FORMATS[manifest.format].converters if name in manifest.versions)
+    converters = (name for name in manifest.file_format.converters if name in manifest.versions)
     found = [(name, manifest.versions[name], machine.installed_version(name)) for name in converters]
     return [(name, saved, now) for name, saved, now in (*_runtimes(manifest), *found) if now and saved != now]
 
 
-def _require_versions(folder: Path, manifest: Manifest, chosen: Format) -> None:
+def _require_versions(folder: Path, manifest: Manifest) -> None:
     for name, saved, installed in _runtimes(manifest):
         try:
             then, now = Version(saved), Version(installed or "0")
@@ -176,7 +174,7 @@ def _require_versions(folder: Path, manifest: Manifest, chosen: Format) -> None:
             raise UsageError(f"{folder} is damaged: {error}. {manifests.SAVE_AGAIN}") from None
         found = f"{folder} was saved with {name} {saved}, and {installed or 'none'} is installed"
         fix = f"pip install {name}=={then.public}, or save the model again."
-        if chosen.native or name in chosen.pinned:
+        if manifest.file_format.native or name in manifest.file_format.pinned:
             if now.public != then.public:
                 raise UsageError(f"{found}. This format loads only in the release that wrote it: {fix}")
         elif now.release[:2] < then.release[:2] or not installed:

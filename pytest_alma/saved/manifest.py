@@ -9,10 +9,14 @@ from typing import Any, Literal
 
 import msgspec
 
+from .. import backends
 from ..errors import UsageError
 from .domain import Domain
-from .formats import FORMATS
+from .formats import Format
 
+FORMATS: dict[str, Format] = {
+    name: one for backend in backends.declarations() for name, one in getattr(backend, "FORMATS", {}).items()
+}
 FILE = "manifest.json"
 VERSION = 2
 SAVE_AGAIN = "Copy the folder again, or save it again with --alma-save."
@@ -113,6 +117,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     builds: tuple[Build, ...]
     parameters: tuple[Parameter, ...]
     attributes: dict[str, Node] = {}
+
+    @property
+    def file_format(self) -> Format:
+        return FORMATS[self.format]
 
     @property
     def needs_exact_sums(self) -> bool:

@@ -6,7 +6,7 @@ from ..conversions.chain import Conversion
 from ..conversions.step import Backend, Form, Step
 
 # What these steps do to a model can be done again, to take stored weights.
-_WEIGHT_EDITORS = ("pytorch.precision", "pytorch.layout", "torchao.quantizing", "quanto.quantizing")
+_WEIGHT_EDITORS = ("pytorch.casts", "torchao.quantizer", "quanto.quantizer")
 _AHEAD_OF_TIME = "EXPORT+AOT_INDUCTOR"
 _WHOLE = {
     "onnx": "ONNX_CPU",

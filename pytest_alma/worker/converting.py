@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from ..conversions.chain import coarsest_precision
+from ..conversions.chain import coarsest
 from ..conversions.step import Step
 from ..errors import AlmaError, ConversionError, one_line
 from ..jobs.calls import Call
@@ -76,7 +76,8 @@ class Converted:
 def convert(model: nn.Module, inputs: BuildInputs) -> Converted:
     """The steps may change `model` in place."""
     steps, given, dynamic = inputs.steps, inputs.calls, inputs.settings.dynamic_shapes
-    report = BuildReport(precision=coarsest_precision(steps) or models.native_precision(model, given[0]))
+    report = BuildReport()
+    report.precision = coarsest(step.precision for step in steps) or models.native_precision(model, given[0])
     context = Context(inputs, report, binding.parameters_of(models.unwrapped(model)))
     split = next((index for index, step in enumerate(steps) if step.fixes_shapes), len(steps))
     shared, per_shape = steps[:split], steps[split:]

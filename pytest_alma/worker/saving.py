@@ -15,6 +15,7 @@ from torch import fx, nn
 
 from ..checking.domain.finding import Originals
 from ..checking.outputs import comparing
+from ..checking.outputs.snapshots import answer
 from ..conversions.chain import Conversion
 from ..conversions.step import TOLERANCES, Backend, Form
 from ..errors import ConversionError, one_line
@@ -23,10 +24,8 @@ from ..jobs.calls import Call
 from ..jobs.job import Job
 from ..saved import attributes, hosts, manifest, relatives
 from ..saved import loading as saved_loading
-from ..saved.formats import FORMATS
 from ..saved.forms import NoFile, SavedForm
-from ..saved.manifest import Build, Manifest, Node
-from ..system import torch_state
+from ..saved.manifest import FORMATS, Build, Manifest, Node
 from . import loading, models, saved_builds, self_checking, workload
 from .context import Context
 from .converting import Converted, Variant
@@ -67,7 +66,8 @@ def write(
         (folder / file).parent.mkdir(parents=True)
         builds.append(saved_builds.write(folder, file, form, own, served, converted, originals))
     written = seal(folder, conversion, first, context, builds, plain)
-    files = saved_loading.files_of(folder, written, original(context.device) if first.format == "safetensors" else None)
+    fresh = original(context.device) if written.file_format.only_weights else None
+    files = saved_loading.files_of(folder, written, fresh)
     _require_same_outputs(saved_loading.as_model(written, files), converted, calls)
     # On a GPU, an index beyond a table would end every later call of the process.
     has_indices = not all(tensor.is_floating_point() for call in calls for tensor in call.tensors())
@@ -138,7 +138,7 @@ def _parts(variant: Variant, conversion: Conversion, calls: Sequence[Call]) -> I
 def _torch_form(variant: Variant, conversion: Conversion) -> SavedForm:
     model, steps = variant.model, relatives.working_steps(conversion)
     if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-        module = "saved_scripts"
+        module = "torchscript"
     elif isinstance(model, fx.GraphModule) and variant.context.adapter.names:
         module = "saved_programs"
     elif steps and all(map(relatives.edits_weights, steps)):
@@ -153,14 +153,11 @@ def _torch_form(variant: Variant, conversion: Conversion) -> SavedForm:
 
 
 def _require_same_outputs(saved: Callable[..., Any], converted: Converted, calls: Sequence[Call]) -> None:
-    def answer(model: Callable[..., Any], call: Call) -> comparing.Snapshot:
-        torch_state.seed()
-        return comparing.snapshot(trees.tensors(call.on(model)))
-
     # Far below what quantising costs. A runtime may still add up in another order once it is warm.
     precision = converted.report.precision
     tolerance = TOLERANCES[precision if precision in ("tf32", "fp16", "bf16") else "fp32"]
-    check = comparing.compare(((answer(saved, call), answer(converted, call)) for call in calls), tolerance)
+    pairs = ((answer(saved, call, trees.tensors), answer(converted, call, trees.tensors)) for call in calls)
+    check = comparing.compare(pairs, tolerance)
     if check.mismatch:
         raise ConversionError(
             "the model could not be saved: its file does not give the outputs of the model that was measured."

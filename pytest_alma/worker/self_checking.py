@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 import torch
 
+from ..checking.outputs import comparing
 from ..conversions.step import TOLERANCES
 from ..errors import one_line
 from ..jobs import trees
@@ -34,7 +35,6 @@ _MOST_TOLERANCE = 0.5
 _ENOUGH_VALUES, _MOST_CALLS = 128, 4
 _VALUES_PER_CALL, _LEAST_PER_OUTPUT = 4096, 256
 _PROMPT_TOKENS, _NEW_TOKENS = 8, 4
-_LEAST_MASK = -9e3
 _TEXT = "the quick brown fox jumps over the lazy dog"
 
 Answers = list[list[torch.Tensor]]
@@ -136,7 +136,7 @@ def _like(tensor: torch.Tensor) -> Input:
     kind = structures.type_name(tensor.dtype), tuple(tensor.shape)
     values = tensor.detach().to_dense().cpu().flatten()
     values = (values.real if values.is_complex() else values).double()
-    values = values[values.isfinite() & (values > _LEAST_MASK)]
+    values = values[values.isfinite() & (values > comparing.LEAST_MASK)]
     if bool(((values == 0) | (values == 1)).all()):  # a mask: its usual value hides nothing from the model
         usual = float(2 * values.sum() > len(values))
         return Input(*kind, usual, usual)
@@ -225,7 +225,8 @@ def _output(name: str, position: int, sample: int, subject: _Subject, *runs: lis
     """Another machine may round anew all that the conversion rounds, so it may be off by twice what that costs."""
     given, again, nudged, originals = runs
     shapes, discrete = tuple(tuple(one.shape) for one in given), not _is_continuous(given[0].dtype)
-    expected = _without_masks(self_check.sampled(given, sample))
+    expected = self_check.sampled(given, sample)
+    expected = expected.where(comparing.unmasked(expected), math.nan)  # a mask would drown the rest
     if any(tuple(one.shape for one in run) != shapes for run in runs if run) or not len(expected):
         raise _Unsteady
 
@@ -238,16 +239,6 @@ def _output(name: str, position: int, sample: int, subject: _Subject, *runs: lis
     cost = min(off(originals) if originals else TOLERANCES.get(subject.precision, math.inf), subject.most_cost)
     tolerance = max(least, 2 * cost, 2 * off(nudged))
     return Output(name, position, shapes, discrete, tolerance, sample, expected.numpy().astype("<f4").tobytes())
-
-
-def _without_masks(values: torch.Tensor) -> torch.Tensor:
-    """NaN in place of all that is not finite or stands in for minus infinity, which would drown the rest."""
-    ordinary = values.abs() < 1e30
-    low = ordinary & (values <= _LEAST_MASK)
-    others = values[ordinary & ~low]
-    if low.any() and len(others) and 10 * others.abs().max() < values[low].abs().min():
-        ordinary &= ~low
-    return values.where(ordinary, math.nan)
 
 
 def _nudged(inputs: Sequence[Input], seed: int, share: float) -> list[torch.Tensor]:

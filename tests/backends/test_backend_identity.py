@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 from pytest_alma import ConversionError, register_step
-from pytest_alma.backends.shared import captured, dynamo
+from pytest_alma.backends.shared import dynamo, evidence
 from pytest_alma.conversions import registry
 
 slow = pytest.mark.slow
@@ -44,7 +44,7 @@ def test_inductor_compiles_anew_for_each_conversion_in_one_process(measure):
 )
 def test_private_kernels_count_as_work_left_to_pytorch(kernel):
     with pytest.raises(ConversionError, match="ran in PyTorch"):
-        captured.require_no_torch_kernels("TensorRT", kernel)
+        evidence.require_no_torch_kernels("TensorRT", kernel)
 
 
 class Pixels(nn.Module):

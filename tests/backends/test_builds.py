@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pytest_alma import ConversionError, register_step
-from pytest_alma.backends.inductor import compiling
-from pytest_alma.backends.shared import build_keys, builds, evidence, export
+from pytest_alma.backends.inductor import compiler
+from pytest_alma.backends.shared import build_cache, evidence, export
 from pytest_alma.conversions import registry
 from pytest_alma.system import machine
 
@@ -23,24 +23,24 @@ def program(model, example=None):
 
 def test_a_build_key_follows_code_shapes_layouts_weights_and_options():
     model = nn.Linear(8, 8)
-    first = build_keys.key_of(program(model))
-    assert build_keys.key_of(program(model)) == first
+    first = build_cache.key_of(program(model))
+    assert build_cache.key_of(program(model)) == first
     others = [
-        build_keys.key_of(program(model), {"opset_version": 18}),
-        build_keys.key_of(program(model, torch.ones(5, 8))),
-        build_keys.key_of(program(model, torch.ones(8, 4).t())),
-        build_keys.key_of(program(nn.Sequential(model, nn.ReLU()))),
-        build_keys.key_of(program(nn.Sequential(model, nn.Tanh()))),
+        build_cache.key_of(program(model), {"opset_version": 18}),
+        build_cache.key_of(program(model, torch.ones(5, 8))),
+        build_cache.key_of(program(model, torch.ones(8, 4).t())),
+        build_cache.key_of(program(nn.Sequential(model, nn.ReLU()))),
+        build_cache.key_of(program(nn.Sequential(model, nn.Tanh()))),
     ]
     model.weight.data[-1, -1] += 1
-    others.append(build_keys.key_of(program(model)))
+    others.append(build_cache.key_of(program(model)))
     model.weight.data = model.weight.data.t().contiguous().t()
-    others.append(build_keys.key_of(program(model)))
+    others.append(build_cache.key_of(program(model)))
     assert len({first, *others} - {None}) == 8
 
 
 def test_a_dynamic_graphs_key_follows_its_examples_sizes():
-    keys = [build_keys.key_of(export.capture(nn.ReLU(), (torch.ones(rows, 8),), [[0]])) for rows in (2, 2, 4096)]
+    keys = [build_cache.key_of(export.capture(nn.ReLU(), (torch.ones(rows, 8),), [[0]])) for rows in (2, 2, 4096)]
     assert keys[0] == keys[1] != keys[2]
 
 
@@ -52,15 +52,15 @@ def test_a_dynamic_graphs_key_follows_its_examples_sizes():
 def test_weights_of_any_layout_have_a_key(weight):
     model = nn.ReLU()
     model.register_buffer("weight", weight)
-    assert build_keys.key_of(program(model)) not in (None, build_keys.key_of(program(nn.ReLU())))
+    assert build_cache.key_of(program(model)) not in (None, build_cache.key_of(program(nn.ReLU())))
 
 
 def test_an_option_that_holds_code_leaves_a_build_without_a_key():
-    assert build_keys.key_of(program(nn.ReLU()), {"passes": [lambda graph: graph]}) is None
+    assert build_cache.key_of(program(nn.ReLU()), {"passes": [lambda graph: graph]}) is None
 
 
 def test_builds_are_reused_until_they_are_the_oldest_over_the_limit(tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(builds, "_KEPT_BYTES", 2500)
+    monkeypatch.setattr(build_cache, "_KEPT_BYTES", 2500)
     cache, built = tmp_path_factory.mktemp("cache"), []
 
     def fetch(key):
@@ -71,7 +71,7 @@ def test_builds_are_reused_until_they_are_the_oldest_over_the_limit(tmp_path_fac
             path.write_text(key)
             path.with_name("weights").write_text(key * 1000)
 
-        builds.reuse_or_build(
+        build_cache.reuse_or_build(
             SimpleNamespace(store=SimpleNamespace(cache=lambda _: cache), inputs=SimpleNamespace(own_steps=[])),
             key,
             path,
@@ -160,7 +160,7 @@ class Attention(nn.Module):
 def test_inductors_cache_keeps_the_users_attention_kernels_apart(measure, monkeypatch):
     def compile_and_watch(model, context):
         context.verify(lambda call: f"flash: {any('flash' in name for name in evidence.events_in(call))}")
-        return compiling.compile_model(model, context)
+        return compiler.compile_model(model, context)
 
     monkeypatch.setattr(registry, "_registered", {})
     register_step("WATCHED", compile_and_watch)

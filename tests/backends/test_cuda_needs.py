@@ -11,7 +11,7 @@ from torch.utils import cpp_extension
 
 from pytest_alma.backends.inductor import ahead_of_time
 from pytest_alma.backends.shared.graphs import Graph
-from pytest_alma.backends.tvm import importing, running
+from pytest_alma.backends.tvm import compiler, runtime
 from pytest_alma.errors import Unavailable
 
 ON_CUDA = SimpleNamespace(device=torch.device("cuda"))
@@ -35,16 +35,16 @@ def test_tvm_names_each_thing_that_it_lacks(monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_PATH", str(tmp_path / "absent"))
     monkeypatch.delenv("TVM_CUDA_COMPILE_MODE", raising=False)
     monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
-    assert "needs libcudart.so.13" in advice(running.compile_model)
+    assert "needs libcudart.so.13" in advice(runtime.compile_model)
     monkeypatch.setattr(tvm.runtime, "enabled", lambda _: True)
-    assert "install it, or set CUDA_PATH" in advice(running.compile_model)
+    assert "install it, or set CUDA_PATH" in advice(runtime.compile_model)
     monkeypatch.setenv("CUDA_PATH", str(tmp_path))
-    assert "pip install cuda-bindings" in advice(running.compile_model)
+    assert "pip install cuda-bindings" in advice(runtime.compile_model)
     monkeypatch.setenv("TVM_CUDA_COMPILE_MODE", "nvcc")
-    running._require_cuda_software()
+    runtime._require_cuda_software()
     monkeypatch.delenv("TVM_CUDA_COMPILE_MODE")
     monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", ModuleType("nvrtc"))
-    running._require_cuda_software()
+    runtime._require_cuda_software()
 
 
 class OnACard(torch.Tensor):
@@ -67,7 +67,7 @@ class Scaled(nn.Linear):
 
 @pytest.mark.filterwarnings("ignore")
 def test_tvm_binds_only_weights_that_are_on_the_cpu(monkeypatch):
-    fold, moved = importing._fold_constants, []
+    fold, moved = compiler._fold_constants, []
 
     def fold_on_a_card(program):
         fold(program)
@@ -75,8 +75,8 @@ def test_tvm_binds_only_weights_that_are_on_the_cpu(monkeypatch):
             held.update({name: value.as_subclass(OnACard) for name, value in held.items()})
             moved.extend(held)
 
-    monkeypatch.setattr(importing, "_fold_constants", fold_on_a_card)
+    monkeypatch.setattr(compiler, "_fold_constants", fold_on_a_card)
     model = Scaled()
-    module = importing.relax_module(Graph("model", model, (torch.ones(2, 4),)).program())
+    module = compiler.relax_module(Graph("model", model, (torch.ones(2, 4),)).program())
     assert (len(moved), len(module["main"].params)) == (4, 1)
     assert type(model.weight) is nn.Parameter

@@ -102,9 +102,9 @@ args, expected = (), model.eval()(**kwargs)["pooled"].detach()
 {measure("JAX", *zoo.encoder()).recipe}
 torch.testing.assert_close(torch.from_dlpack(output[1]), expected)
 
-from pytest_alma.backends.jax import running
+from pytest_alma.backends.jax import runtime
 for dtype in (torch.float32, torch.bfloat16, torch.bool):
     tensor = torch.randn(4, 16).relu().to(dtype)[:, ::2]
-    assert (running.through_dlpack(tensor) == running.through_numpy(tensor)).all()
+    assert (runtime.through_dlpack(tensor) == runtime.through_numpy(tensor)).all()
 """
     subprocess.run([sys.executable, "-c", program], cwd=Path(zoo.__file__).parent, check=True)

@@ -31,7 +31,7 @@ def decomposed(program, **settings):
 def compiled(monkeypatch, tmp_path):
     library = SimpleNamespace(__version__="0", dynamo=SimpleNamespace(compile=decomposed))
     monkeypatch.setitem(sys.modules, "torch_tensorrt", library)
-    spec = importlib.util.find_spec("pytest_alma.backends.tensorrt.compiling")
+    spec = importlib.util.find_spec("pytest_alma.backends.tensorrt.compiler")
     backend = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(backend)
     context = SimpleNamespace(

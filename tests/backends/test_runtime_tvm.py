@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 from pytest_alma.backends.shared.graphs import Graph
-from pytest_alma.backends.tvm import building, scheduling
+from pytest_alma.backends.tvm import compiler, scheduling
 
 
 class Convolutions(nn.Module):
@@ -73,7 +73,7 @@ def test_products_are_tiled_vectorised_and_spread_over_threads(monkeypatch, tmp_
     model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(32 * 6 * 6, 10)).eval()
     with torch.no_grad():
         program = Graph("model", model, (torch.randn(7, 3, 8, 8),)).program()
-        building.build(program, building.target_for(torch.device("cpu")), tmp_path / "model.so")
+        compiler.build(program, compiler.target_for(torch.device("cpu")), tmp_path / "model.so")
     products = [script for script in scripts if "packed_product" in script]
     assert len(products) == 2
     for script in products:

@@ -9,7 +9,7 @@ import zoo
 from torch import nn
 
 from pytest_alma import ConversionError, LimitExceeded
-from pytest_alma.backends.shared.overflow import sums_can_overflow
+from pytest_alma.backends.shared.processor import sums_can_overflow
 from pytest_alma.conversions import selectors
 from pytest_alma.results import cautions
 

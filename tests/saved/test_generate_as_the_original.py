@@ -64,7 +64,7 @@ def pair(request, tmp_path_factory):
     if name != "LLAMA_CPP_F16":
         return original, language_models.converted(name, original, folder)[0]
     # In float32 throughout, since rounding would decide between two beams.
-    with mock.patch("pytest_alma.backends.llama_cpp.writing._is_matrix", return_value=False):
+    with mock.patch("pytest_alma.backends.llama_cpp.gguf_file._is_matrix", return_value=False):
         options = {"type_k": 0, "type_v": 0, "flash_attn_type": 0}
         return original, language_models.converted(name, original, folder, options=options)[0]
 
@@ -161,7 +161,7 @@ def test_a_pipeline_takes_it_without_complaint_and_a_translator_takes_the_start_
 
 def test_several_callers_and_a_text_that_outgrows_its_first_cache(pair, monkeypatch):
     for engine in ("onnx_genai", "llama_cpp")[: 2 if type(pair[1]).__name__ == "LlamaCpp" else 1]:
-        monkeypatch.setattr(f"pytest_alma.backends.{engine}.running.FIRST_ROOM", 2)
+        monkeypatch.setattr(f"pytest_alma.backends.{engine}.engine.FIRST_ROOM", 2)
     original, loaded = both(pair, repetition_penalty=1.5, eos_token_id=None, max_new_tokens=10)
     prompts = [torch.arange(1, length)[None] for length in (3, 252, 9)]
     with ThreadPoolExecutor(3) as callers:

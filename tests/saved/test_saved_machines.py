@@ -93,7 +93,7 @@ def test_onnx_int8_from_a_processor_with_vnni_gets_exact_sums(measure, tmp_path,
     monkeypatch.setattr(runtime, "InferenceSession", session)
     ryzen = Host("Linux", "Ryzen", ("avx2",))
     for host, has_vnni, exact in ((XEON, False, True), (XEON, True, False), (ryzen, False, False)):
-        monkeypatch.setattr("pytest_alma.backends.shared.overflow.sums_can_overflow", lambda v=has_vnni: not v)
+        monkeypatch.setattr("pytest_alma.backends.shared.processor.sums_can_overflow", lambda v=has_vnni: not v)
         monkeypatch.setattr("numpy._core._multiarray_umath.__cpu_features__", {"AVX512VNNI": has_vnni})
         resealed(folder, host=host, instructions=("x86_64", "AVX2"))
         loading.opened(folder, manifest.read(folder))

@@ -1,12 +1,14 @@
 """CTranslate2."""
 
 from ...conversions.step import GENERATION, Backend, Form, Package, Step
+from ...saved.formats import Format
+from ...saved.snippets import Snippet
 
 
 def _step(name: str, summary: str, precision: str | None) -> Step:
     return Step(
         name,
-        Backend("ctranslate2.converting", "convert"),
+        Backend("ctranslate2.converter", "convert"),
         summary,
         devices=("cpu", "cuda"),
         packages=(Package("ctranslate2", "ctranslate2", ">=4.9,<5"),),
@@ -23,3 +25,23 @@ STEPS = (
     _step("CTRANSLATE2", "CTranslate2's converter and runtime, with float weights", None),
     _step("CTRANSLATE2_INT8", "CTranslate2 with int8 matmuls, their inputs quantised on the fly", "int8"),
 )
+
+
+def _snippet(saved: Snippet) -> list[str]:
+    kind, words, lengths = "Generator", "vocabulary.json", "max_length"
+    if saved.options["translates"]:
+        kind, words = "Translator", "shared_vocabulary.json"
+        lengths = "max_input_length=0, min_decoding_length=0, max_decoding_length"
+    device = "" if saved.on_cpu else ', "cuda"'
+    return [
+        "import ctranslate2, json, pathlib",
+        f"folder = {saved.folder}",
+        f'names = json.loads(pathlib.Path(folder, "{words}").read_bytes())',
+        f"model = ctranslate2.{kind}(folder{device}, intra_threads={saved.threads})",
+        "steps = model.generate_tokens([names[token] for token in prompt],",
+        f"    {lengths}={saved.new_tokens}, end_token={saved.ends})",
+        "tokens = [step.token_id for step in steps]",
+    ]
+
+
+FORMATS = {"ctranslate2": Format("model.bin", Backend("ctranslate2.engine", "CTranslate2"), _snippet, ("ctranslate2",))}

@@ -21,9 +21,9 @@ from ...results import units
 from ...saved.forms import SavedForm, copy_of
 from ...system import machine
 from ...worker.context import Context
-from ..shared import build_keys, builds, captured, graphs
+from ..shared import build_cache, evidence, graphs
 from ..shared.graphs import Graph, Runner
-from .running import Method
+from .runtime import Method
 
 _HEAVY_OPERATORS = ("addmm", "bmm", "convolution", "linear", "mm")
 
@@ -57,7 +57,7 @@ def _verify(plan: Plan, call_model: Callable[[], Any]) -> str:
     if not plan.partitions:
         left = f", and left {', '.join(sorted(plan.operators)[:3])} to ExecuTorch's own kernels"
         raise ConversionError(f"XNNPACK took no part of the model{left if plan.operators else ''}")
-    captured.require_no_torch_kernels("ExecuTorch", call_model)
+    evidence.require_no_torch_kernels("ExecuTorch", call_model)
     partitions = units.counted(plan.partitions, "XNNPACK partition")
     return f"ExecuTorch runs {partitions} and {units.counted(sum(plan.operators.values()), 'other operator')} per call"
 
@@ -68,8 +68,10 @@ def _save(graph: Graph, context: Context, path: Path) -> None:
     # Otherwise attention gets other strides when it is decomposed, which a later `view` may not be able to take.
     with sdpa_kernel(SDPBackend.MATH):
         program = graph.program()
-        key = build_keys.key_of(program, path.name, machine.installed_version("executorch"), Path(__file__).read_text())
-        builds.reuse_or_build(context, key, path, lambda: _lower(program, path))
+        key = build_cache.key_of(
+            program, path.name, machine.installed_version("executorch"), Path(__file__).read_text()
+        )
+        build_cache.reuse_or_build(context, key, path, lambda: _lower(program, path))
 
 
 def _lower(program: torch.export.ExportedProgram, path: Path) -> None:

@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from ...conversions.step import CXX, EVERY_SCENARIO, GENERATION, INDUCTOR_MODULES, INFERENCE, Backend, Form, Step
+from ...saved.formats import Format
 
 
 def _inductor(name: str, mode: str, *, fallback: bool = False) -> Step:
     return Step(
         name,
-        Backend("inductor.compiling", "compile_model"),
+        Backend("inductor.compiler", "compile_model"),
         f"`torch.compile(mode={mode!r})`" + (", falling back to eager on errors" if fallback else ""),
         programs=(CXX,),
         produces=Form.FINISHED,
@@ -40,7 +41,7 @@ STEPS = (
     ),
     Step(
         "COMPILE_CUDAGRAPHS",
-        Backend("inductor.compiling", "cuda_graphs"),
+        Backend("inductor.compiler", "cuda_graphs"),
         "`torch.compile(backend='cudagraphs')`",
         devices=("cuda",),
         compiles_ranks=True,
@@ -69,3 +70,17 @@ STEPS = (
         ),
     ),
 )
+
+
+FORMATS = {
+    "aot-inductor": Format(
+        "model.pt2",
+        Backend("inductor.saved", "open_file"),
+        lambda saved: saved.in_torch("torch._inductor", f"model = torch._inductor.aoti_load_package({saved.file})"),
+        ("torch",),
+        native=True,
+        environment={"AOTI_RUNTIME_CHECK_INPUTS": "1"},
+        checks_shapes=False,
+        checks_memory=False,
+    )
+}

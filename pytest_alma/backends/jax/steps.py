@@ -25,7 +25,7 @@ def model(*args, **kwargs):
 STEPS = (
     Step(
         "JAX",
-        Backend("jax.running", "convert"),
+        Backend("jax.runtime", "convert"),
         "`torch.export`, then a jitted JAX function by torchax",
         devices=("cpu", "cuda"),
         packages=(

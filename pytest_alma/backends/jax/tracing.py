@@ -10,10 +10,9 @@ import torch
 import torchax.tensor
 from torch import fx, nn
 from torch.export.graph_signature import OutputKind
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...errors import ConversionError, one_line
-from ..shared import graph_edits
+from ..shared import graph_edits, workarounds
 
 
 @dataclass(frozen=True)
@@ -29,12 +28,10 @@ class Pure:
 
 
 def pure(program: torch.export.ExportedProgram) -> Pure:
-    graph_edits.reshape_instead_of_view(program.graph_module)
     # torchax knows the core operators best, and none of them changes a tensor in place.
     decompositions = torch.export.default_decompositions()
     decompositions.pop(torch.ops.aten.linear.default)  # its parts would transpose the weight in every call
-    with sdpa_kernel(SDPBackend.MATH):
-        program = program.run_decompositions(decompositions)
+    program = workarounds.decomposed(program, decompositions)
     signature, held = program.graph_signature, {**program.state_dict, **program.constants}
     names = [spec.target for spec in signature.input_specs if spec.target]
     module = graph_edits.moved(program.graph_module, torch.device("jax"))

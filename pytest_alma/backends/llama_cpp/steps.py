@@ -1,6 +1,8 @@
 """llama.cpp, by way of a GGUF file."""
 
 from ...conversions.step import GENERATION, Backend, Form, Package, Step
+from ...saved.formats import Format
+from ...saved.snippets import Snippet
 
 _PRECISIONS = {
     "F16": "fp16",
@@ -12,7 +14,7 @@ _PRECISIONS = {
 def _step(file_type: str, weights: str) -> Step:
     return Step(
         f"LLAMA_CPP_{file_type}",
-        Backend("llama_cpp.converting", "convert"),
+        Backend("llama_cpp.converter", "convert"),
         f"llama.cpp, with {weights}",
         devices=("cpu", "cuda"),
         packages=(
@@ -33,3 +35,21 @@ STEPS = (
     _step("Q8_0", "8-bit weights in blocks of 32"),
     _step("Q4_K_M", "4-bit and 6-bit weights in blocks of 256"),
 )
+
+
+def _snippet(saved: Snippet) -> list[str]:
+    threads = f"n_threads={saved.threads}, n_threads_batch={saved.threads}"
+    layers = "" if saved.on_cpu else " n_gpu_layers=-1,"
+    return [
+        "import llama_cpp",
+        f"model = llama_cpp.Llama({saved.file},",
+        f"    n_ctx=len(prompt) + {saved.new_tokens}, {threads},{layers} flash_attn=True, verbose=False)",
+        "tokens = []",
+        "for token in model.generate(prompt, temp=0):",
+        "    tokens.append(token)",
+        f"    if token in {saved.ends} or len(tokens) == {saved.new_tokens}: break",
+    ]
+
+
+_OPEN = Backend("llama_cpp.engine", "LlamaCpp")
+FORMATS = {"gguf": Format("model.gguf", _OPEN, _snippet, ("llama-cpp-python",), converters=("gguf",))}

@@ -17,8 +17,8 @@ import gguf
 import llama_cpp
 from jinja2 import TemplateError
 
-from ..shared.engines.vocabulary import tokens_by_id
-from . import library, writing
+from ..shared.engines.files import tokens_by_id
+from . import engine, gguf_file
 
 # llama.cpp takes no pattern for splitting text into words, only the name of one that it has.
 _SPLITTERS = ("gpt-2", "smollm", "qwen2", "llama-bpe", "tekken")
@@ -32,7 +32,7 @@ _TEXTS = (
 _CHAT = ({"role": "user", "content": "Why is the sky blue?"},)
 
 
-def verified(tokenizer: Any, config: Any, ends: list[int]) -> writing.AddVocabulary:
+def verified(tokenizer: Any, config: Any, ends: list[int]) -> gguf_file.AddVocabulary:
     """`ends` are the model's end tokens."""
     for candidate in _candidates(tokenizer, config):
         if _splits_alike(candidate, tokenizer, config):
@@ -40,14 +40,14 @@ def verified(tokenizer: Any, config: Any, ends: list[int]) -> writing.AddVocabul
     return lambda writer: writer.add_tokenizer_model("none")
 
 
-def _add_ends(add_vocabulary: writing.AddVocabulary, further: list[int], writer: Any) -> None:
+def _add_ends(add_vocabulary: gguf_file.AddVocabulary, further: list[int], writer: Any) -> None:
     """Beside the tokenizer's own, llama.cpp's tools stop at the end of a turn and at the end of a message."""
     add_vocabulary(writer)
     for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), further, strict=False):
         add(token)
 
 
-def _candidates(tokenizer: Any, config: Any) -> Iterator[writing.AddVocabulary]:
+def _candidates(tokenizer: Any, config: Any) -> Iterator[gguf_file.AddVocabulary]:
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) > config.vocab_size:
         return
     described = json.loads(tokenizer.backend_tokenizer.to_str())
@@ -104,11 +104,11 @@ def _add_tokens(tokenizer: Any, tokens: list[str], writer: Any) -> None:
         writer.add_chat_template(template)
 
 
-def _splits_alike(candidate: writing.AddVocabulary, tokenizer: Any, config: Any) -> bool:
-    with tempfile.TemporaryDirectory() as scratch, library.log():
+def _splits_alike(candidate: gguf_file.AddVocabulary, tokenizer: Any, config: Any) -> bool:
+    with tempfile.TemporaryDirectory() as scratch, engine.captured_log():
         path = Path(scratch, "vocabulary.gguf")
-        writer = writing.described(path, config, candidate)
-        writing.start(writer)
+        writer = gguf_file.described(path, config, candidate)
+        gguf_file.start(writer)
         writer.close()
         parameters = llama_cpp.llama_model_default_params()
         parameters.vocab_only = True

@@ -12,6 +12,7 @@ import onnx
 
 from ...saved.forms import Names, Opening, SavedForm
 from ...worker.context import Context
+from ..shared import processor
 from ..shared.graphs import Runner
 from . import sessions
 
@@ -50,13 +51,10 @@ def write(source: Path, path: Path, names: Names) -> list[str]:
 
 def open_file(path: Path, opening: Opening) -> Runner:
     assert opening.names is not None
-    options = opening.options
-    threads = opening.threads or options["threads"]
-    disabled, exact_sums = options["disabled_optimizers"], options.get("exact_sums", False)
-    session = sessions.session_on(opening.device, path, threads, options["tf32"], disabled, exact_sums=exact_sums)
-    if opening.device.type == "cuda":
-        return sessions.through_pointers(session, opening.device, opening.names.inputs)
-    return sessions.through_numpy(session, opening.names.inputs)
+    options, device = opening.options, opening.device
+    disabled, exact = options["disabled_optimizers"], options.get("exact_sums", False)
+    session = sessions.session_on(device, path, opening.thread_count, options["tf32"], disabled, exact_sums=exact)
+    return sessions.runner(session, device, opening.names.inputs)
 
 
 def _name_dimensions(graph: Any, names: Mapping[str, str]) -> None:
@@ -82,3 +80,8 @@ def _graphs_in(graph: Any) -> Iterator[Any]:
     for attribute in (attribute for node in graph.node for attribute in node.attribute):
         for inner in (attribute.g,) if attribute.HasField("g") else attribute.graphs:
             yield from _graphs_in(inner)
+
+
+def safe_options() -> dict[str, Any]:
+    """Where 8-bit sums overflow, this makes the weights unsigned. With VNNI it would leave the timed kernels."""
+    return {"exact_sums": processor.sums_can_overflow()}

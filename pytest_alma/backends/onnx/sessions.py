@@ -13,7 +13,7 @@ import torch
 
 from ...errors import ConversionError
 from ...worker.context import Context
-from ..shared import builds, graphs
+from ..shared import build_cache, graphs
 from ..shared.graphs import Runner
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -23,11 +23,15 @@ _HEAVY_OPERATORS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Attent
 
 def load(path: Path, context: Context, disabled: Sequence[str] = ()) -> Runner:
     session = open_file(path, context, disabled)
-    graphs.add_size(context, builds.size_of(path.parent))
-    if context.device.type != "cuda":
-        return through_numpy(session)
-    context.report.device_allocator = True
-    return through_pointers(session, torch.device("cuda", torch.cuda.current_device()))
+    graphs.add_size(context, build_cache.size_of(path.parent))
+    context.report.device_allocator = context.device.type == "cuda"
+    return runner(session, context.device)
+
+
+def runner(session: Any, device: torch.device, names: Sequence[str] | None = None) -> Runner:
+    if device.type != "cuda":
+        return through_numpy(session, names)
+    return through_pointers(session, torch.device("cuda", torch.cuda.current_device()), names)
 
 
 def provider_for(context: Context) -> str:

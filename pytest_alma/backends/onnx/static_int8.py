@@ -16,9 +16,8 @@ from torch import nn
 from ...worker.context import Context
 from ..shared import graphs, layers
 from ..shared.graphs import Graph, Runner
-from ..shared.overflow import sums_can_overflow
-from . import exporting, int8_files, sessions
-from .running import run_whole
+from ..shared.processor import sums_can_overflow
+from . import int8, runtime, sessions
 
 _PRODUCTS = ("MatMul", "Gemm")
 # Between two convolutions these keep the activations in int8. Elsewhere, as on an attention mask, they would do harm.
@@ -27,16 +26,14 @@ _BETWEEN_CONVOLUTIONS = ("Relu", "Clip", "Add", "MaxPool", "Concat")
 _DISABLED = ("MatMulAddFusion",)
 
 
-def convert(model: nn.Module, context: Context, *, dynamo: bool, **options: Any) -> Runner:
-    """`options` go to `torch.onnx.export`."""
+def convert(model: nn.Module, context: Context, **options: Any) -> Runner:
+    return runtime.convert(model, context, _quantized, _DISABLED, **options)
 
-    def file_of(graph: Graph) -> Path:
-        source = exporting.file_of(graph, context, dynamo=dynamo, options=options)
-        path = context.artifact("static-int8.onnx", lambda target: _write_most_exact(source, target, context))
-        context.verify(lambda _: int8_files.evidence(source, path, context, _DISABLED))
-        return path
 
-    return run_whole(model, context, file_of, _DISABLED)
+def _quantized(source: Path, _: Graph, context: Context) -> Path:
+    path = context.artifact("static-int8.onnx", lambda target: _write_most_exact(source, target, context))
+    context.verify(lambda _: int8.evidence(source, path, context, _DISABLED))
+    return path
 
 
 class _Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
@@ -51,7 +48,7 @@ def _write_most_exact(source: Path, target: Path, context: Context) -> None:
     """Where 8-bit weights can overflow a sum, they seldom do after a ReLU, and have half the error of 7-bit ones."""
     graph = onnx.load(source, load_external_data=False).graph
     nodes = _nodes_to_quantize(graph)
-    layers.require_some(len(nodes), int8_files.count_layers(source), "a convolution or a matmul with constant weights")
+    layers.require_some(len(nodes), int8.count_layers(source))
     session = sessions.open_file(source, context)
     feeds = [sessions.feed(session, graphs.as_float32(call.args)) for call in context.calibration]
     expected = [session.run(None, feed) for feed in feeds]
@@ -69,7 +66,7 @@ def _write_most_exact(source: Path, target: Path, context: Context) -> None:
                 per_channel=True,
                 reduce_range=seven_bits,
                 activation_type=quantization.QuantType.QUInt8,
-                use_external_data_format=int8_files.is_too_large_for_one_file(source),
+                use_external_data_format=int8.is_too_large_for_one_file(source),
                 extra_options={
                     "OpTypesToExcludeOutputQuantization": list(_PRODUCTS),
                     "TensorQuantOverrides": _seven_bits_for_signed_inputs(graph, nodes),
@@ -121,7 +118,7 @@ def _squared_error(session: Any, feeds: Sequence[dict[str, Any]], expected: Sequ
 
 
 def _nodes_to_quantize(graph: Any) -> list[Any]:
-    weights, stored = {weight.name for weight in graph.initializer}, int8_files.stored(graph)
+    weights, stored = {weight.name for weight in graph.initializer}, int8.stored(graph)
     chosen = []
     in_int8: set[str] = set()
     for node in graph.node:

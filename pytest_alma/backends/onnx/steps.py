@@ -1,8 +1,11 @@
 """ONNX Runtime."""
 
+import json
 from dataclasses import replace
 
 from ...conversions.step import DYNAMO_MODULES, Backend, Form, Package, Step
+from ...saved.formats import Format
+from ...saved.snippets import IMPORT_CPU_FEATURES, Snippet
 from . import recipes
 
 
@@ -23,7 +26,7 @@ _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
 def _session(name: str, summary: str, device: str, *, dynamo: bool = False) -> Step:
     return Step(
         name,
-        Backend("onnx.running", "convert"),
+        Backend("onnx.runtime", "convert"),
         summary,
         devices=(device,),
         packages=(*_RUNTIME, *_ONNX, *_ONNXSCRIPT) if dynamo else (*_RUNTIME, *_ONNX),
@@ -44,7 +47,7 @@ STEPS = (
     _session("ONNX+DYNAMO_EXPORT", "the `torch.export` exporter, then ONNX Runtime", "cpu", dynamo=True),
     replace(
         _session("ONNX_INT8_DYNAMIC", "ONNX Runtime with int8 matmuls, their inputs quantised on the fly", "cpu"),
-        convert=Backend("onnx.dynamic_int8", "convert"),
+        convert=Backend("onnx.int8", "convert_dynamic"),
         precision="int8",
         recipe=recipes.DYNAMIC_INT8,
     ),
@@ -57,14 +60,14 @@ STEPS = (
     ),
     replace(
         _session("ONNX_INT8_TUNED", "ONNX Runtime in int8, with layers in float as the quality limit needs", "cpu"),
-        convert=Backend("onnx.tuned_int8.converting", "convert"),
+        convert=Backend("onnx.tuned_int8.quantizer", "convert"),
         calibrates=True,
         precision="int8",
         recipe=None,
     ),
     Step(
         "COMPILE_ONNXRT",
-        Backend("onnx.running", "compile_model"),
+        Backend("onnx.runtime", "compile_model"),
         "`torch.compile`, with each graph run by ONNX Runtime",
         devices=("cpu", "cuda", "mps"),
         packages=(*_RUNTIME, *_ONNX, *_ONNXSCRIPT),
@@ -73,3 +76,30 @@ STEPS = (
         environment=_NO_TELEMETRY,
     ),
 )
+
+
+def _snippet(saved: Snippet) -> list[str]:
+    extras = "" if saved.on_cpu else f', [("CUDAExecutionProvider", {{"use_tf32": {int(saved.options["tf32"])}}})]'
+    if disabled := saved.options["disabled_optimizers"]:
+        extras += f",\n    disabled_optimizers={json.dumps(disabled)}"
+    exact_sums = 'options.add_session_config_entry("session.x64quantprecision", "0" if cpu["AVX512VNNI"] else "1")'
+    return [
+        "import onnxruntime as ort",
+        "options = ort.SessionOptions()",
+        f"options.intra_op_num_threads = {saved.threads}",
+        *(IMPORT_CPU_FEATURES, exact_sums) * saved.manifest.needs_exact_sums,
+        f"session = ort.InferenceSession({saved.file}, options{extras})",
+        f"outputs = session.run(None, {saved.arrays()})",
+    ]
+
+
+FORMATS = {
+    "onnx": Format(
+        "model.onnx",
+        Backend("onnx.saved", "open_file"),
+        _snippet,
+        ("onnxruntime", "onnxruntime-gpu"),
+        environment=_NO_TELEMETRY,
+        against_overflow=Backend("onnx.saved", "safe_options"),
+    )
+}

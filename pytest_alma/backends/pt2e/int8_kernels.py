@@ -11,9 +11,9 @@ from torch import fx
 
 from ...errors import ConversionError
 from ...worker.context import Context
-from ..inductor import compiling
+from ..inductor import compiler
 from ..shared import evidence
-from . import quantizing
+from . import quantizer
 
 # This import installs a pass for every later compilation. The patch takes it out again.
 with torch._inductor.config.patch(pre_grad_custom_pass=None):
@@ -24,12 +24,12 @@ def compile_int8(model: fx.GraphModule, context: Context, **config: Any) -> Any:
     """`config` holds inductor's options."""
     # Without VNNI, the kernels add pairs of products in 16 bits, which full-range inputs overflow.
     settings = x86.get_default_x86_inductor_quantization_config(reduce_range=not torch.cpu._is_vnni_supported())
-    quantizer = x86.X86InductorQuantizer().set_global(settings)
+    x86_quantizer = x86.X86InductorQuantizer().set_global(settings)
     # Products of two activations have no int8 kernel to gain from, and would only lose accuracy.
-    quantizer.set_function_type_qconfig(torch.matmul, None)
-    quantized = quantizing.quantized(model, context, quantizer)
+    x86_quantizer.set_function_type_qconfig(torch.matmul, None)
+    quantized = quantizer.quantized(model, context, x86_quantizer)
     config = {"freezing": True, "pre_grad_custom_pass": x86.quant_lift_up, **config}
-    compiled = compiling.compile_model(quantized, context, **config)
+    compiled = compiler.compile_model(quantized, context, **config)
     expected = context.report.layers_converted or 0
 
     def verify(call_model: Callable[[], Any]) -> str:

@@ -9,7 +9,7 @@ _EXPORTED = frozenset({Form.EXPORTED})
 def _simulated(name: str, summary: str, *, integer_arithmetic: bool) -> Step:
     return Step(
         name,
-        Backend("pt2e.quantizing", "simulate"),
+        Backend("pt2e.quantizer", "simulate"),
         summary,
         packages=(TORCHAO,),
         precision="int8",
@@ -24,7 +24,7 @@ STEPS = (
     _simulated("AI8WI8_STATIC_QUANTIZED", "PT2E int8, simulated by its reference operators", integer_arithmetic=True),
     Step(
         "RUN_DECOMPOSITION",
-        Backend("pt2e.decomposition", "decompose"),
+        Backend("shared.export", "decompose"),
         "the graph lowered to core ATen operators",
         accepts=_EXPORTED,
         recipe=(

@@ -19,15 +19,15 @@ from ...scenarios.generation.generating import Generating
 from ...worker import models
 from ...worker.context import Context
 from . import packed_int4, plain_tensors
-from .precision import Autocast
+from .casts import Autocast
 
 # Each takes a model and the rest of what a step gave to `context.record_edit`, and returns the model.
 _EDITS = {
-    "cast": Backend("pytorch.precision", "cast_weights"),
-    "autocast": Backend("pytorch.precision", "under_autocast"),
-    "channels_last": Backend("pytorch.layout", "reorder_weights"),
-    "torchao": Backend("torchao.quantizing", "quantize_layers"),
-    "quanto": Backend("quanto.quantizing", "quantize_layers"),
+    "cast": Backend("pytorch.casts", "cast_weights"),
+    "autocast": Backend("pytorch.casts", "under_autocast"),
+    "channels_last": Backend("pytorch.casts", "reorder_weights"),
+    "torchao": Backend("torchao.quantizer", "quantize_layers"),
+    "quanto": Backend("quanto.quantizer", "quantize_layers"),
 }
 
 

@@ -12,6 +12,8 @@ from ...conversions.step import (
     Form,
     Step,
 )
+from ...saved.formats import Format
+from ...saved.snippets import Snippet, literal
 
 _PRECISIONS = {
     "float64": "fp64",
@@ -27,7 +29,7 @@ _PRECISIONS = {
 def _cast(name: str, dtype: str) -> Step:
     return Step(
         name,
-        Backend("pytorch.precision", "cast"),
+        Backend("pytorch.casts", "cast"),
         f"weights and floating inputs cast to {dtype}",
         devices=(*TORCH_DEVICES, "xla"),
         precision=name.lower(),
@@ -47,7 +49,7 @@ def _cast(name: str, dtype: str) -> Step:
 def _autocast(name: str, dtype: str) -> Step:
     return Step(
         name,
-        Backend("pytorch.precision", "autocast"),
+        Backend("pytorch.casts", "autocast"),
         f"`torch.autocast` to {dtype}",
         precision=name.removeprefix("AUTOCAST_").lower(),
         accepts=PYTHON,
@@ -70,7 +72,7 @@ STEPS = (
     _autocast("AUTOCAST_BF16", "bfloat16"),
     Step(
         "CHANNELS_LAST",
-        Backend("pytorch.layout", "channels_last"),
+        Backend("pytorch.casts", "channels_last"),
         "convolution weights and images in NHWC order",
         accepts=PYTHON,
         scenarios=INFERENCE | TRAINING,
@@ -140,3 +142,63 @@ STEPS = (
         recipe="model = torch.jit.optimize_for_inference(model.eval())",
     ),
 )
+
+
+def _script_snippet(saved: Snippet) -> list[str]:
+    optimized = ["model = torch.jit.optimize_for_inference(model)"] if saved.options.get("optimize") else []
+    return saved.in_torch("torch", f"model = torch.jit.load({saved.file})", *optimized)
+
+
+def _weights_snippet(saved: Snippet) -> list[str] | None:
+    """None for quantised layers, which no library rebuilds from a file just as they were measured."""
+    edits, device = {edit["edit"]: edit for edit in saved.options["edits"]}, literal(saved.manifest.device)
+    layouts = sorted({port.layout for port in saved.build.inputs} - {"contiguous_format"})
+    is_plain = edits.keys() <= {"cast", "autocast", "channels_last"} and len(edits) == len(saved.options["edits"])
+    is_plain = is_plain and not saved.options.get("attributes")
+    if not is_plain or not saved.options["is_module"] or ("channels_last" in edits and len(layouts) != 1):
+        return None
+    changes, contexts = [] if saved.on_cpu else [device], ["torch.no_grad()"]
+    if "cast" in edits:
+        changes.append(f"torch.{edits['cast']['dtype']}")
+    if "channels_last" in edits:
+        changes.append(f"memory_format=torch.{layouts[0]}")
+    if "autocast" in edits:
+        contexts.append(f"torch.autocast({device}, torch.{edits['autocast']['dtype']})")
+    return [
+        "import operator, safetensors.torch, torch",
+        f"torch.set_num_threads({saved.threads})",
+        f"model = model.eval().to({', '.join(changes)})" if changes else "model = model.eval()",
+        # `load_state_dict` would leave out the buffers that are not persistent.
+        f"for name, tensor in safetensors.torch.load_file({saved.file}).items():",
+        "    operator.attrgetter(name)(model).detach().copy_(tensor)",
+        f"with {', '.join(contexts)}:",
+        f"    outputs = model({saved.keywords()})",
+    ]
+
+
+FORMATS = {
+    "export": Format(
+        "model.pt2",
+        Backend("pytorch.saved_programs", "open_file"),
+        lambda saved: saved.in_torch("torch", f"model = torch.export.load({saved.file}).module()"),
+        ("torch",),
+        checks_indices=True,
+    ),
+    "torchscript": Format(
+        "model.pt",
+        Backend("pytorch.torchscript", "open_file"),
+        _script_snippet,
+        ("torch",),
+        checks_shapes=False,
+        checks_indices=True,
+    ),
+    "safetensors": Format(
+        "model.safetensors",
+        Backend("pytorch.saved_weights", "open_file"),
+        _weights_snippet,
+        ("torch", "torchao", "optimum-quanto"),
+        pinned=("torchao", "optimum-quanto"),  # how they pack weights is their private matter
+        environment={"HF_HUB_DISABLE_TELEMETRY": "1"},
+        only_weights=True,
+    ),
+}

@@ -19,7 +19,7 @@ def _quanto(suffix: str, weights: str, precision: str, *, activations: str | Non
     calibration = "with quanto.Calibration():\n    model(*args, **kwargs)\n" if activations else ""
     return Step(
         f"OPTIMUM_QUANTO_{suffix}",
-        Backend("quanto.quantizing", "quantize"),
+        Backend("quanto.quantizer", "quantize"),
         f"quanto with {weights[1:]} weights" + (f" and {activations[1:]} activations" if activations else ""),
         packages=(QUANTO,),
         programs=_BUILD_TOOLS if weights in ("qint4", "qint2") else (),

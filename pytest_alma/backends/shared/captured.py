@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
+from ...checking.capture.tracing import Wrapper
 from ...errors import AlmaError, ConversionError, one_line
 from ...jobs import trees
 from ...jobs.calls import Call
@@ -22,14 +23,6 @@ from ...worker.context import Context
 from ...worker.models import without_fused_attention
 from . import dynamo, evidence, graph_edits
 from .graphs import Graph, Runner
-
-_HEAVY_OPERATORS = (
-    *("conv", "_convolution", "cudnn_convolution", "mkldnn_convolution", "mkldnn_linear"),
-    *("mm", "addmm", "_addmm", "bmm", "addbmm", "baddbmm", "mv", "addmv", "linear", "bilinear", "matmul"),
-    *("_int_mm", "_scaled_mm", "_grouped_mm", "_scaled_grouped_mm", "_weight_int4pack_mm", "_weight_int8pack_mm"),
-    *("scaled_dot_product", "_scaled_dot_product", "_efficient_attention", "_flash_attention", "_cudnn_attention"),
-    *("lstm", "gru", "rnn_", "_cudnn_rnn", "mkldnn_rnn", "_transformer_encoder", "_native_multi_head"),
-)
 
 
 def compile_for(
@@ -78,15 +71,6 @@ def unfused(compiled: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def require_no_torch_kernels(runtime: str, call_model: Callable[[], Any]) -> None:
-    prefixes = tuple(f"aten::{name}" for name in _HEAVY_OPERATORS)
-    if left := sorted(name for name in evidence.events_in(call_model) if name.startswith(prefixes)):
-        raise ConversionError(
-            f"part of the model ran in PyTorch, not in {runtime} ({', '.join(left[:3])})."
-            " TORCH_LOGS=graph_breaks shows what torch.compile left out"
-        )
-
-
 class _Run(NamedTuple):
     name: str
     inputs: Sequence[torch.Tensor]
@@ -127,7 +111,7 @@ class _Backend:
 
     def verify(self, call_model: Callable[[], Any]) -> str:
         before = self._runs
-        require_no_torch_kernels(self._runtime, call_model)
+        evidence.require_no_torch_kernels(self._runtime, call_model)
         graphs = self._runs - before
         if not graphs:
             raise ConversionError(f"{self._runtime} ran no graph: torch.compile left the model to PyTorch")
@@ -190,13 +174,11 @@ class _Backend:
             raise ConversionError(f"{self._runtime} cannot take this model: {one_line(error)}") from error
 
 
-class _Frozen(nn.Module):
+class _Frozen(Wrapper):
     """A captured graph that holds its weights, and returns the inputs that it writes to after its outputs."""
 
     def __init__(self, module: fx.GraphModule, constants: Mapping[int, torch.Tensor], written: Sequence[int]) -> None:
-        super().__init__()
-        self.module = module
-        self.training = False
+        super().__init__(module)
         self.positions = sorted(constants)
         self.written = list(written)
         for position, tensor in constants.items():

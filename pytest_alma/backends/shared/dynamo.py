@@ -18,7 +18,7 @@ from ...scenarios.generation.generating import Generating
 from ...worker import models
 from ...worker.context import Context
 from ...worker.ranks.shard import Spread
-from . import build_keys
+from . import build_cache
 
 # Past dynamo's default of 8, a function silently runs eagerly.
 _RECOMPILE_LIMIT = 256
@@ -36,7 +36,7 @@ class Compiler:
     def __call__(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         operators = [str(node.target) for node in module.graph.nodes if node.op == "call_function"]
         # This cache goes by operators' names, so it would keep the old code of one that the user has changed.
-        options = {"enable_autograd_cache": False} if build_keys.calls_foreign_code(module) else {}
+        options = {"enable_autograd_cache": False} if build_cache.calls_foreign_code(module) else {}
         with torch._functorch.config.patch(options):
             compiled = self._compile_graph(module, inputs)
         self.graphs += 1

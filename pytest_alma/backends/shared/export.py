@@ -1,36 +1,44 @@
 """torch.export."""
 
 import inspect
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ...checking.capture import frozen, lines
-from ...checking.capture.guards import Guards, only_excludes_one
+from ...checking.capture.guards import Guards
+from ...checking.capture.tracing import Wrapper
 from ...errors import ConversionError
 from ...saved.forms import Names
 from ...worker.context import Context
-from ...worker.models import without_fused_attention
+from . import workarounds
 
 
 def export(model: nn.Module, context: Context) -> nn.Module:
-    module = module_of(program_of(model, context))
-    operators = sum(node.op == "call_function" for node in module.graph.nodes)
-    context.verify(lambda _: f"an exported graph of {operators} operators")
-    return module
+    return _counted(_program_of(model, context), context, "an exported graph of")
 
 
-def program_of(model: nn.Module, context: Context) -> torch.export.ExportedProgram:
-    """The model as a program with flat tensors in and out."""
+def decompose(model: fx.GraphModule, context: Context) -> nn.Module:
+    """Lower an exported graph to core ATen operators."""
+    workarounds.reshape_instead_of_view(model)
+    return _counted(_program_of(model, context).run_decompositions(), context, "decomposed into")
+
+
+def _program_of(model: nn.Module, context: Context) -> torch.export.ExportedProgram:
     flat = context.flatten(model)
     return capture(flat, context.args, context.dynamic_dimensions, context)
+
+
+def _counted(program: torch.export.ExportedProgram, context: Context, evidence: str) -> nn.Module:
+    module = module_of(program)
+    operators = sum(node.op == "call_function" for node in module.graph.nodes)
+    context.verify(lambda _: f"{evidence} {operators} operators")
+    return module
 
 
 def named_program(flat: nn.Module, context: Context, names: Names) -> torch.export.ExportedProgram:
@@ -89,7 +97,7 @@ def _exported(
 ) -> torch.export.ExportedProgram:
     guards = Guards()
     try:
-        with without_fused_attention(), _on_symbolic_sizes(guards) if shapes else nullcontext():
+        with workarounds.for_export(dynamic=bool(shapes)), guards.gathered() if shapes else nullcontext():
             program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
     except GuardOnDataDependentSymNode as error:
         if context is None or (line := lines.raising(error)) is None:
@@ -98,10 +106,7 @@ def _exported(
             f"{line}: in `{line.code}`, the model decides on a tensor's values, which torch.export cannot capture."
             " Use torch.where or torch.cond there, or a COMPILE_ conversion"
         ) from error
-    # The program would refuse a size of 1 that it gets right. A saved file's domain says whether it does.
-    kept = (code for code in program._guards_code if not only_excludes_one(code))
-    # torch 2.9 looks for the members of `*tensors` under the names that the program gives them.
-    program._guards_code = [re.sub(r"L\['tensors'\]\[(\d+)\]", r"L['tensors_\1']", code) for code in kept]
+    workarounds.mend_guards(program)
     if context is not None and context.adapter.names is not None:
         if not any(node.users for node in _user_inputs(program)):
             raise frozen.unused_inputs()
@@ -109,28 +114,9 @@ def _exported(
     return program
 
 
-@contextmanager
-def _on_symbolic_sizes(guards: Guards) -> Iterator[None]:
-    def max_pool1d(
-        x: torch.Tensor,
-        kernel_size: Any,
-        stride: Any = (),
-        padding: Any = 0,
-        dilation: Any = 1,
-        ceil_mode: bool = False,
-    ) -> Any:
-        """torch's own fixes the length."""
-        given = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
-        pairs = [[first, *([size] if isinstance(size, int) else size)] for first, size in given]
-        return torch.max_pool2d(x.unsqueeze(-2), pairs[0], pairs[1], pairs[2], pairs[3], ceil_mode).squeeze(-2)
-
-    with guards.gathered(), patch.object(torch, "max_pool1d", max_pool1d):
-        yield
-
-
 def _example(inputs: tuple[torch.Tensor, ...], dynamic: Sequence[Sequence[int]]) -> tuple[tuple[Any, ...], Any]:
     """The inputs to export with, and their `dynamic_shapes`."""
-    inputs = tuple(map(_without_ones, inputs, dynamic)) if dynamic else inputs
+    inputs = tuple(map(workarounds.without_ones, inputs, dynamic)) if dynamic else inputs
     shapes: Any = torch.export.ShapesCollection()
     for tensor, axes in zip(inputs, dynamic, strict=False):
         shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.AUTO)
@@ -138,31 +124,15 @@ def _example(inputs: tuple[torch.Tensor, ...], dynamic: Sequence[Sequence[int]])
 
 
 def _with_names(flat: nn.Module, names: Names) -> nn.Module:
-    class Named(nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.module, self.training = flat, False
-
-        def forward(self, **tensors: torch.Tensor) -> dict[str, torch.Tensor]:
+    class Named(Wrapper):
+        def forward(self, **tensors: torch.Tensor) -> dict[str, torch.Tensor]:  # type: ignore[override]
             return dict(zip(names.outputs, self.module(*[tensors[name] for name in names.inputs]), strict=True))
 
     # torch.export names a graph's inputs after the parameters that it sees.
     parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", *names.inputs)]
     vars(Named.forward)["__signature__"] = inspect.Signature(parameters)
-    return Named()
+    return Named(flat)
 
 
-def _without_ones(tensor: torch.Tensor, varying: Sequence[int]) -> torch.Tensor:
-    """torch.export takes a size of 1 for a constant, and there may be no batch without one."""
-    for axis in varying:
-        if tensor.shape[axis] == 1:
-            tensor = torch.cat([tensor, tensor], axis)
-    return tensor
-
-
-def module_of(program: torch.export.ExportedProgram) -> torch.fx.GraphModule:
-    module = program.module()
-    # The mode is baked into the graph, so these raise; but other exporters call them as a matter of course.
-    for refusal in ("train", "eval"):
-        vars(module).pop(refusal, None)
-    return module.eval()
+def module_of(program: torch.export.ExportedProgram) -> fx.GraphModule:
+    return workarounds.with_inert_modes(program.module()).eval()

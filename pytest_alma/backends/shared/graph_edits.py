@@ -57,10 +57,3 @@ def _edited(
                 held = edit_weight(held.detach())
             attributes[node.target] = held
     return fx.GraphModule(attributes, graph).eval()
-
-
-def reshape_instead_of_view(module: fx.GraphModule) -> None:
-    """Decomposed attention gives other strides, which a later `view` may not be able to take."""
-    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
-        node.target = torch.ops.aten.reshape.default
-    module.recompile()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from ...checking.capture.tracing import SelfChecking
+from ...checking.capture.tracing import SelfChecking, Wrapper
 from ...worker.context import Context
 from . import export, graph_edits
 from .graph_edits import HALF_TYPES
@@ -46,7 +46,7 @@ class Graph:
         return tuple(tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in self.example)
 
     def program(self) -> torch.export.ExportedProgram:
-        return export.capture(Positional(self.module), self.inputs(), self.dynamic, self.context)
+        return export.capture(Wrapper(self.module), self.inputs(), self.dynamic, self.context)
 
     def decided_program(self) -> torch.export.ExportedProgram:
         """Without `min` and `max` of sizes."""
@@ -58,23 +58,12 @@ class Graph:
     def to_trace(self) -> nn.Module:
         """torch.compile's graphs end at any decision, so only a whole model has some to check."""
         if self.context is None:
-            return Positional(self.module)
+            return Wrapper(self.module)
         return SelfChecking(self.module, self.context.store.record, has_fixed_sizes=not any(self.dynamic))
 
 
-class Positional(nn.Module):
-    """Hides what kind of module this is: exporters take any `graph` attribute for TorchScript's."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-        self.training = False
-
-    def forward(self, *tensors: torch.Tensor) -> Any:
-        return self.module(*tensors)
-
-
 def whole(model: nn.Module, context: Context) -> Graph:
+    context.report.model_size = None  # the runtime's file takes the place of the weights
     flat = context.flatten(model)
     context.adapter.make_contiguous()
     if isinstance(flat, fx.GraphModule):

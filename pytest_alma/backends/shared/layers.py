@@ -100,7 +100,7 @@ def count(layers: Iterable[Layer]) -> int:
     return sum(2 if isinstance(layer.module, nn.MultiheadAttention) else 1 for layer in layers)
 
 
-def require_some(converted: int, total: int, wanted: str) -> None:
+def require_some(converted: int, total: int, wanted: str = "a convolution or a matmul with constant weights") -> None:
     if not converted:
         raise ConversionError(
             f"no layer was quantised: this step needs {wanted}, and the model runs none (layers with weights: {total})"
@@ -111,6 +111,15 @@ def report(context: Context, converted: int, total: int, how: str) -> None:
     context.report.layers_converted = converted
     context.report.layers_unconverted = total - converted
     context.verify(lambda _: f"{converted} of {total} layers {how}")
+
+
+def report_kernels(context: Context, runtime: str, converted: int, total: int) -> str:
+    """A file only asks for int8. `converted` counts the layers that the runtime gave an integer kernel."""
+    if not converted:
+        raise ConversionError(f"{runtime} used no int8 kernel, so int8 would only be simulated")
+    total = max(total, converted)
+    context.report.layers_converted, context.report.layers_unconverted = converted, total - converted
+    return f"{converted} of {total} layers on int8 kernels"
 
 
 class _ModuleLayout(nn.Module):

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.benchmark import Timer
 
 from ...worker.context import Context
-from ..inductor import compiling
+from ..inductor import compiler
 from ..shared.layers import Layer
 
 Quantize = Callable[[nn.Linear, str], bool]
@@ -54,7 +54,7 @@ def _winner(layer: Layer, schemes: Sequence[str], quantize: Quantize, seconds: S
 @contextmanager
 def compiled_timer(context: Context) -> Iterator[Seconds]:
     """Time layers compiled, since quantised ones only pay once their scaling is fused."""
-    compiling.configure(context, {})
+    compiler.configure(context, {})
     compiled = torch.compile(_linear, dynamic=False)
 
     def seconds(linear: nn.Linear, shape: tuple[int, ...]) -> float:

@@ -17,7 +17,7 @@ _PRECISIONS = {
 def _step(name: str, function: str, summary: str, devices: tuple[str, ...], precision: str, **traits: Any) -> Step:
     return Step(
         f"TORCHAO_{name}",
-        Backend("torchao.quantizing", function),
+        Backend("torchao.quantizer", function),
         summary,
         devices=devices,
         packages=(TORCHAO,),

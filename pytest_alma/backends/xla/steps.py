@@ -5,7 +5,7 @@ from ...conversions.step import DYNAMO_MODULES, Backend, Form, Package, Step
 STEPS = (
     Step(
         "COMPILE_OPENXLA",
-        Backend("xla.compiling", "compile_model"),
+        Backend("xla.compiler", "compile_model"),
         "`torch.compile(backend='openxla')` on the XLA device",
         devices=("xla",),
         packages=(Package("torch-xla", "xla", ">=2.9,<2.10"),),

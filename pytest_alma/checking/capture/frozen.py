@@ -12,8 +12,8 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from ...errors import ConversionError
 from ...jobs import trees
 from ...jobs.calls import Call
-from ...system import torch_state
 from ..outputs import comparing
+from ..outputs.snapshots import answer
 from .lines import Line
 
 _FIX = "Pass the module that takes the tensors, with batches that are tensors already, or use a COMPILE_ conversion"
@@ -82,13 +82,9 @@ def _other_data(leaf: Any, *, is_listed: bool) -> Any:
 
 
 def _changes_the_answer(model: Callable[..., Any], call: Call, others: dict[int, Any]) -> bool:
-    def answer(given: Call) -> comparing.Snapshot:
-        with torch_state.random_state_kept():
-            torch_state.seed()
-            return comparing.snapshot(trees.tensors(given.on(model)))
-
     changed = Call(*trees.map_leaves(lambda leaf: others.get(id(leaf), leaf), (call.args, call.kwargs)))
     try:
-        return bool(comparing.compare([(answer(changed), answer(call))], 1e-6).mismatch)
+        pair = answer(model, changed, trees.tensors), answer(model, call, trees.tensors)
+        return bool(comparing.compare([pair], 1e-6).mismatch)
     except Exception:
         return False  # it takes only certain values, as an option does

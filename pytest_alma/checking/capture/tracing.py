@@ -20,13 +20,23 @@ _MOST_NUMBERS = 16
 _DECIDING = ("__bool__", "is_nonzero")
 
 
-class SelfChecking(nn.Module):
-    """Hand a tracer this in place of a flat model. With `has_fixed_sizes`, all that follows from sizes is constant."""
+class Wrapper(nn.Module):
+    """Hides what kind of flat module this is: exporters take any `graph` attribute for TorchScript's."""
 
-    def __init__(self, module: nn.Module, record: Record, *, has_fixed_sizes: bool) -> None:
+    def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
         self.training = False
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        return self.module(*tensors)
+
+
+class SelfChecking(Wrapper):
+    """Hand a tracer this in place of a flat model. With `has_fixed_sizes`, all that follows from sizes is constant."""
+
+    def __init__(self, module: nn.Module, record: Record, *, has_fixed_sizes: bool) -> None:
+        super().__init__(module)
         self._record = record
         self._least = Source.VALUES if has_fixed_sizes else Source.TENSOR_OF_SIZES
 

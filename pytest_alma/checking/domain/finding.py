@@ -18,7 +18,9 @@ from ...errors import ConversionError
 from ...jobs.calls import Call
 from ...saved import domain as domains
 from ...saved.domain import Condition, Domain, Range
+from ...saved.formats import Format
 from ...saved.forms import SavedForm
+from ...saved.manifest import FORMATS
 from ...system import torch_state
 from ...worker import converting, models
 from ...worker.context import Context
@@ -27,8 +29,6 @@ from . import integers, replay
 from .probing import Axis, Prober, Sizes
 from .replay import Trace
 
-# torch's own kernels refuse an index that is out of range.
-_CHECK_INDICES = ("export", "torchscript")
 _PROBED = "a trial against the unconverted model failed beyond it"
 _MOST_SMALL = 64
 
@@ -52,7 +52,7 @@ def domain_of(
 ) -> Domain:
     """`served` are the user's calls that the build was checked on, and `varying` each input's dimensions that vary."""
     with torch_state.random_state_kept():
-        return _Finder(build, originals, context, served, names, varying).domain(form.format)
+        return _Finder(build, originals, context, served, names, varying).domain(FORMATS[form.format])
 
 
 class _Finder:
@@ -81,8 +81,8 @@ class _Finder:
         self._conditions: list[Condition] = []
         self._alike: dict[tuple[int, ...], bool | None] = {}
 
-    def domain(self, file_format: str) -> Domain:
-        ranges = [] if file_format in _CHECK_INDICES else self._integer_ranges(is_narrow=file_format == "openvino")
+    def domain(self, file_format: Format) -> Domain:
+        ranges = [] if file_format.checks_indices else self._integer_ranges(is_narrow=file_format.narrow_integers)
         self._conditions = self._captured_conditions()
         self._require_no_frozen_values()
         self._drop_needless_conditions()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses import FakeTensorMode
+from torch._dynamo.source import ConstantSource
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext, free_symbols
 
+from ...jobs import trees
 from ...saved.domain import Condition
 from ...worker.models import without_fused_attention
 from ..capture import guards
@@ -22,7 +24,7 @@ from ..capture.dependence import ARITHMETIC, SIZES, Source, operation
 from ..capture.guards import Guards
 from ..capture.lines import Line, is_the_models
 from ..capture.reads import Read, Reads
-from . import sampling
+from ..capture.tracing import Wrapper
 
 _Number = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -77,13 +79,11 @@ class _NotSymbolic(Exception):
     """This operator fails on symbolic sizes, or fixes them, although a trace of it takes any."""
 
 
-class _Recorder(nn.Module):
+class _Recorder(Wrapper):
     """Also returns each size that the model read, so that the graph keeps what leads to it."""
 
     def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-        self.training = False
+        super().__init__(module)
         self.reads: list[Read] = []
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -157,7 +157,7 @@ class _Replay:
         if name in ARITHMETIC and isinstance(numbers[0], _Number) and not any(map(torch.is_tensor, numbers)):
             return ARITHMETIC[name](*numbers)
         if node.kind() in self._sampled:
-            return sampling.result_of(partial(_call, node), given, self._mode)
+            return _sampled_result(partial(_call, node), given, self._mode)
         varying = self._varying_sizes()
         try:
             with self._mode:
@@ -225,3 +225,40 @@ def _constant(node: Any) -> str:
     if node.kind() == "prim::Constant":
         return repr(node.output().toIValue())
     return str(node.s("name")) if node.kind() == "prim::GetAttr" else ""
+
+
+def _sampled_result(call: Callable[[list[Any]], Any], given: list[Any], mode: FakeTensorMode) -> Any:
+    """The symbolic result of an operator that has no rule for it, such as an LSTM, from calls on zeros of two sizes.
+
+    A size of the result is constant, or one of the arguments' sizes, or else a new symbol.
+    """
+    environment: Any = mode.shape_env
+    leaves = [leaf for _, leaf in trees.leaves(given)]
+    sizes = [size for leaf in leaves for size in getattr(leaf, "shape", [leaf]) if isinstance(size, torch.SymInt)]
+    first = {symbol: environment.create_symintnode(symbol, hint=None).node.hint for symbol in free_symbols(sizes)}
+    # Far enough to outlast any stride, and unequal, so that sizes can be told apart.
+    points = first, {symbol: 2 * size + 67 + place for place, (symbol, size) in enumerate(first.items())}
+    known = {tuple(_at(point, size) for point in points): size for size in sizes}
+    results = [call(trees.map_leaves(lambda leaf, point=point: _at(point, leaf), given)) for point in points]  # type: ignore[misc]
+
+    def symbolic(seen: tuple[int, ...]) -> Any:
+        if seen[0] != seen[1] and seen not in known:
+            source = ConstantSource(f"sampled_{len(environment.var_to_range)}")
+            symbol = environment.create_symbol(seen[0], source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
+            known[seen] = environment.create_symintnode(symbol, hint=seen[0])
+        return known.get(seen, seen[0])
+
+    with mode:
+        made = [
+            torch.empty(
+                list(map(symbolic, zip(one.shape, other.shape, strict=True))), dtype=one.dtype, device=one.device
+            )
+            for one, other in zip(*map(trees.tensors, results), strict=True)
+        ]
+    return trees.with_tensors(results[0], made)
+
+
+def _at(point: dict[Any, int], value: Any) -> Any:
+    if isinstance(value, FakeTensor):
+        return torch.zeros([_at(point, size) for size in value.shape], dtype=value.dtype, device=value.device)
+    return int(value.node.expr.xreplace(point)) if isinstance(value, torch.SymInt) else value

@@ -19,7 +19,7 @@ __all__ = ["Snapshot", "compare", "listed", "relative_error", "snapshot"]
 
 # Masks hold the type's lowest number, which would drown every other value in a norm.
 _MASKED = 1e30
-_LEAST_MASK = -9e3
+LEAST_MASK = -9e3
 # An image with no more values than this may be a map of labels.
 _MOST_LABELS = 32
 
@@ -116,9 +116,9 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
         return _l2_error(actual, expected)
     boundless = expected.abs() >= _MASKED
     lost_masks = float(((actual.abs() < 6e4) & boundless).any())  # 6e4 is about the largest fp16 number
-    finite = expected.abs() < _MASKED
-    masked = _finite_masks(expected, finite)
-    return max(lost_masks, *(_l2_error(actual[part], expected[part]) for part in (finite & ~masked, masked)))
+    ordinary = unmasked(expected)
+    masked = (expected.abs() < _MASKED) & ~ordinary
+    return max(lost_masks, *(_l2_error(actual[part], expected[part]) for part in (ordinary, masked)))
 
 
 def _damage(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> slices.Damage | None:
@@ -127,8 +127,7 @@ def _damage(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> s
     given = torch.float16 if torch.float16 in (actual.dtype, expected.dtype) else actual.dtype
     got, wanted = _wide(actual), _wide(expected)
     if not _is_ordinary(wanted):
-        finite = wanted.abs() < _MASKED
-        ordinary = finite & ~_finite_masks(wanted, finite)
+        ordinary = unmasked(wanted)
         got, wanted = got.where(ordinary, 0), wanted.where(ordinary, 0)
     return slices.in_numbers(got, wanted, tolerance, given)
 
@@ -136,15 +135,16 @@ def _damage(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> s
 def _is_ordinary(values: torch.Tensor) -> bool:
     """Without NaN, infinities and mask values, as most outputs are, which spares many passes over them."""
     low, high = map(float, values.aminmax())
-    return low > _LEAST_MASK and high < _MASKED
+    return low > LEAST_MASK and high < _MASKED
 
 
-def _finite_masks(expected: torch.Tensor, finite: torch.Tensor) -> torch.Tensor:
-    """Where the output holds a stand-in for minus infinity, such as -1e9, far from all of its other values."""
-    low = finite & (expected <= _LEAST_MASK)
+def unmasked(expected: torch.Tensor) -> torch.Tensor:
+    """Where the output is finite, and no stand-in for minus infinity, such as -1e9, far from all its other values."""
+    finite = expected.abs() < _MASKED
+    low = finite & (expected <= LEAST_MASK)
     others = expected[finite & ~low]
     apart = low.any() and others.numel() and 10 * others.abs().max() < expected[low].abs().min()
-    return low if apart else torch.zeros_like(low)
+    return finite & ~low if apart else finite
 
 
 def _l2_error(actual: torch.Tensor, expected: torch.Tensor) -> float:

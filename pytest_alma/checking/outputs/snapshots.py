@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import numbers
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum
 from pathlib import PurePath
 from typing import Any
@@ -14,6 +14,8 @@ import numpy as np
 import torch
 
 from ...jobs import trees
+from ...jobs.calls import Call
+from ...system import torch_state
 
 # Each leaf by its name, such as `output.logits`. None stands for one whose value cannot be read.
 Snapshot = dict[str, Any]
@@ -26,6 +28,13 @@ _KNOWN_BY_REPR = (numbers.Number, datetime.date, datetime.time, datetime.timedel
 def snapshot(outputs: Any) -> Snapshot:
     """A copy on the CPU, since runtimes overwrite their outputs."""
     return dict(_entries(outputs, ROOT, ()))
+
+
+def answer(model: Callable[..., Any], call: Call, part: Callable[[Any], Any] = lambda outputs: outputs) -> Snapshot:
+    """Of this `part` of a model's outputs. Every answer draws the same random numbers, and takes none from others."""
+    with torch_state.random_state_kept():
+        torch_state.seed()
+        return snapshot(part(call.on(model)))
 
 
 def _entries(node: Any, path: str, above: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from ...checking.outputs import comparing
+from ...checking.outputs import comparing, snapshots
 from ...errors import AlmaError, ConversionError, one_line
 from ...jobs.calls import Call
 from ...results import units
@@ -76,10 +76,10 @@ class FurtherBuilds:
             return None
         model = self._fresh_model()
         original = converting.convert(model, self._inputs.for_calls("original", calls, dynamic=True, steps=()))
-        expected = [_snapshot(original, call) for call in calls]
+        expected = [snapshots.answer(original, call) for call in calls]
         with suppress(Exception):  # a model that bakes its shapes in still converts for each one
             build = self._built(model, calls, dynamic=True)
-            pairs = zip((_snapshot(build, call) for call in calls), expected, strict=True)
+            pairs = zip((snapshots.answer(build, call) for call in calls), expected, strict=True)
             if not comparing.compare(pairs, self._tolerance).mismatch:
                 return build
         return None
@@ -94,9 +94,3 @@ class FurtherBuilds:
             build = converting.convert(model, self._inputs.for_calls(name, calls, dynamic=dynamic))
         self._optimistic += of_kind(build.report.cautions, OPTIMISTIC)
         return build
-
-
-def _snapshot(model: Converted, call: Call) -> comparing.Snapshot:
-    with torch_state.random_state_kept():
-        torch_state.seed()
-        return comparing.snapshot(call.on(model))

@@ -15,9 +15,8 @@ from ...jobs.job import Job
 from ...saved import generators, relatives
 from ...saved import loading as saved_loading
 from ...saved.engine import Engine
-from ...saved.formats import FORMATS
 from ...saved.forms import Names, NoFile, SavedForm
-from ...saved.manifest import Build
+from ...saved.manifest import FORMATS, Build
 from ...worker import loading, saving, self_checking
 from ...worker.observations import ModelFiles
 from . import checking
@@ -35,7 +34,7 @@ def draft(job: Job, conversion: Conversion, runnable: RunnableEngine, configs: t
 
     def write(folder: Path) -> None:
         form = _form(conversion, runnable)
-        file, only_weights = FORMATS[form.format].file, form.format == "safetensors"
+        file, only_weights = FORMATS[form.format].file, FORMATS[form.format].only_weights
         folder.mkdir()
         form.write(folder / file, Names((), ()))
         if only_weights and hasattr(Generating.of(context).tokenizer, "save_pretrained"):

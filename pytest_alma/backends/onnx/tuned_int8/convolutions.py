@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ...shared.overflow import sums_can_overflow
-from .calibrating import Statistics
+from ...shared.processor import sums_can_overflow
+from .calibration import EIGHT_BITS, SEVEN_BITS, Statistics, rounded
 from .editing import Source, names_read_by, node_for, rewired
-from .rounding import EIGHT_BITS, SEVEN_BITS, rounded
 
 _CLAMPS = ("Relu", "Clip")
 

@@ -1,9 +1,20 @@
-"""The operators of an OpenVINO model that have weights."""
+"""The operators of an OpenVINO model that have weights. This imports NNCF with its usage reports off."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any
+from unittest.mock import patch
+
+from ..runtime import NO_TELEMETRY, openvino
+
+with patch.dict(os.environ, {**NO_TELEMETRY, "NNCF_CI": "1"}):
+    import nncf
+    from nncf.quantization import range_estimator
+    from openvino import opset13 as operators
+
+__all__ = ["nncf", "openvino", "operators", "range_estimator"]
 
 ATTENTION = "ScaledDotProductAttention"
 QUANTIZABLE = ("MatMul", "Convolution", "GroupConvolution")

@@ -6,13 +6,13 @@ import copy
 import inspect
 import sys
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import nn
 
-from ....errors import Unavailable
+from ....errors import Unavailable, UnsupportedInput
 from ....scenarios.generation.generating import Generating
 from ....worker.context import Context
 
@@ -25,6 +25,9 @@ _CLASSES = {
     "t5": "T5ForConditionalGeneration",
 }
 LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3")
+_ACTIVATION_OPTIONS = {"gpt2": "activation_function", "t5": "dense_act_fn"}
+# No engine has other values, and every converter would silently drop them.
+_USUAL_GPT2 = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False}
 _MOST_NAMED = 3
 
 
@@ -72,12 +75,13 @@ def require_among(engine: str, option: str, value: object, known: Collection[obj
         raise Unavailable(f"{engine} lacks {option}={value!r}; it has {', '.join(map(repr, known))}")
 
 
-def require_usual(engine: str, config: Any) -> None:
-    """Options that no engine has, and that every converter would silently drop."""
-    usual: dict[str, object] = {}
-    if config.model_type == "gpt2":
-        usual = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False}
-    for option, value in usual.items():
+def require_support(engine: str, config: Any, activations: Collection[str], ropes: Collection[str]) -> None:
+    """`activations` and `ropes` are those that the engine has for this architecture."""
+    option = _ACTIVATION_OPTIONS.get(config.model_type, "hidden_act")
+    require_among(engine, option, getattr(config, option), activations)
+    if config.model_type in LLAMA_FAMILY:
+        require_among(engine, f"a {config.model_type} with rope_type", config.rope_parameters["rope_type"], ropes)
+    for option, value in _USUAL_GPT2.items() if config.model_type == "gpt2" else ():
         require_among(engine, option, getattr(config, option), [value])
 
 
@@ -122,3 +126,34 @@ def _is_foreign(function: Any) -> bool:
         "kernels",
         *sys.stdlib_module_names,
     )
+
+
+class Limit(NamedTuple):
+    """The longest sequence for which an engine computes what the model does. The last new token does not count."""
+
+    tokens: int = sys.maxsize
+    reason: str = ""
+
+    def require(self, tokens: int) -> None:
+        if tokens > self.tokens:
+            raise UnsupportedInput(
+                f"a sequence of {tokens} tokens is too long: {self.reason}. Shorten input_ids, or lower max_new_tokens."
+            )
+
+
+def limit_of(context: Context, engine: str, config: Any, *, positions: bool, window: bool = True) -> Limit | None:
+    """By the model's `positions`, and by its sliding `window`, which changes nothing until a sequence outgrows it.
+
+    Raises Unavailable if the item's own sequences exceed it.
+    """
+    limits, longest = [], Generating.of(context).longest
+    if positions:
+        limits.append(
+            Limit(config.max_position_embeddings, f"the model has {config.max_position_embeddings} positions")
+        )
+    if window and (size := sliding_window(config)):
+        limits.append(Limit(size, f"{engine} cannot follow this model's sliding window of {size} tokens"))
+    limit = min(limits, default=None)
+    if limit and longest - 1 > limit.tokens:
+        raise Unavailable(f"{limit.reason}, and the longest prompt with its new tokens has {longest}")
+    return limit

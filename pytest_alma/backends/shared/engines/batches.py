@@ -1,15 +1,22 @@
-"""Batches with more prompts than an engine takes, and with prompts of unequal length."""
+"""What engines do alike as they run: with more prompts than they take at once, or with prompts of unequal length."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
 
 from ....errors import Unavailable
 from ....saved.engine import Decoder, Engine, Tokens
 from ....scenarios.generation.generating import Generating
 from ....worker.context import Context
+
+
+def gpu_index(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 0
+    return torch.cuda.current_device() if device.index is None else device.index
 
 
 def require_room(context: Context, engine: str, most: int) -> None:

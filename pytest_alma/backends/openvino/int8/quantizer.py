@@ -1,0 +1,159 @@
+"""Quantise with NNCF, and offer the result's variants to the search."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ....worker.context import Context
+from ...shared import graphs
+from ...shared.graphs import Graph, Runner
+from ...shared.layers import report_kernels, require_some
+from ...shared.processor import sums_can_overflow
+from ...shared.tuning.artifact import LayerNames, tuned_file
+from .. import runtime
+from . import layers, variants
+from .layers import nncf, openvino, range_estimator
+
+# Rounding an embedding gains no speed.
+_LEFT_ALONE = (*layers.OTHERS, "Gather")
+# With VNNI, rounding attention's queries and keys gains a twentieth at 128 tokens, and loses as much at 25.
+_LONG_ATTENTION = 64
+
+
+@dataclass(frozen=True)
+class _Scheme:
+    """`smoothing` is the share of an outlier that moves into the weights.
+
+    Only without it does NNCF keep the activations in int8 between the layers, as suits a CNN.
+    """
+
+    smoothing: float | None
+    with_convolutions: bool = False
+    with_attention: bool = False
+
+
+_FOR_MATMULS = (_Scheme(0.85), _Scheme(0.6))
+_FOR_LONG_ATTENTION = (_Scheme(0.85, with_attention=True), _Scheme(0.6))
+_FOR_CONVOLUTIONS = (_Scheme(None), _Scheme(0.5, with_convolutions=True))
+
+
+def convert(model: nn.Module, context: Context, **properties: Any) -> Runner:
+    """`properties` go to `Core.compile_model`."""
+    # The hint would otherwise follow a half-precision model, which the tuning did not.
+    properties = {"INFERENCE_PRECISION_HINT": "f32", **properties}
+    totals: list[int] = []
+
+    def file_of(graph: Graph, context: Context) -> Path:
+        source = openvino.Core().read_model(runtime.file_of(graph, context))
+        totals.append(layers.count(source))
+        return tuned_file("tuned-int8.xml", graph, context, lambda: _makers(source, graph, context, properties))
+
+    whole = graphs.whole(model, context)
+    return runtime.runner(whole, context, properties, file_of, lambda built: _record_kernels(built, totals[0], context))
+
+
+class _Quantization:
+    def __init__(self, quantized: Any, names: Mapping[str, str], load: Callable[[Any], Runner]) -> None:
+        """`names` has the user's name for each of OpenVINO's layers."""
+        self.layers: Sequence[str] = list(names.values())
+        self._quantized, self._nodes, self._load = quantized, list(names), load
+
+    def runner(self, in_float: Collection[int]) -> Runner:
+        return self._load(self._model(in_float))
+
+    def write(self, in_float: Collection[int], path: Path) -> None:
+        openvino.save_model(self._model(in_float), path, compress_to_fp16=False)
+
+    def _model(self, in_float: Collection[int]) -> Any:
+        in_int8 = {name for index, name in enumerate(self._nodes) if index not in in_float}
+        return variants.with_only(self._quantized, set(self._nodes), in_int8)
+
+
+def _makers(
+    source: Any, graph: Graph, context: Context, properties: Mapping[str, Any]
+) -> list[Callable[[], _Quantization]]:
+    found, known = layers.quantizable(source), LayerNames(graph.module)
+    require_some(len(found), layers.count(source))
+    names = {
+        node.get_friendly_name(): known.of(layers.source_of(node, 1).data, node.get_friendly_name().partition("/")[0])
+        for node in found
+    }
+    settings = runtime.settings_for(graph, context, properties)
+
+    def load(model: Any) -> Runner:
+        return runtime.per_thread(openvino.Core().compile_model(model, "CPU", settings))
+
+    def make(scheme: _Scheme) -> _Quantization:
+        return _Quantization(_quantized(source, names, scheme, context), names, load)
+
+    return [partial(make, scheme) for scheme in _schemes(source, found, graph)]
+
+
+def _schemes(source: Any, found: Sequence[Any], graph: Graph) -> Sequence[_Scheme]:
+    if 2 * sum(node.get_type_name() == "MatMul" for node in found) <= len(found):
+        return _FOR_CONVOLUTIONS
+    shapes = [graph.example[position].shape for position in runtime.positions_of(source)]
+    pays = not sums_can_overflow() and layers.most_keys(source, shapes) >= _LONG_ATTENTION
+    return _FOR_LONG_ATTENTION if pays else _FOR_MATMULS
+
+
+def _quantized(source: Any, names: Collection[str], scheme: _Scheme, context: Context) -> Any:
+    positions = runtime.positions_of(source)
+    calls = [graphs.as_float32(call.args) for call in context.calibration]
+    others = [node.get_friendly_name() for node in source.get_ops() if node.get_type_name() in layers.QUANTIZABLE]
+    left_alone = [*_LEFT_ALONE] if scheme.with_attention else [*_LEFT_ALONE, layers.ATTENTION]
+    strength = scheme.smoothing or -1
+    # After a ReLU most values are small, and their sums seldom overflow.
+    overflow = nncf.OverflowFix.FIRST_LAYER if scheme.smoothing is None else nncf.OverflowFix.ENABLE
+    return nncf.quantize(
+        source.clone(),
+        nncf.Dataset([[call[position].numpy(force=True) for position in positions] for call in calls]),
+        subset_size=len(calls),
+        model_type=None if scheme.smoothing is None else nncf.ModelType.TRANSFORMER,
+        ignored_scope=nncf.IgnoredScope(
+            names=[name for name in others if name not in names], types=left_alone, validate=False
+        ),
+        advanced_parameters=nncf.AdvancedQuantizationParameters(
+            overflow_fix=overflow if sums_can_overflow() else nncf.OverflowFix.DISABLE,
+            smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(
+                matmul=strength, convolution=strength if scheme.with_convolutions else -1
+            ),
+            # The default, a mean over the batches, cuts off the largest values of half of them.
+            activations_range_estimator_params=range_estimator.RangeEstimatorParametersSet.MINMAX,
+            # Each layer must be able to return to float as it was.
+            disable_bias_correction=True,
+            backend_params={"compress_weights": False},
+        ),
+    )
+
+
+def _record_kernels(compiled: Any, total: int, context: Context) -> None:
+    converted = sum(map(_int8_layers_in, compiled.get_runtime_model().get_ops()))
+    evidence = report_kernels(context, "OpenVINO", converted, total)
+    context.verify(lambda _: evidence)
+
+
+def _int8_layers_in(kernel: Any) -> int:
+    kind, precision = _described(kernel)
+    if precision not in ("i8", "u8"):
+        return 0
+    # These may be attention, which has no weights. With VNNI a subgraph may also be several small matmuls in a row.
+    if kind in ("MatMul", "Subgraph"):
+        return sum(map(_is_int8_weight, kernel.input_values()))
+    return int(kind.startswith(("FullyConnected", "Convolution")))
+
+
+def _is_int8_weight(value: Any) -> bool:
+    return _described(value.get_node()) == ("Const", "i8") and math.prod(value.get_shape()) > 1
+
+
+def _described(kernel: Any) -> tuple[str, str]:
+    info = kernel.get_rt_info()
+    return info["layerType"].astype(str), info["runtimePrecision"].astype(str)
