@@ -16,11 +16,11 @@ from generation import NAME, NEW_TOKENS, PROMPT_TOKENS, STORY, ready, timed
 
 import pytest_alma
 from pytest_alma.conversions.selectors import parse
+from pytest_alma.probes.files import MODEL_FILES
 from pytest_alma.processes.pool import Pool
 from pytest_alma.scenarios.generation.prompts import Prompts
 from pytest_alma.session.experiment import Experiment
 from pytest_alma.settings import Settings
-from pytest_alma.worker.protocol import Side
 
 CONVERSIONS = ("LLAMA_CPP_Q8_0", "ONNX_GENAI_INT4", "CTRANSLATE2_INT8")
 
@@ -36,7 +36,7 @@ def compare(pool, name, arguments):
     with ExitStack() as stack:
         job = replace(stack.enter_context(experiment.packed(pool)), saves=True)
         reported, _, worker = ready(pool, stack, job)
-        folder = worker.ask(Side.draft).folder
+        folder = MODEL_FILES.take([worker])[0].folder
         blank = kind.from_pretrained(arguments.model, dtype="float32") if any(folder.glob("*.safetensors")) else None
         loaded = pytest_alma.load(folder, blank, threads=arguments.threads)
         ids, start = torch.tensor([prompt]), 1 if translates else len(prompt)

@@ -39,6 +39,7 @@ from pytest_alma.backends.shared.processor import sums_can_overflow
 from pytest_alma.conversions.selectors import parse
 from pytest_alma.errors import AlmaError
 from pytest_alma.measure.measuring import Bench
+from pytest_alma.probes.metric import METRIC
 from pytest_alma.processes.deadline import Deadline
 from pytest_alma.processes.pool import Pool
 from pytest_alma.session import reference_metric
@@ -200,7 +201,7 @@ class Contest:
         worker = self.stack.enter_context(self.pool.worker(job, deadline))
         worker.ask(Side.load)
         facts = worker.ask(Side.convert, self.arguments.tuning_seconds)
-        self.metrics[name] = job.reference_metric if name == "EAGER" else worker.ask(Side.score).value
+        self.metrics[name] = job.reference_metric if name == "EAGER" else METRIC.take([worker])[0].value
         self.limit = job.metric_limit
         worker.ask(Side.warm_up, [], False)
 

@@ -19,6 +19,7 @@ from engine import in_turns, ratio
 
 import pytest_alma
 from pytest_alma.conversions.selectors import parse
+from pytest_alma.probes.files import MODEL_FILES
 from pytest_alma.processes.deadline import Deadline
 from pytest_alma.processes.pool import Pool
 from pytest_alma.saved import manifest, snippets
@@ -93,7 +94,7 @@ def contest(pool, job, arrays, rounds):
         worker.ask(Side.load)
         worker.ask(Side.convert, job.settings.timeout)
         worker.ask(Side.warm_up, [], hurried=False)
-        draft = worker.ask(Side.draft)
+        draft = MODEL_FILES.take([worker])[0]
         if draft.folder is None:
             raise SystemExit(draft.reason)
 

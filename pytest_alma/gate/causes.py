@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from statistics import median
 
 from ..results import OperatorChange, Result, units
 from ..worker.observations import BuildReport, OperatorCost
@@ -19,15 +18,6 @@ _FACTS = {
     "fell_back": "fell back to eager",
     "precision": "precision",
 }
-
-
-def typical(passes: Sequence[Profile]) -> Profile:
-    """Each operator's median cost, which leaves out the profiler's own start and bursts of load."""
-    costs = {name: [one.get(name, _ABSENT) for one in passes] for name in set().union(*passes)}
-    return {
-        name: OperatorCost(median(cost.seconds for cost in seen), median(cost.calls for cost in seen))
-        for name, seen in costs.items()
-    }
 
 
 def shows_operators(profile: Profile, call_seconds: float) -> bool:

@@ -9,7 +9,7 @@ from ..results import FigureChange
 from ..results.gated import GATED
 
 if TYPE_CHECKING:
-    from ..worker.observations import Drift
+    from .outputs.examples import Drift
 
 # Without a limit, a figure is shown if it moved by this fraction and by this amount.
 _CLEAR = {

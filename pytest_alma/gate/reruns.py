@@ -10,13 +10,13 @@ from pathlib import Path
 from ..conversions.selectors import parse
 from ..errors import AlmaError
 from ..jobs.job import METRIC_FILE, MODEL_FILE, Job
-from ..measure.measurement import raise_any_error
-from ..measure.measuring import Bench, Probe, measure
+from ..measure.measuring import Bench
 from ..session import reference_metric
-from ..worker.observations import WeightSample
 from ..worker.protocol import Side
 from . import metric
 from .job_contents import Contents
+from .outputs import examples
+from .outputs.weights import WeightSample
 
 # A metric may draw random numbers of its own, and give the same value twice by chance.
 _SCORINGS = 2
@@ -34,7 +34,7 @@ class Reruns:
             if job:
                 with bench.pool.worker(job.as_eager().with_settings(batch_size=None), bench.deadline) as worker:
                     worker.ask(Side.load)
-                    return worker.ask(Side.weight_samples)
+                    return worker.run(examples.weight_samples)
         return {}
 
     def metrics(self, first: Job) -> Iterator[float]:
@@ -64,10 +64,7 @@ def _score(job: Job, bench: Bench) -> float:
     assert job.reference_metric is not None
     if parse(job.conversion).is_eager:
         return job.reference_metric
-    (side,) = measure([job], None, bench, [Probe.METRIC])
-    raise_any_error([side])
-    assert side.score is not None
-    return side.score.value
+    return reference_metric.score(job, bench)
 
 
 def packed_alike(one: Job, other: Job) -> bool:

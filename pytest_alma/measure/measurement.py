@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from ..errors import AlmaError
 from ..jobs.job import Job
+from ..probes import Probe
 from ..results import Latency, Round
 from ..results.cautions import Caution
 from ..worker.observations import (
     BuildReport,
     Check,
-    Drift,
     Loaded,
-    Memory,
-    ModelFiles,
-    OperatorCost,
-    Progress,
-    Score,
     Served,
     Turn,
 )
@@ -53,24 +49,18 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Measurement:
-    """What was not asked for, or not reached, is None or empty. `error` is set on the side that ended it all."""
+    """What was not asked for, or not reached, is None. `error` is set on the side that ended it all.
+
+    `found` holds each probe's answer, which `probe.of(measurement)` reads.
+    """
 
     job: Job
     loaded: Loaded | None = None
     facts: BuildReport | None = None
     check: Check | None = None
-    module_files: Mapping[str, str] | None = None
     timing: Timing | None = None
     traffic: Traffic | None = None
-    memory: Memory | None = None
-    profiles: tuple[Mapping[str, OperatorCost], ...] = ()
-    communication: tuple[float, ...] = ()
-    trace: str | None = None
-    draft: ModelFiles | None = None
-    score: Score | None = None
-    drift: Drift | None = None
-    first_tokens: tuple[float, ...] = ()
-    passes_in_legs: tuple[Progress, ...] = ()
+    found: Mapping[Probe[Any], Any] = field(default_factory=dict)
     error: AlmaError | None = None
 
     def rounds(self, reference: Measurement | None = None) -> tuple[Round, ...]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from itertools import cycle, islice
+from itertools import islice
+from typing import TypeVar
 
 from ..system import clock
 from ..worker.observations import Turn
@@ -14,6 +17,7 @@ from .disturbances import Taken
 # A turn this many times as fast as every earlier one shows that those belonged to the warm-up.
 _STEP = 1.5
 
+Item = TypeVar("Item")
 Sides = Sequence[Callable[[], Turn]]
 
 
@@ -70,8 +74,18 @@ def _slow_start(turns: Sequence[Turn]) -> int:
 
 
 def _mirrored_rounds(sides: Sides) -> Iterator[Taken]:
-    """In the order ABC, CBA, so that no side always follows another."""
-    for order in cycle((sides, sides[::-1])):
+    for order in mirrored(sides):
         start = clock.now()
         turns = {side: side() for side in order}
         yield Taken([turns[side] for side in sides], clock.now() - start)
+
+
+def mirrored(
+    sides: Sequence[Item], seconds: float = math.inf, *, least: int = 1, most: int = sys.maxsize
+) -> Iterator[Sequence[Item]]:
+    """The sides of each round in the order ABC, CBA, so that no side always follows another."""
+    start = clock.now()
+    for number in range(most):
+        if number >= least and clock.now() - start > seconds:
+            return
+        yield sides[::-1] if number % 2 else sides

@@ -32,7 +32,7 @@ def time_in_turns(workers: Sequence[Worker], until: Until, lock: TimingLock, dea
     needed = max(cores_needed(worker.job) for worker in workers)
     with lock.alone(job.device, deadline) as alone:
         deadline.phase = "warming up"
-        cores = _cores(workers)
+        cores = cores_to_pin(workers)
         warm_ups = [worker.ask(Side.warm_up, cores, until.hurried) for worker in workers]
         deadline.phase = "timing"
         conditions = Conditions(workers, needed)
@@ -61,20 +61,7 @@ def time_in_turns(workers: Sequence[Worker], until: Until, lock: TimingLock, dea
     return timings
 
 
-def warm_up_for_legs(workers: Sequence[Worker], lock: TimingLock, deadline: Deadline) -> None:
-    """A pass in legs warms a model as a whole call does, so one is only made where it is asked for or needed."""
-    job = workers[0].job
-    with lock.alone(job.device, deadline):
-        deadline.phase = "warming up"
-        cores = _cores(workers)
-        for worker in workers:
-            if job.settings.warmup == "auto" and not job.slow_calls:
-                worker.ask(Side.warm_up_on_prompts, cores)
-            else:
-                worker.ask(Side.warm_up, cores, True)
-
-
-def _cores(workers: Sequence[Worker]) -> list[int]:
+def cores_to_pin(workers: Sequence[Worker]) -> list[int]:
     job = workers[0].job
     pins = job.device == "cpu" and job.settings.isolate and job.settings.callers == 1
     return idlest_cores(max(cores_needed(worker.job) for worker in workers)) if pins else []

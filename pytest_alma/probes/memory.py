@@ -7,10 +7,11 @@ import gc
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 import torch
@@ -18,8 +19,10 @@ import torch
 from ..results import units
 from ..results.cautions import QUESTIONABLE, Caution
 from ..system import clock
-from ..worker.observations import Memory
-from . import nvml
+from . import Probe, Stage, nvml
+
+if TYPE_CHECKING:
+    from ..worker.side import ModelSide
 
 _SMALL = 128 * 1024
 _SMALL_PER_CALL = 8 * 1024
@@ -27,6 +30,16 @@ _MOST_LEVEL_CALLS = 512
 # Python collects young garbage after 700 to 2,000 new objects, and a call may leave only one.
 _MOST_GROWING_CALLS = 8192
 _LEVEL_SECONDS = 0.025
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The figures are the largest among the `ranks`, which has each one's."""
+
+    host: int | None
+    device: int | None
+    cautions: tuple[Caution, ...] = ()
+    ranks: tuple[Memory, ...] = ()
 
 
 @dataclass
@@ -122,6 +135,23 @@ class MemoryMeter:
             for mapping in self._process.memory_maps()
             if re.search(r"\.so(\.|$)", mapping.path) and not mapping.path.startswith(self._own_folder)
         )
+
+
+def _peaks(side: ModelSide) -> Memory:
+    meter, max_time = side.loaded.meter, side.job.settings.max_time
+    with side.untimed_calls() as make_calls:
+        return meter.during(
+            make_calls, side.pacer.unit, max_time, device_allocator=side.converted.report.device_allocator
+        )
+
+
+def of_ranks(ranks: Sequence[Memory]) -> Memory:
+    host = max((one.host for one in ranks if one.host is not None), default=None)
+    device = max((one.device for one in ranks if one.device is not None), default=None)
+    return Memory(host, device, next((one.cautions for one in ranks if one.cautions), ()), tuple(ranks))
+
+
+MEMORY = Probe("measuring memory", lambda workers: [of_ranks(one.run_on_ranks(_peaks)) for one in workers], Stage.WARM)
 
 
 def _release_free_memory() -> None:

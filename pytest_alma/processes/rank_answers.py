@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from statistics import fmean
+from itertools import chain
 from typing import Any
 
 from ..errors import UsageError
 from ..jobs.job import Job
-from ..worker.observations import BuildReport, Check, Loaded, Memory, OperatorCost, Score, Turn
+from ..worker.observations import BuildReport, Check, Loaded, Turn
 from ..worker.protocol import Side
 
 _SLOWEST = ("conversion_time", "first_call_time", "conversion_peak_memory", "graph_breaks", "recompiles")
@@ -70,34 +69,6 @@ def _turn(answers: Sequence[Turn], *, has_own_batches: bool) -> Turn:
     )
 
 
-def _memory(answers: Sequence[Memory]) -> Memory:
-    cautions = tuple(next((memory.cautions for memory in answers if memory.cautions), ()))
-    return Memory(_largest(m.host for m in answers), _largest(m.device for m in answers), cautions, tuple(answers))
-
-
-def _operators(answers: Sequence[Mapping[str, OperatorCost]]) -> dict[str, OperatorCost]:
-    """The mean, since the stages of a pipeline run different ones."""
-    names = set[str]().union(*answers)
-    costs = {name: [profile.get(name, OperatorCost(0, 0)) for profile in answers] for name in names}
-    return {
-        name: OperatorCost(fmean(c.seconds for c in own), fmean(c.calls for c in own)) for name, own in costs.items()
-    }
-
-
-def _score(answers: Sequence[Score]) -> Score:
-    values = [score.value for score in answers]
-    if not math.isclose(min(values), max(values), rel_tol=1e-4, abs_tol=1e-9):
-        raise UsageError(
-            f"the metric gives {min(values):.6g} on one rank and {max(values):.6g} on another."
-            " Each rank runs it, so it must call the model on the same data each time. Seed what it draws."
-        )
-    return min(answers, key=lambda score: score.value)
-
-
-def _joined(answers: Sequence[list[Any]]) -> list[Any]:
-    return [part for answer in answers for part in answer]
-
-
 def _largest(values: Iterable[Any]) -> Any:
     return max((value for value in values if value is not None), default=None)
 
@@ -106,10 +77,5 @@ _RULES: dict[str, Callable[[Sequence[Any]], Any]] = {
     Side.load.__name__: _loaded,
     Side.convert.__name__: _facts,
     Side.slow_calls.__name__: max,
-    Side.throttle_reasons.__name__: lambda answers: list(dict.fromkeys(_joined(answers))),
-    Side.memory.__name__: _memory,
-    Side.communication.__name__: _joined,
-    Side.operators.__name__: _operators,
-    Side.score.__name__: _score,
-    Side.module_files.__name__: lambda answers: {name: file for files in answers for name, file in files.items()},
+    Side.throttle_reasons.__name__: lambda answers: list(dict.fromkeys(chain.from_iterable(answers))),
 }

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Concatenate, NoReturn
 
 from ..errors import AlmaError, ConversionError
 from ..jobs.job import Job
@@ -14,13 +14,13 @@ from ..worker.protocol import Side
 from . import rank_answers, stacks
 from .channel import Request
 from .deadline import Deadline
-from .workers import IsolatedWorker, Worker
+from .workers import Answer, IsolatedWorker, P, Worker
 
-# These concern the unconverted model or the machine, and need no other rank.
-_FOR_THE_FIRST_RANK = {
-    method.__name__
-    for method in (Side.weight_samples, Side.leave_example, Side.follow_example, Side.machine_speed, Side.draft)
-}
+if TYPE_CHECKING:
+    from ..worker.side import ModelSide
+
+# These need no other rank.
+_FOR_THE_FIRST_RANK = {Side.machine_speed.__name__, Side.run.__name__}
 _POLL_SECONDS = 0.1
 # A rank's death reaches the others as an error of their own, which may arrive first.
 _GRACE_SECONDS = 0.5
@@ -34,6 +34,15 @@ class RankGroup(Worker):
         self._ranks = ranks
         self._deadline = deadline
         self._culprit = 0
+        self._method, self._asked = "", range(0)
+
+    def run_on_ranks(
+        self, function: Callable[Concatenate[ModelSide, P], Answer], *args: P.args, **kwargs: P.kwargs
+    ) -> list[Answer]:
+        self._send_to(len(self._ranks), Request(Side.run.__name__, (function, *args), kwargs))
+        answers = self._answers()
+        self.pause()
+        return list(answers.values())
 
     def pause(self) -> None:
         for rank in self._ranks:
@@ -55,8 +64,10 @@ class RankGroup(Worker):
             rank.close()
 
     def _send(self, request: Request) -> None:
-        self._method = request.method
-        self._asked = range(1 if request.method in _FOR_THE_FIRST_RANK else len(self._ranks))
+        self._send_to(1 if request.method in _FOR_THE_FIRST_RANK else len(self._ranks), request)
+
+    def _send_to(self, count: int, request: Request) -> None:
+        self._method, self._asked = request.method, range(count)
         for index in self._asked:
             self._ranks[index]._send(self._with_own_cores(request, index))
 
@@ -67,6 +78,13 @@ class RankGroup(Worker):
         return request._replace(args=(cores[index * each : (index + 1) * each], *others))
 
     def _receive(self) -> Any:
+        answers = self._answers()
+        try:
+            return rank_answers.merged(self._method, answers, self.job)
+        except AlmaError as error:
+            self._end_with(error)
+
+    def _answers(self) -> dict[int, Any]:
         answers: dict[int, Any] = {}
         errors: dict[int, AlmaError] = {}
         give_up = None
@@ -88,10 +106,7 @@ class RankGroup(Worker):
                 give_up = give_up or clock.now() + _GRACE_SECONDS
         if errors:
             self._blame(errors)
-        try:
-            return rank_answers.merged(self._method, dict(sorted(answers.items())), self.job)
-        except AlmaError as error:
-            self._end_with(error)
+        return dict(sorted(answers.items()))
 
     def _blame(self, errors: dict[int, AlmaError]) -> NoReturn:
         dead = [index for index in errors if self._ranks[index].has_ended]

@@ -8,7 +8,9 @@ import signal
 import sys
 import tempfile
 import traceback
-from functools import partial
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache, partial
 from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 from typing import Any, NoReturn
@@ -29,8 +31,8 @@ def serve(channel: Channel) -> NoReturn:
         from ..worker.ranks.side import RankSide
         from ..worker.side import ModelSide
 
-        side = RankSide(job) if job.rank else ModelSide(job)
-        side.answer_early = partial(_answer_early, channel)
+        # The first request makes it, and so gets any error of loading.
+        side = cache(partial(RankSide if job.rank else ModelSide, job, ExitStack(), partial(_answer_early, channel)))
         while True:
             channel.send(_answer(side, channel.receive()))
     except EOFError:
@@ -42,9 +44,9 @@ def _answer_early(channel: Channel, answer: object) -> None:
     channel.receive()
 
 
-def _answer(side: Side, request: Request) -> tuple[Any, AlmaError | None]:
+def _answer(side: Callable[[], Side], request: Request) -> tuple[Any, AlmaError | None]:
     try:
-        return request.on(side), None
+        return request.on(side()), None
     except AlmaError as error:
         if cause := error.__cause__:
             traceback.print_exception(cause)

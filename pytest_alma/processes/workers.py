@@ -8,10 +8,10 @@ import time
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from contextlib import ExitStack, suppress
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 import psutil
 
@@ -23,6 +23,9 @@ from .deadline import Deadline
 from .environment import NO_TELEMETRY
 from .launching import Process
 from .log import Log
+
+if TYPE_CHECKING:
+    from ..worker.side import ModelSide
 
 P = ParamSpec("P")
 Answer = TypeVar("Answer")
@@ -47,6 +50,20 @@ class Worker(ABC):
         answer = self.start(method, *args, **kwargs)()
         self.pause()
         return answer
+
+    def run(self, function: Callable[Concatenate[ModelSide, P], Answer], *args: P.args, **kwargs: P.kwargs) -> Answer:
+        """Have a function of a module called with the worker's side, and pause. Of several ranks, the first calls it.
+
+        Arguments and answers are plain data, since the worker may be another Python.
+        """
+        answer: Answer = self.ask(Side.run, function, *args, **kwargs)
+        return answer
+
+    def run_on_ranks(
+        self, function: Callable[Concatenate[ModelSide, P], Answer], *args: P.args, **kwargs: P.kwargs
+    ) -> list[Answer]:
+        """As `run`, with the answer of each rank. All must join in where the function calls the converted model."""
+        return [self.run(function, *args, **kwargs)]
 
     def fail(self, error: AlmaError) -> NoReturn:
         """Raise the error as this worker's, with what it printed."""
@@ -193,7 +210,8 @@ class LocalWorker(Worker):
         from ..worker.side import ModelSide
 
         super().__init__(job)
-        self._side = ModelSide(job)
+        self._resources = ExitStack()
+        self._side = cache(partial(ModelSide, job, self._resources))
         os.environ.update(NO_TELEMETRY)
         self._added = {name: value for name, value in job.environment.items() if name not in os.environ}
         os.environ.update(self._added)
@@ -206,7 +224,7 @@ class LocalWorker(Worker):
             # The backends' deprecation warnings are not the user's to fix.
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                return self._request.on(self._side)
+                return self._request.on(self._side())
         except AlmaError as error:
             self.fail(error)
         except Exception as error:
@@ -215,6 +233,6 @@ class LocalWorker(Worker):
             self.fail(failure)
 
     def close(self) -> None:
-        self._side.close()
+        self._resources.close()
         for name in self._added:
             os.environ.pop(name, None)

@@ -8,8 +8,9 @@ from functools import partial
 from ..conversions import availability
 from ..errors import AlmaError, ConversionError, LimitExceeded, Unavailable
 from ..jobs.job import Job
-from ..measure.measuring import Bench, Probe
+from ..measure.measuring import Bench
 from ..measure.stability import Rule
+from ..probes.profiling import TRACE
 from ..results import Result, cautions
 from ..results.cautions import Caution
 from ..search import batch_search
@@ -79,7 +80,9 @@ class Benchmark:
                 error.args = (f"{error}{availability.untested_versions(self._experiment.conversion, result.device)}",)
             self.mask.error(error)
             result = error.result = outcome.ended_by(error, result)
-        return Outcome(result, error, next((t.candidate.trace for t in self.trials[::-1] if t.candidate.trace), None))
+        return Outcome(
+            result, error, next((TRACE.of(t.candidate) for t in self.trials[::-1] if TRACE.of(t.candidate)), None)
+        )
 
     def _against_limits(self, job: Job) -> Standing:
         first = self._trial(job)
@@ -96,7 +99,7 @@ class Benchmark:
         return limits.missed(outcome.of_trial(trial, self._blank), self._settings)
 
     def _trial(self, job: Job, *, timed: bool = True) -> Trial:
-        paired, probes = not self._experiment.conversion.is_eager, [Probe.TRACE] if self._traced else []
+        paired, probes = not self._experiment.conversion.is_eager, [TRACE] if self._traced else []
         self.trials.append(Trial.take(job, self._bench, paired=paired, timed=timed, probes=probes, rule=self._rule))
         return self.trials[-1].succeeded()
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from ..jobs import pickling
 from ..jobs.job import EXAMPLES_FILE, METRIC_FILE, MODEL_FILE, Job
 from ..measure.measurement import raise_any_error
-from ..measure.measuring import Bench, Probe, measure
+from ..measure.measuring import Bench, measure
+from ..probes.metric import METRIC
 
 
 def added_to(job: Job, bench: Bench, test: str | None = None) -> Job:
@@ -22,14 +23,19 @@ def added_to(job: Job, bench: Bench, test: str | None = None) -> Job:
         value, kept = bench.pool.reference_metrics[key]
         shutil.copyfile(kept, examples)
         return replace(job, reference_metric=value)
-    eager = job.as_eager().with_settings(batch_size=None, callers=1)
-    (side,) = measure([eager], None, bench, [Probe.METRIC])
-    raise_any_error([side])
-    assert side.score is not None
+    value = score(job.as_eager().with_settings(batch_size=None, callers=1), bench)
     if key:
-        kept = Path(shutil.copy(examples, bench.pool.new_folder("metric")))
-        bench.pool.reference_metrics[key] = side.score.value, kept
-    return replace(job, reference_metric=side.score.value)
+        bench.pool.reference_metrics[key] = value, Path(shutil.copy(examples, bench.pool.new_folder("metric")))
+    return replace(job, reference_metric=value)
+
+
+def score(job: Job, bench: Bench) -> float:
+    """The job's metric, from a fresh worker."""
+    (side,) = measure([job], None, bench, [METRIC])
+    raise_any_error([side])
+    found = METRIC.of(side)
+    assert found is not None
+    return found.value
 
 
 def _key(job: Job, test: str | None) -> str | None:

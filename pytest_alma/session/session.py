@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import AlmaError
 from ..measure.stability import Rule, UntilStable
+from ..probes.files import MODEL_FILES
 from ..processes.deadline import Deadline, Progress
 from ..processes.pool import Pool
 from ..results import Result, Source
@@ -74,8 +75,8 @@ class Session:
                 finally:
                     benchmark.mask.learn(packed)
                 ended = benchmark.outcome(standing)
-                if self.destination and not ended.error and standing.trial and standing.trial.candidate.draft:
-                    files = standing.trial.candidate.draft
+                files = MODEL_FILES.of(standing.trial.candidate) if standing.trial else None
+                if self.destination and files and not ended.error:
                     files = replace(files, reason=benchmark.mask.remark(files.reason))
                     return replace(ended, result=self.destination.stage(files, ended.result))
                 return ended

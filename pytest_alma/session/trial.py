@@ -8,11 +8,15 @@ from itertools import cycle
 from typing import Any
 
 from ..jobs.job import Job
-from ..measure import scaling
 from ..measure.arrivals import figures as arrivals
 from ..measure.measurement import Measurement, Timing
-from ..measure.measuring import Bench, Probe, measure
+from ..measure.measuring import Bench, measure
 from ..measure.stability import Rule, UntilStable
+from ..probes import Probe, communication
+from ..probes.communication import COMMUNICATION
+from ..probes.files import MODEL_FILES
+from ..probes.memory import MEMORY
+from ..probes.metric import METRIC
 from ..results import Latency, Phase, cautions, statistics
 from ..results.cautions import Caution
 from ..system import machine
@@ -40,22 +44,22 @@ class Trial:
         *,
         paired: bool,
         timed: bool = True,
-        probes: Collection[Probe] = (),
+        probes: Collection[Probe[Any]] = (),
         rule: Rule = UntilStable,
     ) -> Trial:
         """In fresh workers. The unconverted model gets one if the trial is `paired` and has a use for it."""
         checked = job.settings.check
-        wanted = {*probes, *([Probe.OUTPUTS] if checked else []), *([Probe.MEMORY] if timed else [])}
+        wanted = {*probes, *([MEMORY] if timed else [])}
         if paired and job.has_metric:
-            wanted.add(Probe.METRIC)
+            wanted.add(METRIC)
         if job.saves:
-            wanted.add(Probe.FILES)
+            wanted.add(MODEL_FILES)
         jobs = [job, job.as_eager()] if paired and (timed or checked) else [job]
         if paired and timed and len(job.devices) > 1:
             jobs.append(job.on_one_rank())
-            wanted.add(Probe.COMMUNICATION)
+            wanted.add(COMMUNICATION)
         is_first = not job.built_folder.exists()
-        sides = measure(jobs, rule(job.settings) if timed else None, bench, wanted)
+        sides = measure(jobs, rule(job.settings) if timed else None, bench, wanted, checked=checked)
         reference, one_rank = [*sides[1:], None, None][:2]
         candidate = _without_leftovers(sides[0], bench) if is_first and timed else sides[0]
         return cls(candidate, reference, paired, one_rank)
@@ -78,7 +82,7 @@ class Trial:
             **(self._speed() | self._generation() | arrivals.of(self.candidate)),
             **self._memory(),
             **self._quality(),
-            **scaling.figures(self.candidate, self.one_rank),
+            **communication.figures(self.candidate, self.one_rank),
             "threads": job.threads_per_process,
             "cold_cache": job.settings.cold_cache,
             "output_error": check.error if check else None,
@@ -130,7 +134,7 @@ class Trial:
         return Phase(latency)
 
     def _memory(self) -> dict[str, Any]:
-        own, eager = self.candidate.memory, (self.reference or self.candidate).memory
+        own, eager = MEMORY.of(self.candidate), MEMORY.of(self.reference or self.candidate)
         if own is None or eager is None:
             return {}
         return {
@@ -141,7 +145,7 @@ class Trial:
         }
 
     def _quality(self) -> dict[str, Any]:
-        job, score = self.candidate.job, self.candidate.score
+        job, score = self.candidate.job, METRIC.of(self.candidate)
         value = score.value if score else None if self.paired else job.reference_metric
         return {"metric": value, "reference_metric": job.reference_metric, "metric_limit": job.metric_limit}
 
@@ -175,7 +179,7 @@ class Trial:
         found = [*(own.loaded.cautions if own.loaded else ()), *cautions.notes(texts)]
         found += [
             caution
-            for part in (own.facts, own.timing, own.traffic, own.memory, own.score)
+            for part in (own.facts, own.timing, own.traffic, MEMORY.of(own), METRIC.of(own))
             if part
             for caution in part.cautions
         ]
@@ -186,8 +190,8 @@ class Trial:
 
 def _without_leftovers(builder: Measurement, bench: Bench) -> Measurement:
     """A worker that exports or compiles keeps much that the model does not need. One that reuses its work does not."""
-    job, facts = builder.job, builder.facts
-    if builder.error or not (builder.memory and facts) or not job.settings.isolate:
+    job, facts, memory = builder.job, builder.facts, MEMORY.of(builder)
+    if builder.error or not (memory and facts) or not job.settings.isolate:
         return builder
     has_built = job.built_folder.exists() or facts.graph_breaks is not None
     # A search's probe needs its memory only for a limit.
@@ -195,8 +199,8 @@ def _without_leftovers(builder: Measurement, bench: Bench) -> Measurement:
         return builder
     job.built_folder.mkdir(exist_ok=True)  # a compiler keeps its work elsewhere, and later trials find it there
     if 2 * (facts.conversion_time or 0) < bench.deadline.timeout - bench.deadline.elapsed:
-        (again,) = measure([replace(job, saves=False)], None, bench, [Probe.MEMORY])
-        if again.memory:
-            return replace(builder, memory=again.memory)
+        (again,) = measure([replace(job, saves=False)], None, bench, [MEMORY])
+        if again.found:
+            return replace(builder, found={**builder.found, **again.found})
     doubt = Caution(cautions.NOTE, "peak memory includes what converting left, as no further worker could measure it")
-    return replace(builder, memory=replace(builder.memory, cautions=(*builder.memory.cautions, doubt)))
+    return replace(builder, found={**builder.found, MEMORY: replace(memory, cautions=(*memory.cautions, doubt))})

@@ -147,24 +147,6 @@ class Served:
 
 
 @dataclass(frozen=True)
-class Memory:
-    """With `ranks`, which has each one's, the figures are the largest among them."""
-
-    host: int | None
-    device: int | None
-    cautions: tuple[Caution, ...] = ()
-    ranks: tuple[Memory, ...] = ()
-
-
-@dataclass(frozen=True)
-class Score:
-    """What the user's metric gave."""
-
-    value: float
-    cautions: tuple[Caution, ...] = ()
-
-
-@dataclass(frozen=True)
 class ModelFiles:
     """The converted model's files, in the job's folder, or the reason why there are none."""
 
@@ -173,38 +155,6 @@ class ModelFiles:
 
 
 @dataclass(frozen=True)
-class WeightSample:
-    """`values` are float64s, spread evenly over the tensor. `again` has those from a second run of the commit."""
-
-    shape: tuple[int, ...]
-    values: bytes
-    again: bytes | None = None
-
-
-@dataclass(frozen=True)
-class Drift:
-    """How far another commit's outputs are from this side's. `error` is None if no number says it.
-
-    `comparable` is false if there were none to compare. `borrowed` says that random weights were lent.
-    """
-
-    error: float | None
-    remark: str | None = None
-    comparable: bool = True
-    borrowed: bool = False
-
-
-@dataclass(frozen=True)
 class OperatorCost:
     seconds: float
     calls: float
-
-
-@dataclass(frozen=True)
-class Progress:
-    """How far a pass through a generation's calls has come. A step makes one token for each row."""
-
-    steps: int = 0
-    seconds: float = 0.0
-    decoding_seconds: float = 0.0
-    is_finished: bool = False

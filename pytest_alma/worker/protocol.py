@@ -1,51 +1,20 @@
-"""What the parent can ask of a worker. It needs no torch, so that both ends can be checked against it."""
+"""What the measuring loop asks of a worker. It needs no torch, so that both ends can be checked against it."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from pathlib import Path
+from typing import Any
 
-from .observations import (
-    BuildReport,
-    Check,
-    Drift,
-    Loaded,
-    Memory,
-    ModelFiles,
-    OperatorCost,
-    Progress,
-    Score,
-    Served,
-    Turn,
-    WarmUp,
-    WeightSample,
-)
+from .observations import BuildReport, Check, Loaded, Served, Turn, WarmUp
 
 
 class Side(ABC):
-    """One side of a measurement. `load` comes first, then `convert`, then the rest.
-
-    In a process of its own, it can `answer_early` in the middle of a request, which the next request then resumes.
-    """
-
-    answer_early: Callable[[object], None]
+    """One side of a measurement. `load` comes first, then `convert`, then the rest."""
 
     @abstractmethod
     def load(self) -> Loaded:
         """Rebuild the job's model and its data."""
-
-    @abstractmethod
-    def weight_samples(self) -> dict[str, WeightSample]:
-        """Enough of each tensor of the unconverted model to tell whether another side has the same."""
-
-    @abstractmethod
-    def leave_example(self, theirs: dict[str, WeightSample]) -> Path:
-        """Store the inputs, the unconverted model's outputs, and the weights that the other side drew otherwise."""
-
-    @abstractmethod
-    def follow_example(self, file: Path) -> Drift:
-        """Run the unconverted model on another side's example, and compare the outputs."""
 
     @abstractmethod
     def convert(self, seconds_left: float) -> BuildReport:
@@ -68,24 +37,12 @@ class Side(ABC):
         """Call the model until it is ready to be timed, and pin its busy threads to the cores."""
 
     @abstractmethod
-    def warm_up_on_prompts(self, cores: list[int]) -> None:
-        """In place of `warm_up`, for a generation that is timed in legs."""
-
-    @abstractmethod
     def turn(self, seconds: float) -> Turn:
         """Time calls for about this long."""
 
     @abstractmethod
     def serve(self, rate: float, count: int) -> Served:
         """Serve so many requests, which arrive at random, without a pause. It ends early beyond capacity."""
-
-    @abstractmethod
-    def first_token(self) -> float:
-        """The seconds of a generation's calls, if each ends at its first token."""
-
-    @abstractmethod
-    def leg(self) -> Progress:
-        """Go on with a pass through a generation's calls, for a few tokens. Nothing else may be asked until it ends."""
 
     @abstractmethod
     def slow_calls(self) -> int:
@@ -100,26 +57,5 @@ class Side(ABC):
         """Repeats per second of a fixed, single-threaded piece of work."""
 
     @abstractmethod
-    def memory(self) -> Memory: ...
-
-    @abstractmethod
-    def communication(self) -> list[float]:
-        """For each rank, the share of a call's time in which it communicates."""
-
-    @abstractmethod
-    def chrome_trace(self) -> str: ...
-
-    @abstractmethod
-    def operators(self) -> dict[str, OperatorCost]: ...
-
-    @abstractmethod
-    def draft(self) -> ModelFiles:
-        """Write the converted model's files, and check that they give its outputs."""
-
-    @abstractmethod
-    def score(self) -> Score:
-        """Run the user's metric. An unconverted side also stores examples of the calls that it made."""
-
-    @abstractmethod
-    def module_files(self) -> dict[str, str]:
-        """The file that each imported module came from."""
+    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call a feature's function with this side. `Worker.run` asks for it."""

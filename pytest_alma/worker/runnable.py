@@ -54,10 +54,6 @@ class Runnable:
         """The cheapest form of it that reads all of its input."""
         return request
 
-    def in_steps(self, request: Request, on_step: Callable[[], object]) -> Request:
-        """A form of it that calls `on_step` wherever it can pause."""
-        return request
-
     def evidence(self) -> list[str]:
         found = []
         for variant in self._variants:
@@ -66,8 +62,13 @@ class Runnable:
         return list(dict.fromkeys(filter(None, found)))
 
     def kept_bytes(self) -> int:
-        """Host memory that it holds for the upkeep, and that is no part of the model's."""
+        """Host memory that it holds for its untimed work, and that is no part of the model's."""
         return 0
+
+    def call_each(self) -> None:
+        for request in self.timed:
+            request.ready()()
+        self.wait()
 
     def wait(self) -> None:
         if self.synchronize:

@@ -1,8 +1,10 @@
 from dataclasses import replace
+from statistics import median
 
 from gate_helpers import measured
 
 from pytest_alma.gate import causes
+from pytest_alma.probes import profiling
 from pytest_alma.worker.observations import BuildReport
 from pytest_alma.worker.observations import OperatorCost as Cost
 
@@ -42,7 +44,7 @@ def test_equal_eager_models_point_to_the_conversion():
 
 def test_one_disturbed_pass_does_not_count():
     disturbed = {**BEFORE, "aten::relu": Cost(1.0, 4)}
-    assert causes.typical([disturbed, BEFORE, BEFORE]) == BEFORE
+    assert profiling.combined([disturbed, BEFORE, BEFORE], median) == BEFORE
 
 
 def test_a_runtime_or_compiled_graph_hides_its_operators():

@@ -15,9 +15,10 @@ from pytest_alma.gate.outcome import Outcome
 from pytest_alma.gate.ref import limits, renames
 from pytest_alma.gate.ref.figures import OtherFigures
 from pytest_alma.gate.ref.pairs import Pair
+from pytest_alma.probes.memory import MEMORY, Memory
 from pytest_alma.results import Comparison, FigureChange, Latency, results_file
 from pytest_alma.settings import Settings, checked, from_text, resolve
-from pytest_alma.worker.observations import BuildReport, Memory
+from pytest_alma.worker.observations import BuildReport
 
 
 def outcomes(entry, runs, **given):
@@ -66,8 +67,7 @@ def in_pairs(name, values):
     others = OtherFigures(SimpleNamespace(experiment=experiment, result=measured()), None, 1)
     for count, pair in enumerate(values, 1):
         sides = [
-            SimpleNamespace(facts=BuildReport(conversion_time=one), memory=Memory(one, None), drift=None)
-            for one in pair
+            SimpleNamespace(facts=BuildReport(conversion_time=one), found={MEMORY: Memory(one, None)}) for one in pair
         ]
         others.add(Pair(*sides), last=count == len(values))
         if count > 1 and not others.undecided:

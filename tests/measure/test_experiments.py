@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import time
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -13,9 +14,10 @@ from torch import nn
 from pytest_alma import ConversionError
 from pytest_alma.conversions.selectors import parse
 from pytest_alma.gate.baseline import confirming
-from pytest_alma.measure.measuring import Bench, Probe
+from pytest_alma.measure.measuring import Bench
 from pytest_alma.measure.measuring import measure as measure_jobs
 from pytest_alma.measure.stability import UntilStable
+from pytest_alma.probes.memory import MEMORY
 from pytest_alma.processes.deadline import Deadline
 from pytest_alma.results import Comparison, statistics
 from pytest_alma.session.experiment import Experiment
@@ -35,9 +37,9 @@ def by_rows(x):
 def test_three_sides_are_measured_together(pool):
     with Experiment(parse("EAGER"), SETTINGS, by_rows, [torch.ones(1)]).packed(pool) as job:
         jobs = [job.with_settings(batch_size=size) for size in (1, 2, 4)]
-        first, second, third = measure_jobs(jobs, UntilStable(SETTINGS), Bench(pool, Deadline(120)), [Probe.MEMORY])
+        first, second, third = measure_jobs(jobs, UntilStable(SETTINGS), Bench(pool, Deadline(120)), [MEMORY])
     assert 1 < statistics.speedup(first.rounds(second)) < statistics.speedup(first.rounds(third))
-    assert all(side.memory for side in (first, second, third))
+    assert all(MEMORY.of(side) for side in (first, second, third))
     with pytest.raises(dataclasses.FrozenInstanceError):
         first.timing = None
 
@@ -66,17 +68,13 @@ class Named(nn.Linear):
 def test_a_converted_model_takes_new_batches_as_the_original_does(pool):
     model = Named(4, 4)
     seen, new = ({"first": torch.randn(2, 4), "second": torch.randn(2, 4)} for _ in range(2))
-    with Experiment(parse("BF16+EXPORT"), SETTINGS, model, [seen]).packed(pool) as job:
-        side = ModelSide(job)
-        try:
-            side.load()
-            side.convert(seconds_left=600)
-            converted = side._runnable.converted
-            torch.testing.assert_close(converted(**new)["sum"].float(), model(**new)["sum"], atol=0.05, rtol=0.05)
-            with pytest.raises(ConversionError, match="not built for inputs of the shapes 3x4, 3x4"):
-                converted(first=torch.ones(3, 4), second=torch.ones(3, 4))
-        finally:
-            side.close()
+    with Experiment(parse("BF16+EXPORT"), SETTINGS, model, [seen]).packed(pool) as job, ExitStack() as resources:
+        side = ModelSide(job, resources)
+        side.convert(seconds_left=600)
+        converted = side.runnable.converted
+        torch.testing.assert_close(converted(**new)["sum"].float(), model(**new)["sum"], atol=0.05, rtol=0.05)
+        with pytest.raises(ConversionError, match="not built for inputs of the shapes 3x4, 3x4"):
+            converted(first=torch.ones(3, 4), second=torch.ones(3, 4))
 
 
 def against_stored(throughput):

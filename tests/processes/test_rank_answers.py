@@ -5,8 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 from pytest_alma.errors import UsageError
+from pytest_alma.probes import memory
+from pytest_alma.probes.memory import Memory
+from pytest_alma.probes.metric import METRIC, Score
 from pytest_alma.processes import rank_answers, stacks
-from pytest_alma.worker.observations import Check, Memory, Score, Turn
+from pytest_alma.worker.observations import Check, Turn
 from pytest_alma.worker.ranks import collectives
 
 
@@ -36,12 +39,16 @@ def test_one_wrong_rank_fails_the_check_by_name():
 
 def test_memory_is_that_of_the_fullest_rank():
     ranks = Memory(1, None), Memory(5, None)
-    assert merged("memory", *ranks) == Memory(5, None, (), ranks)
+    assert memory.of_ranks(ranks) == Memory(5, None, (), ranks)
 
 
 def test_a_metric_must_agree_between_ranks():
+    def fail(error):
+        raise error
+
+    ranks = SimpleNamespace(run_on_ranks=lambda _: [Score(0.9), Score(0.5)], fail=fail)
     with pytest.raises(UsageError, match=r"0\.5 on one rank and 0\.9 on another"):
-        merged("score", Score(0.5), Score(0.9))
+        METRIC.take([ranks])
 
 
 def test_overlapping_collectives_count_once():

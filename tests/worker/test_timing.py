@@ -257,17 +257,17 @@ def test_a_regular_stall_is_found_whatever_its_period(time, period):
     assert stalls.overall_pace(turns) == pytest.approx(0.00125, rel=0.05)
 
 
-def test_legs_leave_out_the_other_sides_time_and_keep_the_prompt_apart(time):
+def test_chunks_leave_out_the_other_sides_time_and_keep_the_prompt_apart(time):
     handed = []
-    legs = TokenChunks(lambda progress: (handed.append(progress.steps), time.spend(100)))
+    chunks = TokenChunks(lambda progress: (handed.append(progress.steps), time.spend(100)))
 
     def generate():
         for seconds in (1, 0.03, 0.03, 0.03):
             time.spend(seconds)
-            legs.step()
+            chunks.step()
 
     for _ in range(2):
-        legs.time(generate)
-    done = legs.finished()
+        chunks.time(generate)
+    done = chunks.finished()
     assert handed == [1, 3, 5, 7]
     assert (done.steps, done.seconds, done.decoding_seconds) == pytest.approx((8, 2.18, 0.18))

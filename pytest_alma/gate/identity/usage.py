@@ -12,9 +12,9 @@ import pytest
 
 from ...errors import UsageError
 from ...plugin import collection
+from ...probes.files import module_files
 from ...results import Source
 from ...system.source import describe
-from ...worker.protocol import Side
 from ..checkout.repository import Repository
 from . import workers
 from .ledger import Ledger
@@ -74,7 +74,7 @@ class Usage:
 
     def question(self, worker: Worker) -> None:
         if workers.is_traced(worker.job):
-            modules = worker.ask(Side.module_files)
+            modules = module_files(worker)
             self.modules |= modules
             self.ledger.add_modules(modules.values())
             for use in workers.uses_of(worker.job):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,15 +17,62 @@ from ...checking.outputs.selection import Selection
 from ...errors import one_line
 from ...jobs import trees
 from ...jobs.calls import Call
+from ...probes import Probe, Stage
 from ...system import torch_state
 from ...worker import finishing
-from ...worker.observations import Drift, WeightSample
 from . import weights
+from .weights import WeightSample
+
+if TYPE_CHECKING:
+    from ...processes.workers import Worker
+    from ...worker.side import ModelSide
 
 # What a model gives for a call, to be compared.
 Show = Callable[[Call, nn.Module], Any]
 
 _SEED_THEM = "quantised weights are not borrowed, so seed torch if they are random"
+
+
+@dataclass(frozen=True)
+class Drift:
+    """How far another commit's outputs are from this side's. `error` is None if no number says it.
+
+    `comparable` is false if there were none to compare. `borrowed` says that random weights were lent.
+    """
+
+    error: float | None
+    remark: str | None = None
+    comparable: bool = True
+    borrowed: bool = False
+
+
+def weight_samples(side: ModelSide) -> dict[str, WeightSample]:
+    """Enough of each tensor of the unconverted model to tell whether another side has the same."""
+    return weights.samples(side.loaded.model)
+
+
+def drift(ours: Worker, theirs: Worker, their_samples: dict[str, WeightSample]) -> Drift:
+    """Between the unconverted models of two loaded workers."""
+    return theirs.run(_follow, ours.run(_leave, their_samples))
+
+
+# For the same model at two commits. The second side gets the answer.
+DRIFT = Probe(
+    "comparing the outputs of the two commits",
+    lambda sides: [None, drift(sides[0], sides[1], sides[1].run(weight_samples))],
+    Stage.LOADED,
+)
+
+
+def _leave(side: ModelSide, theirs: dict[str, WeightSample]) -> Path:
+    loaded, file = side.loaded, side.job.folder / "example.pt"
+    leave(loaded.model, loaded.workload.timed, theirs, file, loaded.scenario.shown)
+    return file
+
+
+def _follow(side: ModelSide, file: Path) -> Drift:
+    loaded = side.loaded
+    return follow(loaded.model, loaded.workload.timed, file, side.job.settings.outputs, loaded.scenario.shown)
 
 
 def leave(

@@ -6,6 +6,7 @@ import inspect
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,6 @@ from torch import nn
 
 from ...system.source import library_folders
 from ...worker import models
-from ...worker.observations import WeightSample
 
 _SAMPLED = 4096
 # In fewer values, chance alone gives any spread.
@@ -23,6 +23,15 @@ _TELLING = 64
 # As a multiple of the distance between two runs of one commit.
 _FARTHEST = 5
 _LIBRARIES = library_folders()
+
+
+@dataclass(frozen=True)
+class WeightSample:
+    """`values` are float64s, spread evenly over the tensor. `again` has those from a second run of the commit."""
+
+    shape: tuple[int, ...]
+    values: bytes
+    again: bytes | None = None
 
 
 def tensors(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 from statistics import fmean, geometric_mean, median
+from typing import Any
 
 from ...errors import AlmaError
 from ...jobs.job import Job
 from ...measure import stalls
-from ...measure.measuring import Probe
 from ...measure.stalls import Stalls
+from ...probes import Probe
+from ...probes.memory import MEMORY
 from ...results import Comparison, Verdict, units
+from ...scenarios.generation.token_chunks import CHUNKS, WARM_CHUNKS
 from ...session.judging import Measured
 from .. import causes, stopping
 from . import verdicts
@@ -97,18 +100,18 @@ class PairedComparison:
                 seconds[name] = before, before * median(after / before for after, before in known)
         return causes.by_phase(seconds, self._settings.max_regression)
 
-    def _plan(self, verdict: Verdict | None) -> tuple[UntilPrecise | None, set[Probe]]:
-        """A generation that is timed in legs makes no call that decides nothing, since each takes seconds."""
+    def _plan(self, verdict: Verdict | None) -> tuple[UntilPrecise | None, set[Probe[Any]]]:
+        """A generation that is timed in chunks makes no call that decides nothing, since each takes seconds."""
         others, probes = self._others, set(self._others.probes())
-        if Probe.LEGS not in probes or self._stalls or others.is_open("p99"):
+        if CHUNKS not in probes or self._stalls or others.is_open("p99"):
             return self._until(verdict), probes
         if not others.is_open("peak_memory", "peak_device_memory"):
-            probes.discard(Probe.MEMORY)
+            probes.discard(MEMORY)
         if verdict is not None and not others.is_open("time_per_token"):
-            probes.discard(Probe.LEGS)
+            probes.discard(CHUNKS)
         # A pass without a warm-up counts only once the pairs have shown that it gives the same change.
         if not self._cold_biases or abs(fmean(self._cold_biases)) > _COLD_BIAS * self._settings.max_regression:
-            probes.add(Probe.WARM_LEGS)
+            probes = {WARM_CHUNKS if probe is CHUNKS else probe for probe in probes}
         return None, probes
 
     def _until(self, verdict: Verdict | None) -> UntilPrecise:

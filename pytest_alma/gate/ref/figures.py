@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...errors import AlmaError, one_line
 from ...jobs.job import Job
 from ...measure.measurement import Measurement
-from ...measure.measuring import Probe
+from ...probes import Probe
+from ...probes.memory import MEMORY
 from ...results import FigureChange, FigureOutcome, Interval, statistics
 from ...results.figures import time_per_call
 from ...results.gated import GATED, decisions
+from ...scenarios.generation.token_chunks import CHUNKS, FIRST_TOKENS
 from ...session.judging import Measured
-from ...worker.observations import Drift
 from .. import figures, metric, overloads
+from ..outputs.examples import DRIFT, Drift
 from ..reruns import Reruns
 from . import drift, verdicts
 from .pairs import Incomparable, Pair, Pairs
@@ -92,31 +94,31 @@ class OtherFigures:
         """Both sides get the item's own. At a rate that each had searched for, each p99 would sit at the limit."""
         return self._measured.result.request_rate if "p99" in self._open else None
 
-    def probes(self) -> list[Probe]:
+    def probes(self) -> list[Probe[Any]]:
         per_call = time_per_call(self._measured.result)
         has_few_prompts = "time_to_first_token" in self._open and per_call and per_call.p50 > _LONG_CALL
-        timed = {Probe.FIRST_TOKENS: has_few_prompts, Probe.LEGS: self._decodes_for_long()}
+        timed: dict[Probe[Any], object] = {FIRST_TOKENS: has_few_prompts, CHUNKS: self._decodes_for_long()}
         return [*self._untimed_probes(), *(probe for probe, wanted in timed.items() if wanted)]
 
     def _decodes_for_long(self) -> bool:
-        """A leg has one caller, so it could not show what several do to each other."""
+        """A pass in chunks has one caller, so it could not show what several do to each other."""
         result = self._measured.result
         per_call, prompt = time_per_call(result), result.phases.get("prompt")
         if not (per_call and prompt and "decoding" in result.phases) or self._measured.experiment.settings.callers > 1:
             return False
         return per_call.p50 - prompt.latency.p50 > _LONG_DECODING
 
-    def _untimed_probes(self) -> list[Probe]:
+    def _untimed_probes(self) -> list[Probe[Any]]:
         if not self._seen:
             wanted = self._measured.experiment.settings.check or "outputs" in self._limits
-            return [Probe.DRIFT] if wanted else []
+            return [DRIFT] if wanted else []
         # Never in the first pair, where only the ref's process holds what converting left behind.
-        return [Probe.MEMORY] if len(self._seen) == 1 or any(name in self._open for name in _MEMORIES) else []
+        return [MEMORY] if len(self._seen) == 1 or any(name in self._open for name in _MEMORIES) else []
 
     def add(self, pair: Pair, *, last: bool) -> None:
         self._seen.append(pair)
         for name, values in list(self._open.items()):
-            if name in _MEMORIES and pair.candidate.memory is None:
+            if name in _MEMORIES and MEMORY.of(pair.candidate) is None:
                 continue
             phase = GATED[name].phase
             after, before = pair.seconds_of(phase) if phase else (_value(name, side) for side in pair)
@@ -137,8 +139,8 @@ class OtherFigures:
         for name in (*_EXACT, *(name for name in _MEMORIES if name not in found)):
             after, before = (_value(name, side) for side in (first if name in _EXACT else self._seen[1]))
             found[name] = figures.from_values(name, before, after, self._limits.get(name))
-        if first.reference.drift:
-            found["outputs"] = self._outputs(first.reference.drift)
+        if seen := DRIFT.of(first.reference):
+            found["outputs"] = self._outputs(seen)
         if self._earlier:
             found["metric"] = self._metric(*self._earlier)
         return tuple(figure for name in GATED if (figure := found.get(name)))
@@ -217,6 +219,7 @@ def _value(name: str, side: Measurement) -> float | None:
     if name == "p99":
         return statistics.latency(latencies).p99 if (latencies := _latencies(side)) else None
     if name in _MEMORIES:
-        return (side.memory.host if name == "peak_memory" else side.memory.device) if side.memory else None
+        memory = MEMORY.of(side)
+        return (memory.host if name == "peak_memory" else memory.device) if memory else None
     value: float | None = getattr(side.facts, name)
     return value

@@ -5,18 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean, median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...errors import AlmaError
 from ...jobs.job import Job
 from ...measure import stalls
 from ...measure.measurement import Measurement, raise_any_error
-from ...measure.measuring import Probe, measure
+from ...measure.measuring import measure
 from ...measure.rounds import Until
+from ...probes import Probe
+from ...probes.files import MODULE_FILES
+from ...probes.metric import METRIC
+from ...probes.profiling import OPERATORS
 from ...results import Round, statistics
+from ...scenarios.generation.token_chunks import CHUNKS, FIRST_TOKENS, WARM_CHUNKS, Progress
 from ...session import reference_metric
 from ...session.judging import Measured
-from ...worker.observations import Progress
 from .. import causes
 from ..checkout.confinement import Confinement
 from . import advice
@@ -47,7 +51,7 @@ class Pair(NamedTuple):
     def change(self, *, with_stalls: bool = False) -> float:
         """In throughput. Without stalls it is that of the typical round, which the machine's stalls do not move."""
         if not with_stalls:
-            rounds = [Round(1, after.seconds, 1, before.seconds) for after, before in self._passes_in_legs()]
+            rounds = [Round(1, after.seconds, 1, before.seconds) for after, before in self._warm_passes()]
             return statistics.speedup(rounds or self.candidate.rounds(self.reference)) - 1
         after, before = (stalls.overall_pace(side.timing.turns) for side in self if side.timing)
         return before / after - 1
@@ -55,10 +59,10 @@ class Pair(NamedTuple):
     def seconds_of(self, phase: str) -> tuple[float, float] | tuple[None, None]:
         """A part of a call, after and before. The ref's is its median, and the other follows from the paired rounds."""
         rounds = self.candidate.phase_rounds(phase, self.reference)
-        if phase == "prompt" and self.candidate.first_tokens:
-            timed = zip(self.candidate.first_tokens, self.reference.first_tokens, strict=True)
+        if phase == "prompt" and FIRST_TOKENS.of(self.candidate):
+            timed = zip(*(FIRST_TOKENS.of(side) or () for side in self), strict=True)
             rounds = tuple(Round(self._calls, after, self._calls, before) for after, before in timed)
-        if phase == "decoding" and (passes := self._passes_in_legs()):
+        if phase == "decoding" and (passes := self._warm_passes()):
             tokens = max(passes[0][1].steps - self._calls, 1)
             rounds = tuple(Round(tokens, new.decoding_seconds, tokens, old.decoding_seconds) for new, old in passes)
         if not rounds:
@@ -69,24 +73,26 @@ class Pair(NamedTuple):
 
     def seconds_per_call(self) -> list[float]:
         """After and before."""
-        if not self.candidate.timing and (passes := self._passes_in_legs()):
+        if not self.candidate.timing and (passes := self._warm_passes()):
             return [fmean(one.seconds for one in side) / self._calls for side in zip(*passes, strict=True)]
         return [stalls.overall_pace(side.timing.turns) for side in self if side.timing]
 
     def cold_bias(self) -> float | None:
-        """How much more of a slowdown the first pass in legs showed than the later ones, as a cache would make it."""
-        passes = zip(self.candidate.passes_in_legs, self.reference.passes_in_legs, strict=True)
-        ratios = [after.seconds / before.seconds for after, before in passes]
+        """How much more of a slowdown the first pass in chunks showed than the later ones, as a cache would make it."""
+        ratios = [after.seconds / before.seconds for after, before in self._passes()]
         return ratios[0] / fmean(ratios[1:]) - 1 if len(ratios) > 1 else None
 
     @property
     def _calls(self) -> int:
         return len(self.reference.loaded.labels) if self.reference.loaded else 1
 
-    def _passes_in_legs(self) -> list[tuple[Progress, Progress]]:
+    def _warm_passes(self) -> list[tuple[Progress, Progress]]:
         """The first of several is the warm-up."""
-        passes = list(zip(self.candidate.passes_in_legs, self.reference.passes_in_legs, strict=True))
-        return passes[1:] or passes
+        return self._passes()[1:] or self._passes()
+
+    def _passes(self) -> list[tuple[Progress, Progress]]:
+        after, before = (CHUNKS.of(side) or WARM_CHUNKS.of(side) or [] for side in self)
+        return list(zip(after, before, strict=True))
 
 
 class Pairs:
@@ -113,7 +119,7 @@ class Pairs:
     def take(
         self,
         until: Until | None,
-        probes: Collection[Probe] = (),
+        probes: Collection[Probe[Any]] = (),
         *,
         afresh: bool = False,
         request_rate: float | None = None,
@@ -127,7 +133,7 @@ class Pairs:
             self.jobs = [replace(job.with_settings(cold_cache=True), build=self._count) for job in self.jobs]
         # A build that times its kernels would keep what it chose beside the other side's work.
         at_once = self._converts_slowly and not afresh and not (is_first and self._may_time_kernels())
-        wanted = [*probes, Probe.MODULES] if is_first else probes
+        wanted = [*probes, MODULE_FILES] if is_first else probes
         jobs = [job.with_settings(request_rate=request_rate) for job in self.jobs]
         # The sides take turns at starting and warming up first.
         pair = self._pair(jobs, until, wanted, swapped=self._count % 2 == 0, at_once=at_once)
@@ -136,18 +142,18 @@ class Pairs:
 
     def profiles(self, *, eager: bool) -> list[causes.Profile]:
         jobs = [job.as_eager() if eager else job for job in self.jobs]
-        pair = self._pair(jobs, None, [Probe.OPERATORS], at_once=self._converts_slowly and not eager)
-        return [causes.typical(side.profiles) for side in pair]
+        pair = self._pair(jobs, None, [OPERATORS], at_once=self._converts_slowly and not eager)
+        return [OPERATORS.of(side) or {} for side in pair]
 
     def metric_at_reference(self) -> float | None:
         self._give_the_ref_its_metric()
         job = self.jobs[1]
         if not job.has_metric or self._measured.experiment.conversion.is_eager:
             return job.reference_metric
-        (side,) = measure([job], None, self._measured.bench, [Probe.METRIC])
+        (side,) = measure([job], None, self._measured.bench, [METRIC])
         if side.error:
             raise Incomparable.for_failure(side.error)
-        return side.score.value if side.score else None
+        return score.value if (score := METRIC.of(side)) else None
 
     def _may_time_kernels(self) -> bool:
         steps = self._measured.experiment.conversion.steps
@@ -164,7 +170,7 @@ class Pairs:
         self,
         jobs: Sequence[Job],
         until: Until | None,
-        probes: Collection[Probe],
+        probes: Collection[Probe[Any]],
         *,
         swapped: bool = False,
         at_once: bool,
@@ -189,8 +195,8 @@ class Pairs:
             raise Incomparable(f"the input shapes changed from {before} to {after}", advice.SAME_TESTS)
         if theirs and (changed := causes.changed_arguments(theirs.arguments, own.arguments)):
             raise Incomparable(changed, advice.SAME_TESTS)
-        if candidate.module_files and reference.module_files:
-            self._vet(candidate.module_files, reference.module_files)
+        if (own_files := MODULE_FILES.of(candidate)) and (their_files := MODULE_FILES.of(reference)):
+            self._vet(own_files, their_files)
 
 
 def _took_long(side: Measurement) -> bool:

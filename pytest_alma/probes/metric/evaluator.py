@@ -15,9 +15,9 @@ from ...jobs.job import EXAMPLES_FILE, Job
 from ...worker import calibrating, loading
 from ...worker.context import BuildInputs, Quality
 from ...worker.converting import Converted
-from ...worker.observations import BuildReport, Score
+from ...worker.observations import BuildReport
 from ...worker.workload import Workload
-from . import scoring
+from . import Score, scoring
 from .builds import FurtherBuilds
 from .examples import Examples
 from .stand_in import ModelSignature

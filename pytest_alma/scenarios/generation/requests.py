@@ -36,6 +36,7 @@ class RunnableEngine(Runnable):
         return replace(request, model=partial(self._generate, new_tokens=1))
 
     def in_steps(self, request: Request, on_step: Callable[[], object]) -> Request:
+        """A form of it that calls `on_step` after each token."""
         return replace(request, model=partial(self._generate, new_tokens=self.new_tokens, on_step=on_step))
 
     def _prime(self, variant: Variant) -> Iterator[tuple[int, Request]]:
