@@ -1,4 +1,4 @@
-"""How far right conversions' gradients are from eager's, on trained models: python benchmarks/training_check.py"""
+"""How far right gradients are from eager's, and how small a fault fails: python benchmarks/training_check.py"""
 
 from contextlib import closing
 
@@ -7,6 +7,7 @@ import transformers
 from engine import measure
 from training import minilm
 
+from pytest_alma import OutputMismatch, register_step
 from pytest_alma.processes.pool import Pool
 from pytest_alma.scenarios.training.objective import Trainee
 
@@ -17,13 +18,24 @@ def resnet50():
     return model, [{"pixel_values": batch, "labels": torch.arange(8)} for batch in images], None
 
 
-CASES = {minilm: ("ACTIVATION_CHECKPOINTING", "AUTOCAST_BF16"), resnet50: ("CHANNELS_LAST",)}
+def steeper(model, context):
+    """The values stay the same, and the gradient that passes through one convolution is 1% too large."""
+    layer = model.get_submodule("resnet.encoder.stages.2.layers.1.layer.1.convolution")
+    layer.register_forward_hook(lambda _, __, y: y + 0.01 * (y - y.detach()))
+    return model
+
+
+CASES = {minilm: ("ACTIVATION_CHECKPOINTING", "AUTOCAST_BF16"), resnet50: ("CHANNELS_LAST", "STEEPER+CHANNELS_LAST")}
 
 if __name__ == "__main__":
+    register_step("STEEPER", steeper)
     with closing(Pool()) as pool:
         for build, conversions in CASES.items():
             torch.manual_seed(0)
             model, batches, loss = build()
             for name in conversions:
-                result = measure(pool, name, Trainee(model, loss, None), batches, scenario="training", max_time=1)
-                print(f"{build.__name__}, {name}: error {result.output_error:.2g}", *result.notes, sep="\n  ")
+                try:
+                    result = measure(pool, name, Trainee(model, loss, None), batches, scenario="training", max_time=1)
+                    print(f"{build.__name__}, {name}: error {result.output_error:.2g}", *result.notes, sep="\n  ")
+                except OutputMismatch as error:
+                    print(f"{build.__name__}, {name}: fails, {error}")

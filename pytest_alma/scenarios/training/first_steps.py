@@ -6,9 +6,11 @@ Once its gradients have been compared, the converted model therefore goes on wit
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TypedDict
 
+import numpy as np
 import torch
 
 from ...errors import UsageError
@@ -18,12 +20,27 @@ from ...worker.observations import Check
 from ...worker.workload import group
 from . import judging, perturbation, randomness
 from .judging import Reference, Seen
+from .modulewise import Activations, Pins, Recorder
 from .trainer import MOST_OVERFLOWS, Trainer, endless_overflow
 from .weights import Tensors, read
 
 _LEAST_STEPS, _MOST_STEPS = 3, 4
 # The nudge as a share of the tolerance, which makes it about one rounding at each reduced precision.
 _NUDGE, _LARGEST_NUDGE = 1 / 8, 0.01
+_MOST_RECORDED_BYTES = 2**29
+# A module whose values are further from the recorded ones does other work, as after a step that fuses layers.
+_NEAR, _FURTHEST = 10, 0.5
+# A ReLU that is no module can still flip by chance. A fault shows again when the recorded values move by a nudge.
+_MOVES = (0, 1, -1)
+
+
+class Modulewise(TypedDict):
+    """A step for each move, on the first call or its first `rows`. `reached` tells which values have a gradient."""
+
+    rows: int | None
+    activations: Activations
+    reached: list[bool]
+    steps: list[Reference]
 
 
 class Course(TypedDict):
@@ -33,6 +50,7 @@ class Course(TypedDict):
     positions: list[int]
     steps: list[Reference]
     weights: Tensors
+    modulewise: Modulewise | None
 
 
 class FirstSteps:
@@ -41,6 +59,7 @@ class FirstSteps:
         self._weights = trainer.weights
         self._calls = calls
         self._device = device
+        self._needs_allowance = False
 
     def recorded(self, tolerance: float) -> Course:
         positions, steps = self._positions(), list[Reference]()
@@ -49,11 +68,40 @@ class FirstSteps:
         self._trainer.restart()
         for position in positions:
             call = self._calls[position]
-            nudged = self._nudged(call, min(tolerance * _NUDGE, _LARGEST_NUDGE), alike=is_random)
+            nudged = self._nudged(call, tolerance, alike=is_random)
             seen = self._vetted(self._observed(call, alike=is_random))
             steps.append(judging.reference(seen, nudged, steps[0] if steps else None))
             self._update(seen["gradients"])
-        return Course(is_random=is_random, positions=positions, steps=steps, weights=self._weights.values())
+        weights = self._weights.values()
+        return Course(is_random=is_random, positions=positions, steps=steps, weights=weights, modulewise=None)
+
+    def recorded_by_module(self, course: Course, tolerance: float) -> Modulewise | None:
+        """None where the whole is checked finely enough, or where the model cannot be run on recorded values."""
+        if judging.is_coarse(course["steps"][0], tolerance):
+            with suppress(Exception):
+                return self._by_module(course, tolerance)
+        return None
+
+    def checked_by_module(self, whole: Check, course: Course, tolerance: float) -> Check:
+        """`whole` is what `checked` found. It stands, with its notes, if the modules are no longer the same."""
+        right = course["modulewise"]
+        if whole.mismatch or right is None or not self._needs_allowance:
+            return whole
+        call, checks = self._first_call(course, right["rows"]), []
+        try:
+            for move, step in zip(_MOVES, right["steps"], strict=True):
+                pins = Pins(right["activations"], self._device, move * _nudge(tolerance))
+                seen = self._pinned(call, pins, alike=course["is_random"])
+                if not _held(pins, right["reached"], tolerance):
+                    return whole
+                checks.append(judging.by_module(whole, seen, step, tolerance))
+                if not checks[-1].mismatch:
+                    return checks[-1]
+        except Exception:
+            return whole
+        finally:
+            self._trainer.restart()
+        return checks[0]
 
     def checked(self, course: Course, tolerance: float) -> Check:
         if problem := judging.of_shapes(self._weights, course["weights"]):
@@ -65,6 +113,8 @@ class FirstSteps:
             checks.append(judging.of_step(number, seen, right, tolerance))
             if checks[0].mismatch:
                 return checks[0]
+            if number == 1:
+                self._needs_allowance = judging.needs_allowance(seen, right, tolerance)
             self._update(right["values"]["gradients"])
         # Wrong weights come before the later steps, which they would explain.
         updates = judging.of_weights(self._weights, course["weights"], len(checks), tolerance)
@@ -76,6 +126,41 @@ class FirstSteps:
             self._vetted(self._observed(self._calls[position], alike=False))
             self._trainer.update()
         return Check(0.0)
+
+    def _by_module(self, course: Course, tolerance: float) -> Modulewise | None:
+        leaves, alike, rows = self._weights.leaves(), course["is_random"], None
+        while True:
+            self._trainer.restart()
+            call, recorder = self._first_call(course, rows), Recorder(_MOST_RECORDED_BYTES)
+            with recorder.watching(leaves):
+                seen = self._observed(call, alike=alike)
+            if recorder.size <= _MOST_RECORDED_BYTES:
+                break
+            rows = (call.batch_size() or 0) * _MOST_RECORDED_BYTES // recorder.size
+            if not rows:
+                return None
+        activations, seens = recorder.activations(), [seen]
+        for move in _MOVES[1:]:
+            pins = Pins(activations, self._device, move * _nudge(tolerance))
+            seens.append(self._pinned(call, pins, alike=alike))
+        reached = [distance is not None for distance in pins.distances()]
+        if not any(reached) or not _held(pins, reached, tolerance):
+            return None
+        nudged = self._nudged(
+            call, tolerance, alike=alike, within=lambda share: Pins(activations, self._device, share).placed(leaves)
+        )
+        first = judging.reference(seen, nudged, None)
+        steps = [Reference(values=one, noise=first["noise"], sizes=first["sizes"]) for one in seens]
+        return Modulewise(rows=rows, activations=activations, reached=reached, steps=steps)
+
+    def _pinned(self, call: Call, pins: Pins, *, alike: bool) -> Seen:
+        self._trainer.restart()
+        with pins.placed(self._weights.leaves()):
+            return self._observed(call, alike=alike)
+
+    def _first_call(self, course: Course, rows: int | None) -> Call:
+        call = self._calls[course["positions"][0]]
+        return call if rows is None else call.take(np.arange(rows))
 
     def _positions(self) -> list[int]:
         """Each shape first, since a compiler builds each apart."""
@@ -115,11 +200,18 @@ class FirstSteps:
         torch_state.seed()
         self._trainer.update()
 
-    def _nudged(self, call: Call, share: float, *, alike: bool) -> list[Seen]:
+    def _nudged(
+        self,
+        call: Call,
+        tolerance: float,
+        *,
+        alike: bool,
+        within: Callable[[float], AbstractContextManager[object]] = nullcontext,
+    ) -> list[Seen]:
         """With each weight moved a little, one way and then the other. A ReLU that is about to flip does so in one."""
-        values, found = self._weights.values(), []
+        values, found, share = self._weights.values(), [], _nudge(tolerance)
         for sign in (1, -1):
-            with perturbation.nudged(self._weights, values, sign * share):
+            with perturbation.nudged(self._weights, values, sign * share), within(sign * share):
                 found.append(self._observed(call, alike=alike))
         self._weights.set_values(values)
         return found
@@ -134,6 +226,16 @@ class FirstSteps:
                     " Check the batches and the weights, or lower the learning rate."
                 )
         return seen
+
+
+def _nudge(tolerance: float) -> float:
+    return min(tolerance * _NUDGE, _LARGEST_NUDGE)
+
+
+def _held(pins: Pins, reached: list[bool], tolerance: float) -> bool:
+    """Whether every recorded value took the place of one that was near it."""
+    near = min(_NEAR * tolerance, _FURTHEST)
+    return all(one is not None and one <= near for one, needed in zip(pins.distances(), reached, strict=True) if needed)
 
 
 def _backward(loss: torch.Tensor) -> None:

@@ -7,7 +7,7 @@ So besides the tolerance, a tensor may differ by a multiple of what a nudge of t
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypedDict
 
@@ -27,6 +27,10 @@ _ONLY_NOISE = 0.5
 _NUDGES_ALLOWED_IN_NOISE = 4
 # So few values can all cancel by chance, and one nudge says little about them. They count as a share of the whole.
 _FEW_VALUES, _SHARE_OF_FEW = 16, 0.1
+# Where rounding could explain more than this in a gradient, the check goes on module by module.
+_COARSE = 0.01
+# A gradient below this share of all is what remains of terms that cancel.
+_VANISHING = 1e-5
 _WORDS = {"loss": "the loss", "gradients": "the gradient of {}", "buffers": "the buffer {}"}
 
 
@@ -59,6 +63,29 @@ def reference(seen: Seen, nudged: Sequence[Seen], first: Reference | None) -> Re
         noise={kind: {name: noise(kind, name) for name in seen[kind]} for kind in seen},
         sizes={kind: sizes(kind) for kind in seen},
     )
+
+
+def is_coarse(step: Reference, tolerance: float) -> bool:
+    allowances = {name: _NUDGES_ALLOWED * noise for name, noise in step["noise"]["gradients"].items()}
+    return _any_beyond(allowances, step, max(tolerance, _COARSE))
+
+
+def needs_allowance(seen: Seen, right: Reference, tolerance: float) -> bool:
+    """Whether a gradient that has passed is beyond the tolerance."""
+    wanted = right["values"]["gradients"]
+    distances = {name: _distance(got, wanted[name]) for name, got in seen["gradients"].items() if name in wanted}
+    return _any_beyond(distances, right, tolerance)
+
+
+def by_module(whole: Check, seen: Seen, right: Reference, tolerance: float) -> Check:
+    """`whole` has passed, and the others are of a step on recorded inputs."""
+    fine = _of_kind("gradients", seen["gradients"], right, tolerance)
+    if fine.mismatch:
+        return replace(fine, mismatch=f"with each module on its recorded inputs, {fine.mismatch}")
+    note = (
+        f"rounding grows through this model, so gradients were checked module by module, and differ by {fine.error:.2g}"
+    )
+    return replace(whole, notes=(note, *fine.notes))
 
 
 def described(kind: str, name: str) -> str:
@@ -145,6 +172,12 @@ def _of_kind(kind: str, actual: Tensors, step: Reference, tolerance: float) -> C
             f" explain {reach:.2g}, so a fault of that size would pass too"
         )
     return Check(error, notes=tuple(notes), worst_output=kind if error else None)
+
+
+def _any_beyond(distances: Mapping[str, float], step: Reference, share: float) -> bool:
+    sizes = step["sizes"]["gradients"]
+    least = _VANISHING * math.hypot(*sizes.values())
+    return any(distances.get(name, 0) > share * size for name, size in sizes.items() if size > least)
 
 
 def _plain_problem(kind: str, got: torch.Tensor | None, wanted: torch.Tensor | None) -> str | None:

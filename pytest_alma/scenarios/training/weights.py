@@ -35,6 +35,7 @@ class Weights:
         self._buffer_names = list(buffers := _shortened(root.named_buffers()))
         self._originals = {name: weakref.ref(tensor) for name, tensor in (parameters | buffers).items()}
         self._paths: dict[str, str] = {}
+        self._original_leaves = {name: weakref.ref(module) for name, module in root.named_modules() if _is_leaf(module)}
 
     def follow(self, root: nn.Module) -> None:
         """A tensor is known by its identity, or else by its name, which wrappers only add to."""
@@ -61,6 +62,13 @@ class Weights:
     def layers(self) -> list[nn.Module]:
         """The modules that hold parameters themselves."""
         return [module for module in self._root.modules() if list(module.parameters(recurse=False))]
+
+    def leaves(self) -> dict[str, nn.Module]:
+        """What stands in the place of each module that had no children."""
+        now = dict(self._root.named_modules())
+        own = set(now.values())
+        found = {name: kept if (kept := old()) in own else now.get(name) for name, old in self._original_leaves.items()}
+        return {name: m for name, m in found.items() if m is not None and not isinstance(m, torch.jit.ScriptModule)}
 
     def buffers(self) -> Tensors:
         """Looked up anew, since a model may assign to them."""
@@ -130,6 +138,10 @@ def _shortened(named: Iterable[tuple[str, torch.Tensor]]) -> Tensors:
 def _plain_attributes(module: nn.Module) -> dict[str, Any]:
     """Counters of calls, and tensors that are carried from one to the next."""
     return {name: value for name, value in vars(module).items() if type(value) in (int, float, torch.Tensor)}
+
+
+def _is_leaf(module: nn.Module) -> bool:
+    return next(module.children(), None) is None
 
 
 def _is_wrapped(name: str, path: str) -> bool:

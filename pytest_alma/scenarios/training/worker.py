@@ -115,7 +115,10 @@ class Training(Scenario):
     def expected(self, runnable: Runnable, tolerance: float) -> Course:
         assert isinstance(runnable, TrainingRun)
         with runnable.explained():
-            return runnable.first_steps.recorded(tolerance)
+            course = runnable.first_steps.recorded(tolerance)
+        if self.settings.processes == 1:
+            course["modulewise"] = runnable.first_steps.recorded_by_module(course, tolerance)
+        return course
 
     def check(self, runnable: Runnable, expected: Course | None, tolerance: float, callers: Callers | None) -> Check:
         assert isinstance(runnable, TrainingRun)
@@ -124,14 +127,18 @@ class Training(Scenario):
             if expected is None:
                 return runnable.first_steps.checked_alone()
             found = runnable.first_steps.checked(expected, tolerance)
+        breaks, converted = _graph_breaks() - breaks_before, runnable.converted
+        # A compiler builds the model once more for this, which must not run into the timeout.
+        if converted.inputs.seconds_left() > 3 * runnable.first_call_time:
+            found = runnable.first_steps.checked_by_module(found, expected, tolerance)
         if not expected["is_random"]:
             return found
         if found.mismatch and (found.worst_output or "").partition(" of rank ")[0] == "loss":
             return replace(found, mismatch=f"{found.mismatch}. {_OTHER_DRAWS}")
-        timed_breaks = runnable.converted.variants[0].context.report.graph_breaks
+        timed_breaks = converted.report.graph_breaks
         if timed_breaks is None:
             return found
-        is_whole = _graph_breaks() - breaks_before <= timed_breaks
+        is_whole = breaks <= timed_breaks
         return replace(found, notes=(*found.notes, _SECOND_BUILD, *([] if is_whole else [_LESS_COMPILED])))
 
 
