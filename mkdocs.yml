@@ -21,6 +21,7 @@ theme:
   palette:
     - {media: "(prefers-color-scheme: light)", scheme: default}
     - {media: "(prefers-color-scheme: dark)", scheme: slate}
+extra_css: [wide.css]
 
 markdown_extensions:
   - pymdownx.highlight
@@ -43,7 +44,7 @@ plugins:
             show_source: false
 
 nav:
-  - index.md
+  - Overview: index.md
   - tutorial.md
   - Guides:  # hooks.py appends any guide that is not listed
       - guides/choose-a-conversion.md

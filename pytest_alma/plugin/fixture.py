@@ -10,7 +10,7 @@ from .item import BenchmarkItem
 
 
 class Alma:
-    """Converts, checks and times a model. An item makes one call of it, or of `run`."""
+    """Converts, checks and times a model. A test calls it once, or calls one of its methods once."""
 
     def __init__(self, item: BenchmarkItem) -> None:
         self._item = item
@@ -26,7 +26,7 @@ class Alma:
         return self._item.device
 
     def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Result:
-        """Benchmark `model(*args, **kwargs)`."""
+        """Benchmark `model(*args, **kwargs)`. Every keyword goes to the model, so put settings in the marker."""
         __tracebackhide__ = True
         from ..jobs.calls import Call
 
