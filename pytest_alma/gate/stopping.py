@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from ..measure import stalls
-from ..measure.disturbances import Taken
+from ..measure.rounds import Taken
 from ..measure.stability import UntilStable
 from ..measure.stalls import Stalls
 from ..settings import Settings

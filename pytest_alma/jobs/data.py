@@ -12,7 +12,7 @@ from torch.utils.data import Dataset, IterableDataset
 from ..errors import UsageError, one_line
 from ..settings import Settings
 from ..system import torch_state
-from . import nesting, sampling, trees
+from . import sampling, trees
 from .calls import Call
 
 _CALIBRATION_BATCHES = 32
@@ -92,7 +92,7 @@ def _as_input(batch: Any, inputs: Callable[[Any], Any] | None) -> Any:
         given = inputs(batch)
     except Exception as error:
         raise UsageError(f"the inputs= function raised {one_line(error)}") from error
-    given = trees.clone(nesting.vetted(given))
+    given = trees.clone(sampling.vetted(given))
     if isinstance(given, Mapping):
         return Call((), dict(given))
     return Call(tuple(given) if isinstance(given, tuple | list) else (given,), {})

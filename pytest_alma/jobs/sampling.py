@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence, Sized
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from ..errors import UsageError
 from ..system import clock
-from . import nesting, trees
+from . import trees
 
 # For each batch that is wanted, this many are looked at, and this many are read from a loader that may be endless.
 _CANDIDATES = 4
 _READ_WITHOUT_LENGTH = 64
 _SECONDS_PER_WANTED = 1.25
+# Copying and pickling take several frames for each level, of Python's thousand.
+_DEEPEST = 150
+# A part is copied once for each way to it, and the ways through a dense graph are beyond counting.
+_MOST_WAYS = 100_000
+
+Batch = TypeVar("Batch")
 
 
 class Survey(NamedTuple):
@@ -66,7 +74,7 @@ def _by_index(loader: DataLoader[Any], count: int) -> Survey:
         multiprocessing_context=loader.multiprocessing_context,
         generator=loader.generator,
     )
-    loaded = [trees.clone(nesting.vetted(batch)) for batch in few]
+    loaded = [trees.clone(vetted(batch)) for batch in few]
     return Survey(loaded, [size_of(batch) for batch in loaded], len(indices), whole=True)
 
 
@@ -81,7 +89,7 @@ def _by_reading(batches: Iterable[Any], wanted: int) -> Survey:
         if position >= most or (position >= wanted and clock.now() > end):
             whole = False
             break
-        sizes.append(size_of(nesting.vetted(batch)))
+        sizes.append(size_of(vetted(batch)))
         if sizes[position] > sizes[largest]:
             largest = position
         if position % stride == 0 or position == largest:
@@ -98,3 +106,39 @@ def _has_length(batches: Any) -> bool:
 
 def _values_in(array: Any) -> int:
     return int(array.numel() if isinstance(array, torch.Tensor) else array.size)
+
+
+def vetted(batch: Batch) -> Batch:
+    """Refuse a batch that could not be copied, pickled or flattened.
+
+    An object may refer back to one that holds it, as a child does to its parent. A list or a dict may not.
+    """
+    _walk(batch, "batch", [], Counter(), [])
+    return batch
+
+
+def _walk(node: Any, path: str, above: list[Any], ways: Counter[int], alive: list[Any]) -> None:
+    """`alive` keeps each part, so that no id in `ways` is used again."""
+    children = trees.children_of(node)
+    if not children:
+        return
+    ways[id(node)] += 1
+    alive.append(node)
+    if len(alive) - len(ways) > _MOST_WAYS:
+        _refuse(f"refers to its own parts in over {_MOST_WAYS:,} ways", path)
+    if len(above) >= _DEEPEST:
+        _refuse(f"is nested more than {_DEEPEST} levels deep", path)
+    loop = next((above[start:] for start, holder in enumerate(above) if holder is node), None)
+    if loop is None:
+        for key, child in children.items():
+            _walk(child, path + trees.label(key), [*above, node], ways, alive)
+    elif isinstance(node, tuple) or all(isinstance(part, Mapping | Sequence) for part in loop):
+        _refuse(f"holds a {type(node).__name__} that contains itself", path)
+
+
+def _refuse(fault: str, path: str) -> NoReturn:
+    place = path if len(path) <= 60 else f"{path[:57]}..."
+    raise UsageError(
+        f"an input {fault}, at {place}. Pass only the values that the model reads, or build the structure in a"
+        " function that wraps the model."
+    )

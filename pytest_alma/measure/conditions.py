@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import psutil
 
-from ..jobs.job import Job
 from ..processes.workers import Worker
+from ..results.cautions import DISTURBED, Caution
 from ..system import clock, machine
+from ..worker.protocol import Side
 
 _OTHER_LOAD = 0.2
 _STOLEN = 0.05
@@ -28,11 +29,10 @@ class _Reading(NamedTuple):
 
 
 class Conditions:
-    """Watches from its creation until `warnings` is called. `needed` counts the cores that timing uses."""
+    """Watches from its creation until `warnings` is called."""
 
-    def __init__(self, workers: Sequence[Worker], needed: int) -> None:
+    def __init__(self, workers: Sequence[Worker]) -> None:
         self._workers = workers
-        self._needed = needed
         self._start = self._read()
 
     def foreign_seconds(self) -> float:
@@ -40,12 +40,18 @@ class Conditions:
         busy, ours = self._cpu_seconds(_core_times())
         return busy - self._start.busy - (ours - self._start.ours) - _TICKS
 
-    def warnings(self) -> list[str]:
+    def warnings(self, *, alone: bool, otherwise: Sequence[str] = ()) -> list[Caution]:
+        """`alone` says that other tests were waiting. `otherwise` counts if the machine's counters show nothing."""
+        found = [f"the GPU was throttled ({reason})" for reason in self._workers[0].ask(Side.throttle_reasons)]
+        found += [*(self._by_counters() or otherwise), *([] if alone else ["other tests were running"])]
+        return [Caution(DISTURBED, text) for text in found]
+
+    def _by_counters(self) -> list[str]:
         spent = _Reading(*(end - start for start, end in zip(self._start, self._read(), strict=True)))  # type: ignore[arg-type]
         cores = len(machine.allowed_cores())
         found = []
         others = (spent.busy - spent.ours - _TICKS) / spent.time
-        if others > max(0, cores - self._needed) + _OTHER_LOAD:
+        if others > max(0, cores - cores_needed(self._workers)) + _OTHER_LOAD:
             found.append(f"other processes used {others:.1f} of the {cores} CPUs")
         if (stolen := (spent.stolen - 0.01) / spent.time / cores) > _STOLEN:
             found.append(f"the hypervisor took {stolen:.0%} of the CPU time")
@@ -64,9 +70,12 @@ class Conditions:
         return sum(map(_busy, times.values())), clock.cpu_time() + sum(one.cpu_seconds() for one in self._workers)
 
 
-def cores_needed(job: Job) -> int:
-    each = job.threads_per_process * job.settings.callers if job.device in ("cpu", "xla") else 1
-    return each * len(job.devices)
+def cores_needed(workers: Sequence[Worker]) -> int:
+    """For the side that needs most."""
+    return max(
+        len(job.devices) * (job.threads_per_process * job.settings.callers if job.device in ("cpu", "xla") else 1)
+        for job in (worker.job for worker in workers)
+    )
 
 
 def idlest_cores(count: int) -> list[int]:

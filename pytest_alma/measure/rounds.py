@@ -1,4 +1,8 @@
-"""Take turns, round after round, until a stopping rule has what it needs."""
+"""Take turns, round after round, until a stopping rule has what it needs.
+
+Rounds in which another process took the CPU are set aside. The scheduler says which turns had to wait, so no round is
+ever set aside for what its timings show.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +11,32 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ..system import clock
 from ..worker.observations import Turn
-from . import disturbances
-from .disturbances import Taken
 
 # A turn this many times as fast as every earlier one shows that those belonged to the warm-up.
 _STEP = 1.5
+# The seconds of disturbed rounds that may come on top of `max_time`.
+PATIENCE = 3.0
+LEAST_ROUNDS = 6
+# Undisturbed turns wait for under 1% of their length, and those beside a busy process for about half.
+_DISTURBED = 0.05
 
 Item = TypeVar("Item")
 Sides = Sequence[Callable[[], Turn]]
+
+
+class Taken(NamedTuple):
+    """One round: a turn of each side, and the time that it took in all."""
+
+    turns: Sequence[Turn]
+    seconds: float
+
+    @property
+    def disturbed(self) -> list[bool]:
+        return [turn.waited > _DISTURBED for turn in self.turns]
 
 
 class Until(ABC):
@@ -51,10 +69,10 @@ def take_rounds(
         if still_warming:
             del taken[: max(map(_slow_start, by_side(taken)))]
         kept = until.undisturbed(taken, foreign_seconds())
-        out_of_patience = disturbances.seconds(taken) - disturbances.seconds(kept) >= disturbances.PATIENCE
-        late = disturbances.seconds(taken if out_of_patience else kept) >= until.max_time
+        out_of_patience = seconds_of(taken) - seconds_of(kept) >= PATIENCE
+        late = seconds_of(taken if out_of_patience else kept) >= until.max_time
         if out_of_patience or late:
-            kept = disturbances.or_all(kept, taken)
+            kept = or_all(kept, taken)
         if final := until.enough(kept, late=late):
             return by_side(final)
 
@@ -89,3 +107,18 @@ def mirrored(
         if number >= least and clock.now() - start > seconds:
             return
         yield sides[::-1] if number % 2 else sides
+
+
+def seconds_of(rounds: Sequence[Taken]) -> float:
+    return sum(one.seconds for one in rounds)
+
+
+def without_foreign_waits(taken: Sequence[Taken], foreign_seconds: float) -> Sequence[Taken]:
+    """`foreign_seconds` is the CPU time of other processes. Waits that it cannot explain are the model's own."""
+    waited = sum(turn.waited * turn.seconds for one in taken if any(one.disturbed) for turn in one.turns)
+    return [one for one in taken if not any(one.disturbed)] if foreign_seconds >= waited / 2 else taken
+
+
+def or_all(calm: Sequence[Taken], taken: Sequence[Taken]) -> Sequence[Taken]:
+    """Under constant load, too few rounds are calm, and all of them count."""
+    return calm if len(calm) >= min(LEAST_ROUNDS, max(2, len(taken) / 8)) else taken

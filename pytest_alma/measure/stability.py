@@ -9,10 +9,8 @@ from ..results import cautions, statistics, units
 from ..results.cautions import Caution
 from ..settings import Settings
 from ..worker.observations import Turn
-from . import disturbances
-from .disturbances import Taken
 from .measurement import as_rounds
-from .rounds import Until, by_side
+from .rounds import Taken, Until, by_side, without_foreign_waits
 
 LEAST_ROUNDS = 8
 LEAST_SECONDS = 0.3
@@ -37,7 +35,7 @@ class UntilStable(Until):
     def undisturbed(self, taken: Sequence[Taken], foreign_seconds: float) -> Sequence[Taken]:
         if self._settings.callers > 1:
             return taken  # they wait for each other's threads
-        return disturbances.without_foreign_waits(taken, foreign_seconds)
+        return without_foreign_waits(taken, foreign_seconds)
 
     def enough(self, rounds: Sequence[Taken], *, late: bool) -> Sequence[Taken] | None:
         if self._settings.warmup == "auto":

@@ -8,7 +8,7 @@ from functools import partial
 from ..processes.deadline import Deadline
 from ..processes.timing_lock import TimingLock
 from ..processes.workers import Worker
-from ..results.cautions import DISTURBED, NOTE, UNSTABLE, Caution
+from ..results.cautions import NOTE, UNSTABLE, Caution
 from ..worker.observations import LEAST_CALLS, Turn
 from ..worker.protocol import Side
 from .conditions import Conditions, cores_needed, idlest_cores
@@ -29,28 +29,24 @@ def time_in_turns(workers: Sequence[Worker], until: Until, lock: TimingLock, dea
     """Warm them all up and time them, by the first one's settings."""
     first = workers[0]
     job, settings = first.job, first.job.settings
-    needed = max(cores_needed(worker.job) for worker in workers)
     with lock.alone(job.device, deadline) as alone:
         deadline.phase = "warming up"
         cores = cores_to_pin(workers)
         warm_ups = [worker.ask(Side.warm_up, cores, until.hurried) for worker in workers]
         deadline.phase = "timing"
-        conditions = Conditions(workers, needed)
+        conditions = Conditions(workers)
         seconds = TURN_SECONDS if job.device == "cpu" else DEVICE_TURN_SECONDS
         seconds = RANKS_TURN_SECONDS if len(job.devices) > 1 else seconds
         seconds = seconds if settings.callers == 1 else LOADED_TURN_SECONDS
         all_turns: list[list[Turn]] = [[] for _ in workers]
         sides = [partial(_turn, worker, seconds, own) for worker, own in zip(workers, all_turns, strict=True)]
         turns = take_rounds(sides, until, conditions.foreign_seconds, still_warming=settings.warmup == "auto")
-        disturbances = [f"the GPU was throttled ({reason})" for reason in first.ask(Side.throttle_reasons)]
-        disturbances += conditions.warnings()
+        disturbances = conditions.warnings(alone=alone)
         slow_calls = [worker.ask(Side.slow_calls) for worker in workers]
         machine_speed = first.ask(Side.machine_speed)
-    if not alone:
-        disturbances.append("other tests were running")
     timings = []
     for own, every, warm_up, slow in zip(turns, all_turns, warm_ups, slow_calls, strict=True):
-        found = [*warm_up.cautions, *unsteadiness(own), *(Caution(DISTURBED, text) for text in disturbances)]
+        found = [*warm_up.cautions, *unsteadiness(own), *disturbances]
         if not warm_up.settled:
             found.append(Caution(UNSTABLE, "unstable: still getting faster when the warm-up ended"))
         calls = warm_up.calls + sum(turn.cpu_usage.calls for turn in every)
@@ -64,7 +60,7 @@ def time_in_turns(workers: Sequence[Worker], until: Until, lock: TimingLock, dea
 def cores_to_pin(workers: Sequence[Worker]) -> list[int]:
     job = workers[0].job
     pins = job.device == "cpu" and job.settings.isolate and job.settings.callers == 1
-    return idlest_cores(max(cores_needed(worker.job) for worker in workers)) if pins else []
+    return idlest_cores(cores_needed(workers)) if pins else []
 
 
 def _turn(worker: Worker, seconds: float, so_far: list[Turn]) -> Turn:

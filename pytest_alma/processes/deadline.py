@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from ..errors import ConversionError
 from ..system import clock
 
 Progress = Callable[[str, float], None]
@@ -28,6 +29,10 @@ class Deadline:
     @property
     def expired(self) -> bool:
         return self.elapsed > self.timeout
+
+    def error(self, detail: str = "") -> ConversionError:
+        text = f"timed out after {self.timeout:g} s while {self.phase}{detail}"
+        return ConversionError(f"{text}. The timeout setting raises that limit")
 
     def tick(self) -> None:
         if self._progress:

@@ -55,7 +55,7 @@ class ForkServerHandle:
         self, folder: Path, environment: Mapping[str, str], preload: tuple[str, ...], deadline: Deadline
     ) -> Process:
         if not CAN_FORK:
-            command = bootstrap.command(self._python, "pytest_alma.processes.fresh_worker")
+            command = bootstrap.command(self._python, "pytest_alma.processes.serving")
             child, channel = _spawn(command, environment, folder / "log")
             self.adopt(child.pid)
             return Process(_interpreter_of(child, channel, deadline), channel, lambda: _kill_and_wait(child))

@@ -21,6 +21,13 @@ from ..worker.protocol import Side
 from .channel import Channel, Request
 
 
+def main() -> NoReturn:
+    """Where a worker is a fresh interpreter, and no fork."""
+    channel = Channel.from_standard_streams()
+    channel.send(os.getpid())
+    serve(channel)
+
+
 def serve(channel: Channel) -> NoReturn:
     faulthandler.enable()
     if hasattr(signal, "SIGUSR1"):

@@ -195,12 +195,7 @@ class IsolatedWorker(Worker):
         self.log_stacks()
         time.sleep(0.2)
         self._end()
-        deadline = self._deadline
-        self.fail(
-            ConversionError(
-                f"timed out after {deadline.timeout:g} s while {deadline.phase}. The timeout setting raises that limit"
-            )
-        )
+        self.fail(self._deadline.error())
 
 
 class LocalWorker(Worker):

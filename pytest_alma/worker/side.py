@@ -22,7 +22,7 @@ from .observations import BuildReport, Check, Loaded, Served, Turn, WarmUp
 from .protocol import Side
 from .runnable import Runnable
 from .stages import ConvertedModel, LoadedModel
-from .timing import input_cache, pinning
+from .timing import input_cache, scheduling
 from .timing.callers import Callers
 from .timing.open_loop import OpenLoop
 from .timing.pacing import Pacer
@@ -101,9 +101,11 @@ class ModelSide(Side):
             gc.collect()
             gc.freeze()
         if self.converted.report.exceeds_threads:
-            pinning.confine(cores or machine.allowed_cores()[: (self._settings.threads or 1) * self._settings.callers])
+            scheduling.confine(
+                cores or machine.allowed_cores()[: (self._settings.threads or 1) * self._settings.callers]
+            )
         cautions = self._get_past_any_cache()
-        with self.runnable.guarded(), pinning.pin_busiest_afterwards(cores):
+        with self.runnable.guarded(), scheduling.pin_busiest_afterwards(cores):
             yield cautions
 
     def turn(self, seconds: float) -> Turn:

@@ -11,9 +11,8 @@ from timed_rounds import rounds_and_latencies
 
 from pytest_alma.gate.ref.stopping import MOST_ROUNDS, UntilPrecise
 from pytest_alma.jobs.calls import Call
-from pytest_alma.measure import disturbances
 from pytest_alma.measure.measurement import as_rounds
-from pytest_alma.measure.rounds import take_rounds
+from pytest_alma.measure.rounds import PATIENCE, take_rounds
 from pytest_alma.measure.stability import UntilStable
 from pytest_alma.results import statistics
 from pytest_alma.settings import Settings
@@ -49,7 +48,7 @@ def test_bursts_leave_the_change_alone(time, seed):
 def test_constant_load_is_waited_for_only_so_long(time):
     sides = [side(time, 0.01, lambda: True, seed) for seed in (0, 1)]
     rounds, _ = rounds_and_latencies(sides, UntilPrecise(5))
-    assert disturbances.PATIENCE <= time.now < disturbances.PATIENCE + 0.3
+    assert PATIENCE <= time.now < PATIENCE + 0.3
     assert sum(one.seconds + one.reference_seconds for one in rounds) == pytest.approx(time.now)
 
 
@@ -85,7 +84,7 @@ def test_constant_load_still_gives_a_throughput(time, n_samples):
     lone, settings = side(time, 0.01, lambda: True), Settings(max_time=1, n_samples=n_samples)
     rounds, _ = rounds_and_latencies([lone], UntilStable(settings), lambda: time.now)
     assert statistics.throughput(rounds) == pytest.approx(25, rel=0.15)
-    assert len(rounds) >= n_samples if n_samples else time.now < disturbances.PATIENCE + 0.5
+    assert len(rounds) >= n_samples if n_samples else time.now < PATIENCE + 0.5
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="needs Linux's scheduler statistics")

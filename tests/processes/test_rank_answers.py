@@ -8,14 +8,15 @@ from pytest_alma.errors import UsageError
 from pytest_alma.probes import memory
 from pytest_alma.probes.memory import Memory
 from pytest_alma.probes.metric import METRIC, Score
-from pytest_alma.processes import rank_answers, stacks
+from pytest_alma.processes.ranks import last_place
+from pytest_alma.processes.ranks import merged as merged_by_rule
 from pytest_alma.worker.observations import Check, Turn
 from pytest_alma.worker.ranks import collectives
 
 
 def merged(method, *answers, spread="data"):
     job = SimpleNamespace(spread=spread, settings=SimpleNamespace(processes=len(answers)))
-    return rank_answers.merged(method, dict(enumerate(answers)), job)
+    return merged_by_rule(method, dict(enumerate(answers)), job)
 
 
 @pytest.mark.parametrize(("spread", "samples"), [("data", 16), ("model", 8)])
@@ -60,6 +61,6 @@ def test_a_rank_in_a_collective_is_waiting_and_a_stopped_one_is_not():
         return "Thread 0x1 (most recent call first):\n" + "".join(f'  File "{f}", line 7 in run\n' for f in files)
 
     in_collective = collectives.torch.distributed.distributed_c10d.__file__
-    assert stacks.last_place(stack("/other.py") + stack(in_collective, "/a/net.py")) == ("in run at net.py:7", True)
-    assert stacks.last_place(stack("/a/net.py", in_collective)) == ("in run at net.py:7", False)
-    assert not stacks.last_place("").is_waiting
+    assert last_place(stack("/other.py") + stack(in_collective, "/a/net.py")) == ("in run at net.py:7", True)
+    assert last_place(stack("/a/net.py", in_collective)) == ("in run at net.py:7", False)
+    assert not last_place("").is_waiting

@@ -7,10 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import stdev
 
-from ...measure import disturbances
-from ...measure.disturbances import Taken
 from ...measure.measurement import as_rounds
-from ...measure.rounds import Until, by_side
+from ...measure.rounds import LEAST_ROUNDS, Taken, Until, by_side
 from ...results import statistics
 
 # A process's own bias outweighs what further rounds would add, so the time goes into further pairs.
@@ -49,7 +47,7 @@ class UntilPrecise(Until):
 
     def _suffice(self, rounds: Sequence[Taken]) -> bool:
         count = len(rounds)
-        if count < disturbances.LEAST_ROUNDS:
+        if count < LEAST_ROUNDS:
             return False
         for side in by_side(rounds):
             calls, latencies = sum(turn.cpu_usage.calls for turn in side), sum(len(turn.latencies) for turn in side)

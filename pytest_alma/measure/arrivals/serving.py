@@ -15,7 +15,7 @@ from ...results.cautions import DISTURBED, NOTE, Caution
 from ...search import rate_search
 from ...worker.observations import Served
 from ...worker.protocol import Side
-from ..conditions import Conditions, cores_needed
+from ..conditions import Conditions
 from ..measurement import Measurement, Traffic
 from . import doubts, long_run
 
@@ -30,18 +30,16 @@ def serve(worker: Worker, timed: Measurement, lock: TimingLock, deadline: Deadli
     job = worker.job
     with lock.alone(job.device, deadline) as alone:
         deadline.phase = "serving requests"
-        conditions = Conditions([worker], cores_needed(job))
+        conditions = Conditions([worker])
         runs = _Runs(worker, timed, deadline)
         traffic = runs.searched() if job.settings.request_rate == "auto" else runs.as_set()
         if not traffic.reported.calls:
             return traffic
-        disturbances = conditions.warnings() or _taken_by_others(traffic.reported, conditions.foreign_seconds())
-        disturbances += [f"the GPU was throttled ({reason})" for reason in worker.ask(Side.throttle_reasons)]
-    if not alone:
-        disturbances.append("other tests were running")
+        kept_waiting = _taken_by_others(traffic.reported, conditions.foreign_seconds())
+        disturbances = conditions.warnings(alone=alone, otherwise=kept_waiting)
     if timed.timing and cautions.of_kind(timed.timing.cautions, DISTURBED):
         return traffic  # the result says so already
-    return replace(traffic, cautions=(*traffic.cautions, *(Caution(DISTURBED, text) for text in disturbances)))
+    return replace(traffic, cautions=(*traffic.cautions, *disturbances))
 
 
 class _Runs:

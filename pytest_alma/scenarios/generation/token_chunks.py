@@ -12,8 +12,7 @@ from functools import partial
 from statistics import stdev
 from typing import TYPE_CHECKING, cast
 
-from ...measure.disturbances import LEAST_ROUNDS
-from ...measure.rounds import mirrored
+from ...measure.rounds import LEAST_ROUNDS, mirrored
 from ...probes import Probe, Stage
 from ...system import clock
 from ...worker.protocol import Side
