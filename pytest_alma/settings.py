@@ -48,6 +48,12 @@ def _is_names(value: Any) -> bool:
     return bool(names) and all((isinstance(name, str) and name) or _is_count(name, least=0) for name in names)
 
 
+def _is_parts(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return _is_names(list(value)) and all(isinstance(name, str) for name in value.values())
+    return _is_names(value)
+
+
 SWITCH = Kind("true or false", lambda v: isinstance(v, bool), "bool")
 COUNT = Kind("a whole number of at least 1", _is_count, "int")
 POSITIVE = Kind("a number above 0", lambda v: _is_number(v) and 0 < v < math.inf, "float")
@@ -77,6 +83,7 @@ REQUEST_RATE = Kind(
     "auto or a number of calls per second above 0", lambda v: v == "auto" or POSITIVE.accepts(v), "string"
 )
 NAMES = Kind("one or more names, such as ['logits']", _is_names, "string")
+PARTS = Kind("auto, names such as ['unet'], or a mapping such as {'unet': 'OPENVINO'}", _is_parts, "string")
 FUNCTION = Kind("a function from a batch to the model's input", callable, None)
 SCORING = Kind("a function from a model to a number", callable, None)
 BATCHES = Kind("a DataLoader or another iterable of batches", _is_batches, None)
@@ -136,6 +143,10 @@ class Settings:
     tf32: bool = _setting(False, SWITCH, "let every runtime use TF32 on CUDA")
     dynamic_shapes: bool = _setting(False, SWITCH, "one conversion serves all input shapes")
     cold_cache: bool = _setting(False, SWITCH, "convert with empty compile caches")
+    parts: Literal["auto"] | Sequence[str] | Mapping[str, str] | None = _setting(
+        None, PARTS, "the modules to convert: auto, names or globs, or unet=OPENVINO (default: auto for a pipeline)"
+    )
+    keep: Sequence[str] | None = _setting(None, NAMES, "names or globs of modules that stay as they are")
     inputs: Callable[[Any], Any] | None = _setting(None, FUNCTION, "turns a batch into the model's input")
     check: bool = _setting(True, SWITCH, "compare outputs with the unconverted model's")
     outputs: Sequence[str] | None = _setting(None, NAMES, "the outputs to compare, by name (default: all)")
@@ -177,14 +188,16 @@ SCENARIO_DEFAULTS: dict[str, dict[str, Any]] = {"generation": {"max_time": 20.0}
 
 def from_text(name: str, text: str) -> Any:
     """The checked value of a setting as it is written in a flag or an ini file."""
-    if DEFINITIONS[name].kind is NAMES:
-        return _checked_value(name, text.replace(",", " ").split())
+    if DEFINITIONS[name].kind in (NAMES, PARTS):
+        words = text.replace(",", " ").split()
+        is_mapping = DEFINITIONS[name].kind is PARTS and any("=" in word for word in words)
+        return _checked_value(name, dict(word.partition("=")[::2] for word in words) if is_mapping else words)
     if DEFINITIONS[name].kind is FIGURES:
         return _checked_value(name, text)
     word = text.strip().lower()
     if DEFINITIONS[name].kind is SWITCH:
-        words = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
-        return _checked_value(name, words.get(word, text))
+        truths = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+        return _checked_value(name, truths.get(word, text))
     for number_type in (int, float):
         try:
             number = number_type(word)
@@ -215,7 +228,7 @@ def resolve(
             if DEFINITIONS[name].kind is FIGURES and value is not None and values.get(name, {}) is not None:
                 # The layers add up, so that a marker cannot drop a figure that the command line asks for.
                 values[name] = {**value, **values.get(name, {})}
-            elif not isinstance(value, Mapping) or DEFINITIONS[name].kind is FIGURES:
+            elif not isinstance(value, Mapping) or DEFINITIONS[name].kind in (FIGURES, PARTS):
                 values.setdefault(name, value)
             elif (match := look_up(value, conversion)) is not None:
                 values.setdefault(name, match)
@@ -254,8 +267,13 @@ def _checked_value(name: str, value: Any) -> Any:
     written, value = value, _without_unit(value, kind)
     if not kind.accepts(value):
         raise UsageError(f"{name} must be {kind.expected}, not {written!r}.")
-    if kind is NAMES:
-        return tuple(map(str, value if isinstance(value, list | tuple) else [value]))
+    if kind is PARTS and isinstance(value, Mapping):
+        from .conversions.selectors import parse
+
+        return {str(part): parse(conversion).name for part, conversion in value.items()}
+    if kind in (NAMES, PARTS):
+        names = tuple(map(str, value if isinstance(value, list | tuple) else [value]))
+        return "auto" if kind is PARTS and names == ("auto",) else names
     if kind is DEVICE:
         return str(value)
     if _is_number(value):

@@ -39,7 +39,7 @@ def _verified(folder: Path, make: Callable[[], Any] | None) -> tuple[int, str]:
 
     try:
         saved = manifest.read(folder)
-        needs_model = saved.file_format.only_weights
+        needs_model = loading.needs_a_model(folder, saved)
         if needs_model and not make:
             raise UsageError(f"{folder} holds only weights. Pass --model=FILE.py:FUNCTION, which makes their model.")
         checked = loading.verify(folder, make() if make and needs_model else None)

@@ -58,12 +58,6 @@ def require_scenario(conversion: Conversion, scenario: ScenarioName) -> None:
             raise Unavailable(f"{step.name} {_INABILITIES[scenario]}{advice}")
 
 
-def require_generation(conversion: Conversion) -> None:
-    """For a plain call of `generate`, whose loop no exporter can capture."""
-    if any(step.fixes_shapes and not callable(step.convert) for step in conversion.steps):
-        require_scenario(conversion, "generation")
-
-
 def installed_name(package: Package) -> str | None:
     return next((name for name in (package.name, *package.alternatives) if machine.installed_version(name)), None)
 

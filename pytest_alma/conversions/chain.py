@@ -12,8 +12,11 @@ from .step import TOLERANCES, Form, Package, Program, ScenarioName, Spreading, S
 
 @dataclass(frozen=True)
 class Conversion:
+    """`of_parts` gives some modules, by name or glob, a conversion of their own. What those need counts too."""
+
     name: str
     steps: tuple[Step, ...] = field(compare=False)
+    of_parts: tuple[tuple[str, Conversion], ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         problem = parallelism.obstacle(self.steps) or self.refusal(Form.MODULE) or self._repetition()
@@ -25,6 +28,10 @@ class Conversion:
             raise UsageError(f"impossible chain {self.name}: {problem}.")
 
     @property
+    def all_steps(self) -> tuple[Step, ...]:
+        return *self.steps, *(step for _, own in self.of_parts for step in own.steps)
+
+    @property
     def devices(self) -> tuple[str, ...]:
         return tuple(kind for kind in self.steps[0].devices if all(kind in step.devices for step in self.steps))
 
@@ -34,7 +41,7 @@ class Conversion:
 
     @property
     def calibrates(self) -> bool:
-        return any(step.calibrates for step in self.steps)
+        return any(step.calibrates for step in self.all_steps)
 
     @property
     def spreads(self) -> Spreading | None:
@@ -46,14 +53,14 @@ class Conversion:
 
     @property
     def precision(self) -> str | None:
-        return coarsest(step.precision for step in self.steps)
+        return coarsest(step.precision for step in self.all_steps)
 
     def packages(self, device_type: str) -> tuple[Package, ...]:
-        needed = (package for step in self.steps for package in step.packages)
+        needed = (package for step in self.all_steps for package in step.packages)
         return tuple(dict.fromkeys(p for p in needed if not p.devices or device_type in p.devices))
 
     def programs(self, device_type: str) -> tuple[Program, ...]:
-        needed = (program for step in self.steps for program in step.programs)
+        needed = (program for step in self.all_steps for program in step.programs)
         return tuple(dict.fromkeys(p for p in needed if not p.devices or device_type in p.devices))
 
     def refusal(self, form: Form) -> str | None:

@@ -60,8 +60,10 @@ def pack(
         replace(
             settings, inputs=None, metric=None, calibration=None, threads=settings.threads or machine.allowed_cpus()
         ),
-        _origin(references.modules() + late, [module for step in conversion.steps for module in step.preload] + late),
-        {name: value for step in conversion.steps for name, value in step.environment.items()},
+        _origin(
+            references.modules() + late, [module for step in conversion.all_steps for module in step.preload] + late
+        ),
+        {name: value for step in conversion.all_steps for name, value in step.environment.items()},
         scenario,
         patches.record(references, folder) if settings.isolate else (),
         remarks,
@@ -80,10 +82,10 @@ def _store(value: Any, file: Path, fix: str, references: pickling.References, *,
             raise UsageError(
                 f"the {file.stem} cannot be sent to a worker process: {one_line(error)}. {fix}, or set isolate=False."
             ) from error
-        pickling.kept_in_process[file] = partial(_copied, value)
+        pickling.kept_in_process[file] = partial(copied, value)
 
 
-def _copied(value: Any) -> Any:
+def copied(value: Any) -> Any:
     """A deep copy that shares the attributes that cannot be copied, such as locks and open files."""
     shared: dict[int, Any] = {}
     for module in (part for used in modules_used_by(value) for part in used.modules()):

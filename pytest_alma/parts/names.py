@@ -64,6 +64,12 @@ def method_replaced(module: nn.Module, method: str, function: Callable[..., Any]
             del vars(module)[method]
 
 
+def looked_up_again(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A method that was bound before it was replaced would go on running the original."""
+    owner = getattr(function, "__self__", None)
+    return vars(owner).get(function.__name__, function) if isinstance(owner, nn.Module) else function  # type: ignore[no-any-return]
+
+
 def entry_points(module: nn.Module) -> list[str]:
     """`forward`, and each public method that could run the module's children, such as an autoencoder's `decode`."""
     if next(module.children(), None) is None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -50,27 +51,33 @@ class Site:
 
 @dataclass(frozen=True)
 class Recording:
-    """`outermost` are the sites that the callable itself called. `sites` has all, by name."""
+    """`outermost` are the sites that the callable itself called. `sites` has all, by name.
+
+    It `is_complete` unless the copies of calls ran out of room.
+    """
 
     outermost: dict[str, Site]
     sites: dict[str, Site]
     seconds: float
+    is_complete: bool
 
 
 def record(
     function: Callable[..., Any],
     calls: Iterable[Call],
     *,
+    only: Collection[str] | None = None,
     wanted: Callable[[Site], bool] = lambda _: True,
     most_calls: int = 2,
     most_bytes: int = MOST_BYTES,
 ) -> Recording:
     """Make the calls, each with the same random numbers as in the output check.
 
-    A `wanted` site keeps up to `most_calls` calls of different shapes, and up to as many more from all over the run.
+    `only` names the sites to watch, if not all. A `wanted` site keeps up to `most_calls` calls of different shapes,
+    as many from all over the run, and as many that are of a new kind or vary a new dimension.
     Once the copies fill `most_bytes`, no further one is made: record again with fewer sites wanted.
     """
-    recorder = _Recorder(wanted, most_calls, most_bytes)
+    recorder = _Recorder(only, wanted, most_calls, most_bytes)
     with recorder.watching(names.modules_of(function)), torch_state.random_state_kept():
         for call in calls:
             torch_state.seed()
@@ -84,23 +91,31 @@ class _Sample:
     def __init__(self, most: int) -> None:
         self._most, self._stride, self._seen = most, 1, 0
         self._by_shape: dict[Hashable, tuple[int, Call]] = {}
+        self._first_sizes: dict[Hashable, list[int]] = {}
+        self._telling: dict[Hashable, tuple[int, Call]] = {}
         self._spread: list[tuple[int, Call]] = []
 
     def offer(self, call: Call) -> None:
-        is_new = len(self._by_shape) < self._most and call.signature() not in self._by_shape
+        keys = ((self._by_shape, call.signature()), (self._telling, self._variation(call)))
+        new = [(table, key) for table, key in keys if key not in table and len(table) < self._most]
         is_due = self._seen % self._stride == 0
-        if is_new or is_due:
+        if new or is_due:
             kept = self._seen, call.clone()
-            if is_new:
-                self._by_shape[call.signature()] = kept
+            for table, key in new:
+                table[key] = kept
             if is_due:
                 self._spread.append(kept)
             if len(self._spread) > self._most:
                 self._spread, self._stride = self._spread[::2], 2 * self._stride
         self._seen += 1
 
+    def _variation(self, call: Call) -> Hashable:
+        kind, sizes = call.signature(sizes=False), [size for array in call.arrays() for size in array.shape]
+        first = self._first_sizes.setdefault(kind, sizes) if len(self._telling) < self._most else sizes
+        return kind, *map(operator.eq, sizes, first)
+
     def calls(self) -> list[Call]:
-        kept = dict([*self._by_shape.values(), *self._spread])
+        kept = dict([*self._by_shape.values(), *self._telling.values(), *self._spread])
         return [kept[number] for number in sorted(kept)]
 
     def size(self) -> int:
@@ -108,7 +123,10 @@ class _Sample:
 
 
 class _Recorder:
-    def __init__(self, wanted: Callable[[Site], bool], most_calls: int, most_bytes: int) -> None:
+    def __init__(
+        self, only: Collection[str] | None, wanted: Callable[[Site], bool], most_calls: int, most_bytes: int
+    ) -> None:
+        self._only, self._is_complete = only, True
         self._wanted, self._most_calls, self._room = wanted, most_calls, most_bytes
         self._top = Site("", nn.Module(), "")
         self._sites: dict[str, Site] = {}
@@ -123,27 +141,28 @@ class _Recorder:
             for path, module in modules.items():
                 for method in filter(partial(hasattr, module), names.entry_points(module)):
                     site = Site(path, module, method)
+                    if self._only is not None and site.name not in self._only:
+                        continue
                     replaced.enter_context(
                         names.method_replaced(module, method, partial(self._see, site, site.function))
                     )
             yield
 
     def run(self, function: Callable[..., Any], call: Call) -> None:
-        # A bound `forward` was looked up before it was watched.
-        owner: Any = getattr(function, "__self__", None)
-        is_forward = isinstance(owner, nn.Module) and function.__name__ == "forward"
         start = self._now()
-        (owner.forward if is_forward else function)(*call.args, **call.kwargs)
+        names.looked_up_again(function)(*call.args, **call.kwargs)
         self._top.seconds += self._now() - start
 
     def recording(self) -> Recording:
         # A method that ran no module is a helper of its caller.
-        sites = {name: site for name, site in self._sites.items() if site.method == "forward" or site.inner}
+        sites = {
+            name: site for name, site in self._sites.items() if site.method == "forward" or site.inner or self._only
+        }
         for site in (self._top, *sites.values()):
             site.inner = {name: inner for name, inner in site.inner.items() if name in sites}
             site.share = min(site.seconds / (self._top.seconds or 1), 1)
             site.calls = self._samples[site].calls() if site in self._samples else []
-        return Recording(self._top.inner, sites, self._top.seconds)
+        return Recording(self._top.inner, sites, self._top.seconds, self._is_complete)
 
     def _see(self, site: Site, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         start = self._now()
@@ -153,7 +172,9 @@ class _Recorder:
             return function(*args, **kwargs)
         running[-1].inner[site.name] = self._sites[site.name] = site
         site.count += 1
-        if self._room > 0 and self._wanted(site):
+        if self._wanted(site) and self._room <= 0:
+            self._is_complete = False
+        elif self._wanted(site):
             sample = self._samples.setdefault(site, _Sample(self._most_calls))
             self._room += sample.size()
             sample.offer(Call(args, kwargs))

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from packaging.version import InvalidVersion, Version
 
 from ..errors import AlmaError, UsageError, one_line
 from ..system import machine
-from . import generators, hosts, self_check
+from . import generators, hosts, parts, self_check
 from . import manifest as manifests
 from .calling import SavedModel, in_file_order
 from .forms import Names, Opening
@@ -25,7 +26,7 @@ def load(path: str | os.PathLike[str], model: Any = None, *, threads: int | None
     """The model that `--alma-save` wrote to this folder, as a callable with the original's signature.
 
     One from `alma.generate` also has `generate`. On another machine or runtime, it has to pass its self-check.
-    A folder that holds only weights also needs `model`, the unconverted model, which is changed in place.
+    A folder of parts, or of only weights, also needs `model`, the unconverted model, which is changed in place.
     `threads` replaces the number that the model was measured with. For torch's own formats it is torch's
     process-wide setting, which stays as it is unless `threads` is given.
     """
@@ -35,6 +36,9 @@ def load(path: str | os.PathLike[str], model: Any = None, *, threads: int | None
         raise UsageError(f"threads must be a whole number of at least 1, not {threads!r}.")
     folder = Path(path).expanduser()
     manifest = _admitted(folder)
+    if manifest.format == manifests.OF_PARTS:
+        with _explained(folder):
+            return parts.installed(folder, manifest, model, partial(load, threads=threads))
     if threads and "torch" in manifest.file_format.runtimes:
         torch.set_num_threads(threads)
     differences = differences_from(manifest)
@@ -56,10 +60,19 @@ def load(path: str | os.PathLike[str], model: Any = None, *, threads: int | None
 def verify(folder: Path, model: Any = None) -> bool:
     """Raises what `load` would on another machine. Returns whether each file has a self-check."""
     manifest = _admitted(folder)
+    if manifest.format == manifests.OF_PARTS:
+        with _explained(folder):
+            return all(parts.opened(folder, manifest, model, verify))
     checks = _self_checks(folder, manifest)
     with _explained(folder):
         _require_passing(folder, manifest, checks, files_of(folder, manifest, model))
     return len(checks) == len(manifest.builds)
+
+
+def needs_a_model(folder: Path, manifest: Manifest) -> bool:
+    """Whether some of it is only weights, which cannot run without the model's code."""
+    inner = parts.folders(folder, manifest) if manifest.format == manifests.OF_PARTS else []
+    return any(one.file_format.only_weights for one in (manifest, *map(manifests.read, inner)))
 
 
 def differences_from(manifest: Manifest) -> str:

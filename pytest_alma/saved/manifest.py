@@ -10,6 +10,7 @@ from typing import Any, Literal
 import msgspec
 
 from .. import backends
+from ..conversions.step import Backend
 from ..errors import UsageError
 from .domain import Domain
 from .formats import Format
@@ -18,6 +19,9 @@ FORMATS: dict[str, Format] = {
     name: one for backend in backends.declarations() for name, one in getattr(backend, "FORMATS", {}).items()
 }
 FILE = "manifest.json"
+# Each build of such a folder is the manifest of a part, and its options say where that goes. It has no opener.
+OF_PARTS = "parts"
+FORMATS[OF_PARTS] = Format(FILE, Backend("", ""), lambda _: None, ())
 VERSION = 2
 SAVE_AGAIN = "Copy the folder again, or save it again with --alma-save."
 # git may change the line endings of these, which their readers do not mind.

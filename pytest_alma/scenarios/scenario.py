@@ -15,8 +15,10 @@ from ..conversions.step import Step
 from ..jobs.calls import Call
 from ..jobs.data import Data
 from ..jobs.job import Job
+from ..parts.hybrid import Subject
 from ..settings import Settings
 from ..worker import saving
+from ..worker.context import BuildInputs
 from ..worker.converting import Converted
 from ..worker.observations import Check, ModelFiles
 from ..worker.runnable import Runnable
@@ -41,6 +43,10 @@ class Scenario(ABC):
     def adapted(self, steps: Sequence[Step]) -> Sequence[Step]:
         """The steps as they are applied to the prepared model."""
         return steps
+
+    def by_parts(self, subject: Subject, inputs: BuildInputs) -> Converted | None:
+        """The model with some of its modules converted. None leaves it to be converted whole."""
+        return None
 
     @abstractmethod
     def runnable(self, converted: Converted, workload: Workload) -> Runnable:

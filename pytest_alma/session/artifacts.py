@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from ..errors import SavingError, UsageError, one_line
-from ..results import Result, cautions, results_file
+from ..results import Result, cautions, results_file, units
 from ..saved import folders, manifest, snippets
 from ..search import fitness
 from ..system import atomic
@@ -113,6 +113,10 @@ class Destination:
 
 def _description(folder: Path, saved: manifest.Manifest) -> str:
     """A file takes only the sizes that it was built for, which its user has to know before a request fails."""
+    if saved.format == manifest.OF_PARTS:
+        parts = [build.options for build in saved.builds]
+        takes = [f"{one['name']} for {one['takes']}" if one["takes"] else one["name"] for one in parts]
+        return f"saved in {folder}, with {units.listed(takes)}"
     if saved.builds[0].arguments is None:
         return f"saved in {folder}"
     several = ", in a file each" if len(saved.builds) > 1 else ""

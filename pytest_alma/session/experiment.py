@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from ..conversions import availability, parallelism
+from ..conversions import availability, parallelism, selectors
 from ..conversions.availability import Placement
 from ..conversions.chain import Conversion
-from ..conversions.step import ScenarioName
+from ..conversions.step import TOLERANCES, ScenarioName
 from ..errors import Unavailable, UsageError
 from ..jobs import data, packing, pickling
 from ..jobs.job import Job
@@ -50,10 +51,22 @@ class Experiment:
         availability.require_scenario(self.conversion, self.scenario)
         if self.scenario == "generation" and self.settings.processes > 1:
             raise Unavailable(f"alma.generate runs in one process, not on {self.settings.processes} ranks")
-        return placement_of(self.conversion, self.settings)
+        placement = placement_of(self.conversion, self.settings)
+        for _, own in self._with_parts.of_parts:
+            availability.require_scenario(own, self.scenario)
+            availability.place(own, placement.device, allow_override=False)
+        return placement
+
+    @cached_property
+    def _with_parts(self) -> Conversion:
+        """The conversion, with those that `parts` gives to some modules."""
+        given = self.settings.parts
+        if not isinstance(given, Mapping) or self.conversion.is_eager:
+            return self.conversion
+        return replace(self.conversion, of_parts=tuple((name, selectors.parse(own)) for name, own in given.items()))
 
     def versions(self) -> dict[str, str]:
-        packages = self.conversion.packages(machine.device_type(self.placement.device))
+        packages = self._with_parts.packages(machine.device_type(self.placement.device))
         return machine.versions(filter(None, map(availability.installed_name, packages)))
 
     @contextmanager
@@ -72,18 +85,30 @@ class Experiment:
             raise UsageError(f"request_rate='auto' finds the highest rate within {within}. Set that limit too.")
         if self.scenario == "generation" and settings.min_token_agreement is not None and not settings.check:
             raise UsageError("min_token_agreement needs the output check, and check=False turns that off. Drop one.")
+        self._require_divisible()
         device = self.placement.device
         model = self.model.objective(settings) if isinstance(self.model, Trainee) else self.model
         with pool.folder("job") as folder:
             try:
-                yield packing.pack(folder, model, self._data(), self.conversion, device, settings, self.scenario)
+                yield packing.pack(folder, model, self._data(), self._with_parts, device, settings, self.scenario)
             finally:
                 pickling.kept_in_process.clear()
+
+    def _require_divisible(self) -> None:
+        if not (self.settings.parts or self.settings.keep) or self.conversion.is_eager:
+            return
+        if self.scenario != "inference":
+            raise UsageError("parts and keep are for alma and alma.run. Give this test parts=None and keep=None.")
+        if self.conversion.spreads:
+            raise Unavailable(f"{self.conversion.name} spreads a whole model over ranks, so it takes no parts or keep")
+        for name, own in self._with_parts.of_parts:
+            if own.spreads or TOLERANCES.get(own.precision or "") == math.inf:
+                raise UsageError(f"parts gives {name} {own.name}, which can only be the conversion of the item itself.")
 
     def _data(self) -> data.Data:
         if isinstance(self.batches, Prompts):
             return self.batches.as_data(self.settings, calibrates=self.conversion.calibrates)
         timing = data.draw(self.batches, self.settings)
-        if self.settings.calibration is None or not self.conversion.calibrates:
+        if self.settings.calibration is None or not self._with_parts.calibrates:
             return data.Data(timing)
         return data.Data(timing, data.draw_calibration(self.settings.calibration, self.settings))

@@ -88,7 +88,9 @@ def masked(result: Result, mask: Mask) -> Result:
         figures = tuple(replace(one, reason=mask.reason(one.reason)) for one in comparison.figures)
         comparison = replace(comparison, reason=mask.reason(comparison.reason), figures=figures)
     said = tuple(replace(one, text=mask.remark(one.text)) for one in result.cautions)
-    return replace(result, evidence=tuple(map(mask.remark, result.evidence)), comparison=comparison, cautions=said)
+    parts = tuple(replace(one, reason=mask.reason(one.reason)) for one in result.parts)
+    evidence = tuple(map(mask.remark, result.evidence))
+    return replace(result, evidence=evidence, comparison=comparison, cautions=said, parts=parts)
 
 
 def ended_by(error: AlmaError, result: Result) -> Result:
@@ -133,7 +135,7 @@ def _conditions(experiment: Experiment) -> dict[str, Any]:
 
 def _recipe(experiment: Experiment, trial: Trial, build: BuildReport) -> str | None:
     job, loaded = trial.candidate.job, trial.candidate.loaded
-    if not (loaded and loaded.is_module) or job.scenario == "training":
+    if not (loaded and loaded.is_module) or build.parts or job.scenario == "training":
         return None
     return recipes.recipe(
         experiment.conversion,

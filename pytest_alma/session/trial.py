@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
 
@@ -103,7 +103,7 @@ class Trial:
     def _facts(self) -> dict[str, Any]:
         if (facts := self.candidate.facts) is None:
             return {}
-        fields = {name: value for name, value in asdict(facts).items() if name not in _NOT_FIGURES}
+        fields = {name: value for name, value in vars(facts).items() if name not in _NOT_FIGURES}
         return fields | {"device": facts.device or self.candidate.job.device, "evidence": tuple(facts.evidence)}
 
     def _speed(self) -> dict[str, Any]:

@@ -51,7 +51,7 @@ class Converted:
         own = variant.context.inputs.calls
         if any(call.signature() == one.signature() for one in own):
             return True
-        if self._kind is _any_call:
+        if self._kind is any_call:
             return variant.context.settings.dynamic_shapes or not variant.context.guards
         sizes = ([size for array in one.arrays() for size in array.shape] for one in (call, *own))
         return all(new in known or len(set(known)) > 1 for new, *known in zip(*sizes, strict=True))
@@ -85,7 +85,7 @@ def convert(model: nn.Module, inputs: BuildInputs) -> Converted:
         model = finishing.Finishing(model)
     model = _apply(model, shared, context)
     static = without_dynamic_shapes(per_shape)
-    kind: Kind = partial(Call.signature, sizes=bool(static) or not dynamic) if per_shape else _any_call
+    kind: Kind = partial(Call.signature, sizes=bool(static) or not dynamic) if per_shape else any_call
     groups = workload.group(given, kind)
     if len(groups) > 1:
         cause = f", as {static[0]} has no dynamic shapes" if static and dynamic else ""
@@ -111,7 +111,7 @@ def without_dynamic_shapes(steps: Sequence[Step]) -> list[str]:
     return [step.name for step in steps if step.fixes_shapes and not step.supports_dynamic_shapes]
 
 
-def _any_call(_: Call) -> None:
+def any_call(_: Call) -> None:
     """Where no step fixes shapes, one model serves every call."""
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..conversions.recipes import CallInCode
+from ..results import Part
 from ..results.cautions import Caution
 
 # A model can be evenly slow for its first calls. After fewer than these, it may still be.
@@ -65,6 +66,7 @@ class BuildReport:
     evidence: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     cautions: list[Caution] = field(default_factory=list)
+    parts: tuple[Part, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ class Runnable:
         found = []
         for variant in self._variants:
             request = self._requests[variant.positions[0]]
-            found += [_verified(verify, request) for verify in variant.context.verifications]
+            found += [verified(verify, request) for verify in variant.context.verifications]
         return list(dict.fromkeys(filter(None, found)))
 
     def kept_bytes(self) -> int:
@@ -101,7 +101,7 @@ class Runnable:
                 del given
                 for _ in range(PRIMING_CALLS - 1):
                     original.on(model)
-            writes = _differ(used, original)
+            writes = differ(used, original)
             yield from ((variant.positions[member], Request(model, calls[member], writes)) for member in members)
 
     def _doubt_the_count(self, given: Any) -> None:
@@ -128,7 +128,7 @@ class Runnable:
             raise refusal or ConversionError(f"{self._CALL} failed: {one_line(error)}") from error
 
 
-def _verified(verify: Callable[[Callable[[], Any]], str | None], request: Request) -> str | None:
+def verified(verify: Callable[[Callable[[], Any]], str | None], request: Request) -> str | None:
     try:
         evidence = verify(partial(request.call.on, request.model))
     except AlmaError:
@@ -142,7 +142,7 @@ def _verified(verify: Callable[[Callable[[], Any]], str | None], request: Reques
     return evidence
 
 
-def _differ(used: Call, original: Call) -> bool:
+def differ(used: Call, original: Call) -> bool:
     if used.signature() != original.signature():
         return True
     after, before = comparing.snapshot(used), comparing.snapshot(original)

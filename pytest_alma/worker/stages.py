@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 
 from ..checking import coarse
 from ..checking.faults.diagnosis import Diagnosis
-from ..conversions import availability
 from ..conversions.chain import Conversion
 from ..conversions.step import TOLERANCES, Step
 from ..errors import Unavailable
 from ..jobs import pickling
 from ..jobs.job import BATCHES_FILE, CONVERSION_FILE, Job
+from ..parts.hybrid import Subject
 from ..probes.memory import MemoryMeter
 from ..probes.metric.evaluator import Evaluator
 from ..probes.metric.stand_in import ModelSignature
@@ -25,6 +26,7 @@ from ..scenarios.registry import SCENARIOS
 from ..system import clock, torch_contexts, torch_state
 from . import arguments, binding, converting, loading, models
 from .context import BuildInputs
+from .converting import Converted
 from .observations import BuildReport, Check
 
 if TYPE_CHECKING:
@@ -49,7 +51,7 @@ class LoadedModel:
         self.conversion: Conversion = pickling.load(job.folder / CONVERSION_FILE)
         self.steps = () if job.unconverted or self.conversion.is_eager else self.conversion.steps
         data = pickling.load(job.folder / BATCHES_FILE, self.device, everything=True)
-        loading.import_ahead(job, self.steps)
+        loading.import_ahead(job, self.conversion.all_steps if self.steps else ())
         self.remarks.cautions += loading.take_on_the_tests_state(job)
         self.meter = MemoryMeter(self.device, job.folder)
         self.model, self.form = loading.load_model(job, self.device)
@@ -63,8 +65,6 @@ class LoadedModel:
         model, inputs = self.model, self.inputs.calls[0]
         if reason := self.conversion.refusal(self.form):
             raise Unavailable(reason)
-        if isinstance(model, models.Method) and model.name == "generate" and hasattr(model.module, "generation_config"):
-            availability.require_generation(self.conversion)
         if inputs.arrays() and not inputs.tensors() and not list(model.parameters()):
             raise Unavailable("the callable has no torch inputs or weights, so only EAGER applies")
 
@@ -84,18 +84,21 @@ class ConvertedModel:
         inputs = replace(loaded.inputs, steps=scenario.adapted(steps), brief=scenario.brief(job), deadline=deadline)
         calls = [call.to(loaded.device) for call in inputs.calls]
         self._native_precision = models.native_precision(loaded.model, calls[0])
-        if steps:
-            loaded.require_convertible()
         self._diagnosis = Diagnosis(job, steps, calls, loaded.device, self.tolerance)
         with loaded.meter.host_peak() as peak:
             start = clock.now()
-            with self._diagnosis.of_errors():
-                converted = converting.convert(loaded.model, inputs)
+            converted = self._by_parts(inputs) if steps else None
+            self._is_whole = converted is None
+            if converted is None:
+                if steps:
+                    loaded.require_convertible()
+                with self._diagnosis.of_errors():
+                    converted = converting.convert(loaded.model, inputs)
             seconds = clock.now() - start
             self.report = report = converted.report
             report.notes[:0], report.cautions[:0] = loaded.remarks.notes, loaded.remarks.cautions
             del loaded.model  # a runtime with its own copy of the weights no longer needs these
-            with self._diagnosis.of_errors(converted):
+            with self._diagnosis.of_errors(converted) if self._is_whole else nullcontext():
                 self.runnable = scenario.runnable(converted, loaded.workload)
             loaded.meter.left_out = self.runnable.kept_bytes
         report.first_call_time = self.runnable.first_call_time
@@ -130,7 +133,14 @@ class ConvertedModel:
         check = self._loaded.scenario.check(self.runnable, expected, self.tolerance(), callers)
         if not check.mismatch and any(coarse.is_coarse(step.precision) for step in self._steps):
             check = self._against_plain_rounding(check)
-        return self._diagnosis.of_check(check, self.runnable.converted)
+        return self._diagnosis.of_check(check, self.runnable.converted) if self._is_whole else check
+
+    def _by_parts(self, inputs: BuildInputs) -> Converted | None:
+        loaded = self._loaded
+        fresh = partial(loading.fresh_model, loaded.job, loaded.device, loaded.workload.calls)
+        conversion = replace(loaded.conversion, steps=tuple(self._steps))
+        subject = Subject(loaded.model, conversion, loaded.workload, self.tolerance(), fresh, loaded.evaluator.examples)
+        return loaded.scenario.by_parts(subject, inputs)
 
     def _against_plain_rounding(self, check: Check) -> Check:
         job, scenario = self._loaded.job, self._loaded.scenario

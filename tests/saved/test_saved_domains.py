@@ -197,16 +197,25 @@ def embed(texts):
     return torch.tensor([list(text.encode().ljust(8)) for text in texts]) / 128
 
 
+def prompted(x, texts, mode="sum"):
+    return x + embed(texts) if mode == "sum" else None
+
+
 class Prompted(Net):
-    def forward(self, x, texts, mode="sum"):
-        return self.layer(x + embed(texts)) if mode == "sum" else None
+    def forward(self, x, texts):
+        return self.layer(prompted(x, texts))
+
+
+def test_of_a_model_that_computes_on_texts_only_the_modules_that_take_tensors_are_converted(measure):
+    result = measure("ONNX_CPU", Prompted(), [{"x": draw(2), "texts": ["cat", "dog"]}])
+    assert [part.name for part in result.parts if not part.reason] == ["layer"]
 
 
 @pytest.mark.parametrize(
     ("model", "batch", "message"),
     [
-        (Net(embed), ["a cat", "a dog"], "the call has no tensor"),
-        (Prompted(), {"x": draw(2), "texts": ["cat", "dog"], "mode": "sum"}, "computes on texts, which a graph would"),
+        (embed, ["a cat", "a dog"], "the call has no tensor"),
+        (prompted, {"x": draw(2), "texts": ["cat", "dog"], "mode": "sum"}, "computes on texts, which a graph would"),
         (Net(lambda x: torch.ones(2, 8)), draw(2), "does not depend on the call's tensors"),
     ],
 )

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ...conversions.step import TOLERANCES
+from ...results.units import listed
 from ...worker.observations import Check
 from . import slices
 from .snapshots import PIXELS, Snapshot, snapshot
@@ -45,10 +46,6 @@ def compare(pairs: Iterable[tuple[Snapshot, Snapshot]], tolerance: float) -> Che
     if unread:
         notes.append(f"did not compare {listed(list(unread))}: the value of such an object cannot be read")
     return replace(max(checks, key=lambda check: (bool(check.mismatch), check.error or 0)), notes=tuple(notes))
-
-
-def listed(names: list[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def _in_columns(actual: Snapshot, expected: Snapshot, tolerance: float) -> tuple[Snapshot, Snapshot]:

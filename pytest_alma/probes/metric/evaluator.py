@@ -32,7 +32,7 @@ class Evaluator:
     def prepare(self, given: Workload, inputs: BuildInputs, report: BuildReport) -> tuple[Workload, BuildInputs]:
         """The workload and the steps' inputs, with the calls that the calibration and the metric add."""
         job, dynamic = self._job, self._job.settings.dynamic_shapes
-        workload = calibrating.fitted(given, self._conversion, self._likeness, self._examples(), dynamic=dynamic)
+        workload = calibrating.fitted(given, self._conversion, self._likeness, self.examples(), dynamic=dynamic)
         # The metric's examples are among the calls, and must not calibrate.
         inputs = replace(inputs, calls=workload.calls, calibration=workload.calibration or given.calls)
         if workload.needs_dynamic_shapes and not dynamic:
@@ -58,7 +58,7 @@ class Evaluator:
 
     def score(self, timed: Converted, tolerance: float) -> Score:
         fresh_model = partial(loading.fresh_model, self._job, self._likeness.device, [self._likeness.example])
-        builds = FurtherBuilds(timed, fresh_model, self._examples(), tolerance)
+        builds = FurtherBuilds(timed, fresh_model, self.examples(), tolerance)
         return Score(scoring.score(self._job, self._likeness, builds.answer), builds.cautions())
 
     def score_of(self, model: nn.Module) -> Score:
@@ -67,7 +67,7 @@ class Evaluator:
             pickling.save([], self._job.folder / EXAMPLES_FILE)
         return Score(scoring.score_of(self._job, model))
 
-    def _examples(self) -> list[Call]:
+    def examples(self) -> list[Call]:
         if self._job.reference_metric is None:
             return []
         calls: list[Call] = pickling.load(self._job.folder / EXAMPLES_FILE)

@@ -8,11 +8,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...conversions.chain import Conversion
 from ...jobs.data import Data
+from ...jobs.job import Job
+from ...parts import hybrid
+from ...parts import saving as saving_parts
 from ...worker import models
 from ...worker import workload as workloads
+from ...worker.context import BuildInputs
 from ...worker.converting import Converted
-from ...worker.observations import Check
+from ...worker.observations import Check, ModelFiles
 from ...worker.runnable import Runnable
 from ...worker.timing.callers import Callers
 from ...worker.workload import Workload
@@ -33,6 +38,14 @@ class Inference(Scenario):
         workload = workloads.build(data, model, self.settings, device)
         models.initialise_lazy_layers(model, workload.calls)
         return workload
+
+    def by_parts(self, subject: hybrid.Subject, inputs: BuildInputs) -> Converted | None:
+        return hybrid.convert(subject, inputs)
+
+    def draft(self, job: Job, conversion: Conversion, runnable: Runnable) -> ModelFiles:
+        if isinstance(runnable.converted, hybrid.Hybrid):
+            return saving_parts.draft(job, conversion, runnable.converted, runnable.workload.timed)
+        return super().draft(job, conversion, runnable)
 
     def runnable(self, converted: Converted, workload: Workload) -> Runnable:
         return Runnable(converted, workload)

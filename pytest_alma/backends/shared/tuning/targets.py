@@ -14,6 +14,7 @@ from ....conversions.step import TOLERANCES
 from ....errors import UsageError
 from ....jobs import fingerprints
 from ....jobs.calls import Call
+from ....parts.part import WholeCall
 from ....results import DEFAULT_ERROR_BUDGET
 from ....results.cautions import OPTIMISTIC, Caution
 from ....worker.context import Context, Quality
@@ -41,13 +42,16 @@ def metric_of(context: Context, candidate: Callable[..., Any]) -> float:
     """The user's metric for a model that takes calls as the context's are now."""
     assert context.inputs.quality is not None
     note_tuned_on_the_metric(context)
+    return context.inputs.quality.score(_answering(context, candidate))
 
+
+def _answering(context: Context, candidate: Callable[..., Any]) -> Callable[[Call], Any]:
     def answer(call: Call) -> Any:
         if call.signature(sizes=False) != context.inputs.calls[0].signature(sizes=False):
             raise UsageError("to tune by the metric, it must pass the model the same arguments as the batches do.")
         return context.adapter.restore(context.adapter.adapt(call).on(candidate))
 
-    return context.inputs.quality.score(answer)
+    return answer
 
 
 def note_tuned_on_the_metric(context: Context) -> None:
@@ -56,7 +60,7 @@ def note_tuned_on_the_metric(context: Context) -> None:
 
 
 class _Errors:
-    """The output check, on calibration data and against the float graph."""
+    """The output check, on calibration data and against the float graph. A part is judged by the whole call."""
 
     def __init__(self, graph: Graph, context: Context) -> None:
         self._context = context
@@ -74,6 +78,10 @@ class _Errors:
         return fmean(_size(comparing.compare([pair], math.inf)) ** 2 for pair in pairs)
 
     def check(self, candidate: Runner, tolerance: float) -> Check:
+        if whole := self._context.brief(WholeCall):
+            return whole.check(
+                _answering(self._context, lambda *given: candidate(*graphs.as_float32(given))), tolerance
+            )
         return comparing.compare((self._pair(candidate, index) for index in range(len(self._calls))), tolerance)
 
     def _line_up(self, graph: Graph, named: Sequence[Call]) -> None:
@@ -105,7 +113,8 @@ class _ErrorBudget:
         self._errors = errors
         self._tolerance = TOLERANCES["int8"] if given is None else given
         is_apart = fingerprints.of(context.calls[0]) not in map(fingerprints.of, context.calibration)
-        self._aim = budget * (_MARGIN if is_apart else 1)
+        whole = context.brief(WholeCall)
+        self._aim = budget * (_MARGIN if is_apart else 1) * (whole.share if whole else 1)
 
     def verdict(self, candidate: Runner) -> Verdict:
         check = self._errors.check(candidate, self._tolerance)

@@ -1,0 +1,331 @@
+"""Find the largest modules that convert rightly, going down from the outermost."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import count
+from typing import Any
+
+import torch
+
+from .. import results
+from ..checking import coarse
+from ..checking.outputs.reference import Reference, badness
+from ..conversions.chain import Conversion
+from ..conversions.step import TOLERANCES
+from ..errors import ConversionError, OutputMismatch, Unavailable, UsageError, one_line, ran_out_of_memory
+from ..jobs.calls import Call
+from ..probes.metric.examples import Examples
+from ..system import clock
+from ..worker import binding, converting, models
+from ..worker.context import BuildInputs
+from ..worker.observations import Check
+from . import names, obstacles, sizes
+from .part import Part, Plan, WholeCall, in_one_form
+from .recording import Recording, Site, record
+from .selection import Selection, below
+
+# Crossing into another runtime costs more than such a module can gain.
+_LEAST_SHARE = 0.01
+# Of the item's time, for the check, the timing and the metric.
+_TIME_KEPT_BACK = 0.35
+_CALLS_RECORDED, _CALLS_CHECKED, _CALLS_TO_CALIBRATE, _CALLS_TO_TUNE = 16, 4, 32, 8
+_CACHE = "it updates a key-value cache, which a converted part cannot do"
+_KEPT = "keep leaves it as it is"
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """`error` is that of the part's own outputs, and `tolerance` what its precision allows."""
+
+    site: Site
+    plan: Plan
+    part: Part
+    error: float | None
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The user's callable with its `timed` calls, the `further` ones that it is known to get, and its tolerance."""
+
+    function: Callable[..., Any]
+    timed: Sequence[Call]
+    further: Sequence[Call]
+    tolerance: float
+
+
+class Chooser:
+    """It leaves the model as it is. A site that is in `failures` beforehand is not tried again."""
+
+    def __init__(self, scope: Scope, survey: Recording, selection: Selection, inputs: BuildInputs) -> None:
+        self.chosen: dict[str, Chosen] = {}
+        self.failures: dict[str, ConversionError | OutputMismatch] = {}
+        self._scope, self._survey, self._selection, self._inputs = scope, survey, selection, inputs
+        self._reasons: dict[str, str] = {}
+        self._waiting: list[Site] = []
+        self._seen: set[Site] = set()
+        self._numbers = count(1)
+        self._calibration: dict[str, list[Call]] = {}
+        self._end = inputs.deadline - _TIME_KEPT_BACK * min(inputs.seconds_left(), 1e9)
+
+    def choose(self) -> None:
+        self._consider(self._survey.outermost.values())
+        while self._waiting or self._withdraw_the_coarsest():
+            if self._waiting:
+                self._waiting.sort(key=lambda site: site.share)
+                self._try(self._waiting.pop())
+
+    def require_some(self, conversion: Conversion) -> None:
+        """A row must not bear a backend's name, nor a setting pass, if nothing came of it."""
+        for pattern in self._selection.patterns():
+            if not any(self._selection.pattern_of(one.site) == pattern for one in self.chosen.values()):
+                own = [
+                    row for row in self.rows() if self._selection.pattern_of(self._survey.sites[row.name]) == pattern
+                ]
+                raise ConversionError(f"nothing of {pattern!r} could be converted{_listed(own)}")
+        if self.chosen:
+            return
+        text = f"{conversion.name} could convert no part of this call{_listed(self.rows())}"
+        if self.failures:
+            first = next(iter(self.failures.values()))
+            raise type(first)(text) from first
+        if _CACHE in self._reasons.values():
+            raise Unavailable(f"{text}. alma.generate converts a model that generates text")
+        raise ConversionError(text)
+
+    def rows(self) -> list[results.Part]:
+        return list({row.name: row for row in self._rows(self._survey.outermost.values(), ())}.values())
+
+    @contextmanager
+    def in_place(self, others: Iterable[tuple[Site, Callable[..., Any]]] = ()) -> Iterator[Callable[..., Any]]:
+        """The user's callable, with the parts that were chosen so far."""
+        with ExitStack() as replaced:
+            for site, part in (*((one.site, one.part) for one in self.chosen.values()), *others):
+                replaced.enter_context(names.method_replaced(site.module, site.method, part))
+            yield names.looked_up_again(self._scope.function)
+
+    def _consider(self, sites: Iterable[Site]) -> None:
+        selection = self._selection
+        for site in [site for site in sites if site not in self._seen]:
+            self._seen.add(site)
+            if selection.keeps(site):
+                self._reasons[site.name] = _KEPT
+            elif selection.divides(site) or site.name in self.failures:
+                self._consider(site.inner.values())
+            elif selection.conversion_of(site) is None:
+                self._reasons[site.name] = "parts does not name it"
+            elif selection.is_named(site):
+                self._waiting.append(site)
+            elif not any(True for one in (site, *below(site)) for _ in one.module.parameters()):
+                self._reasons[site.name] = "it has no weights"
+            elif site.share < _LEAST_SHARE:
+                self._reasons[site.name] = f"it takes under {_LEAST_SHARE:.0%} of the time"
+            else:
+                self._waiting.append(site)
+
+    def _try(self, site: Site) -> None:
+        may_give_way = self._may_give_way(site)
+        if may_give_way and self.chosen and clock.now() > self._end:
+            self._reasons[site.name] = "there was no time to convert it; raise timeout"
+        elif obstacles.generates(site):
+            self._descend(site, "it generates in a loop, which no graph can hold")
+        elif obstacles.takes_a_cache(self._with_calls(site)):
+            self._reasons[site.name] = _CACHE
+        elif reason := obstacles.first(site):
+            self._descend(site, reason)
+        else:
+            try:
+                self.chosen[site.name] = self._converted(site, must_be_right=may_give_way)
+            except (ConversionError, OutputMismatch) as error:
+                if not may_give_way or ran_out_of_memory(error):
+                    error.args = (f"{site.name}: {error}",)
+                    raise
+                self.failures[site.name] = error
+                self._consider(site.inner.values())
+        site.calls = []
+
+    def _may_give_way(self, site: Site) -> bool:
+        return self._selection.is_auto and self._selection.pattern_of(site) is None
+
+    def _descend(self, site: Site, reason: str) -> None:
+        self._reasons[site.name] = reason
+        self._consider(site.inner.values())
+
+    def _withdraw_the_coarsest(self) -> bool:
+        """Parts that are each within their precision may still be too much for the whole call."""
+        rounded = [one for one in self.chosen.values() if (one.error or 0) > TOLERANCES["fp32"]]
+        rounded = [one for one in rounded if self._may_give_way(one.site)]
+        if not rounded or not self._inputs.settings.check or clock.now() > self._end:
+            return False
+        tolerance = self._scope.tolerance
+        if self._inputs.settings.tolerance is None:
+            tolerance = max(tolerance, *(one.tolerance for one in self.chosen.values()))
+        reference = self._whole
+        with self.in_place() as hybrid:
+            mismatch = reference.check(hybrid, tolerance).mismatch
+        if mismatch:
+            site = self.chosen.pop(max(rounded, key=lambda one: one.error or 0).site.name).site
+            self.failures[site.name] = OutputMismatch(f"with it converted, the whole call's {mismatch}")
+            self._consider(site.inner.values())
+        return bool(mismatch)
+
+    def _converted(self, site: Site, *, must_be_right: bool) -> Chosen:
+        conversion = self._selection.conversion_of(site)
+        assert conversion is not None
+        calibration = _uniform(site, self._calibration_of(site)) if conversion.calibrates else []
+        recorded = _uniform(site, site.calls)
+        is_graph = any(step.fixes_shapes for step in conversion.steps)
+        if is_graph and not converting.without_dynamic_shapes(conversion.steps):
+            calls = Examples([*recorded, *calibration]).calls()
+            invented = sizes.others(site.function, calls)
+        else:
+            calls, invented = list({call.signature(): call for call in recorded[::-1]}.values())[::-1], []
+        plan = Plan(site.name, site.path, site.method, conversion, "", calls, calibration)
+        real = [*calls[:_CALLS_CHECKED], *_spread(recorded[1:], _CALLS_CHECKED)]
+        reference, wanted = Reference(site.function, [*real, *invented]), list(invented)
+        while True:
+            try:
+                chosen, checks = self._built(site, replace(plan, calls=[*calls, *invented]), reference, len(real))
+            except ConversionError as error:
+                if not invented or ran_out_of_memory(error):
+                    raise
+                invented = []
+                continue
+            worst = max(checks[: len(real)], key=badness)
+            if worst.mismatch and must_be_right and self._inputs.settings.check:
+                raise OutputMismatch(f"its {worst.mismatch}")
+            right = [call for call, one in zip(wanted, checks[len(real) :], strict=True) if not one.mismatch]
+            if worst.mismatch or all(call in right for call in invented):
+                if len(invented) < len(wanted):
+                    chosen.part.report.notes.append("some sizes are fixed as recorded, since others did not convert")
+                return replace(chosen, error=worst.error)
+            invented = [call for call in invented if call in right]
+
+    def _built(self, site: Site, plan: Plan, reference: Reference, real: int) -> tuple[Chosen, list[Check]]:
+        """With a check for each of the reference's calls. Those after the `real` ones may fail."""
+        plan = replace(plan, folder=f"part-{next(self._numbers)}")
+        part = plan.build(site.module, self._inputs, **self._tuning(site))
+        precisions = (part.report.precision, plan.conversion.precision, models.native_precision(site.module, ()))
+        tolerance = max(TOLERANCES.get(one or "", TOLERANCES["fp32"]) for one in (*precisions, "fp32"))
+        allowed = max(tolerance, self._inputs.settings.tolerance or 0)
+        if self._inputs.quality and tolerance > TOLERANCES["fp32"]:
+            allowed = max(allowed, coarse.AS_GOOD_AS_LOST)
+        checks = []
+        for position in range(len(reference.calls)):
+            try:
+                checks.append(reference.check_one(part, position, allowed))
+            except Exception as error:
+                if position < real:
+                    raise ConversionError(f"a call of it failed: {one_line(error)}") from error
+                checks.append(Check(None, "failed"))
+        return Chosen(site, plan, part, None, tolerance), checks
+
+    def _tuning(self, site: Site) -> dict[str, Any]:
+        """Each part may use up as much of the limit as it and those before it have of the converted time."""
+        so_far = site.share + sum(one.site.share for one in self.chosen.values())
+        to_come = sum(one.share for one in self._waiting)
+        share = so_far / (so_far + to_come) if to_come else 1.0
+        parameters = binding.parameters_of(site.function)
+
+        def with_candidate(answer: Callable[[Call], Any]) -> Any:
+            original = site.function
+
+            def part(*args: Any, **kwargs: Any) -> Any:
+                with suppress(UsageError):  # another kind of call, which has a graph of its own
+                    return answer(in_one_form(Call(args, kwargs), parameters))
+                return original(*args, **kwargs)
+
+            return self.in_place([(site, part)])
+
+        def check(answer: Callable[[Call], Any], tolerance: float) -> Check:
+            reference = self._whole_to_tune
+            with with_candidate(answer) as hybrid:
+                return reference.check(hybrid, tolerance)
+
+        def score(whole: Callable[[Callable[[Call], Any]], float], answer: Callable[[Call], Any]) -> float:
+            with with_candidate(answer) as hybrid:
+                return whole(lambda call: hybrid(*call.args, **call.kwargs))
+
+        if quality := self._inputs.quality:
+            limit = quality.limit + (1 - share) * max(quality.reference - quality.limit, 0)
+            quality = replace(quality, limit=limit, score=partial(score, quality.score))
+        seconds = self._inputs.seconds_left() * site.share / ((site.share + to_come) or 1)
+        return {"quality": quality, "brief": WholeCall(check, share), "deadline": clock.now() + seconds}
+
+    @cached_property
+    def _whole(self) -> Reference:
+        return Reference(self._scope.function, self._scope.timed, self._inputs.settings.outputs)
+
+    @cached_property
+    def _whole_to_tune(self) -> Reference:
+        return Reference(self._scope.function, self._calibration_calls(_CALLS_TO_TUNE), self._inputs.settings.outputs)
+
+    def _calibration_calls(self, most: int) -> list[Call]:
+        return [call.to(self._inputs.device) for call in _spread(self._inputs.calibration, most)]
+
+    def _with_calls(self, site: Site) -> Site:
+        if not site.calls:
+            calls = [*self._scope.timed, *self._scope.further]
+            for name, found in self._recorded(site, calls, _CALLS_RECORDED).items():
+                self._survey.sites[name].calls = found
+        if not site.calls:
+            raise ConversionError(f"{site.name} ran in one pass over the batches and not in the next. Seed the call")
+        return site
+
+    def _calibration_of(self, site: Site) -> list[Call]:
+        if site.name not in self._calibration:
+            self._calibration = self._recorded(site, self._calibration_calls(128), _CALLS_TO_CALIBRATE)
+        return _spread(self._calibration.get(site.name, []), _CALLS_TO_CALIBRATE) or site.calls
+
+    def _recorded(self, site: Site, calls: Sequence[Call], most: int) -> Mapping[str, list[Call]]:
+        """One pass also serves the sites that are likely to be next, if their calls fit into memory."""
+        heavy = (inner for inner in below(site) if inner.share > site.share / 2)
+        for wanted in ({one.name for one in (site, *heavy, *self._waiting)}, {site.name}):
+            found = record(self._scope.function, calls, only=wanted, most_calls=most)
+            if found.is_complete:
+                break
+        return {name: one.calls for name, one in found.sites.items()}
+
+    def _rows(self, sites: Iterable[Site], above: tuple[Site, ...]) -> Iterator[results.Part]:
+        for site in (site for site in sites if site in self._seen and site not in above):
+            if chosen := self.chosen.get(site.name):
+                yield results.Part(site.name, chosen.plan.conversion.name, site.share, output_error=chosen.error)
+                continue
+            inner = list(self._rows(site.inner.values(), (*above, site)))
+            failure = self.failures.get(site.name)
+            reason = self._reason(site)
+            # Where nothing inside came out better, one row says it all.
+            if reason and all(row.conversion == "EAGER" and row.reason not in (_KEPT, _CACHE) for row in inner):
+                share, inner, is_notable = site.share, [], bool(failure) or reason == _KEPT
+                if not failure:  # it only led to those that failed
+                    reason = next((self._reason(one) for one in below(site) if one.name in self.failures), reason)
+            else:
+                share = max(site.share - sum(one.share for one in site.inner.values()), 0)
+                is_notable = bool(failure) and not any(one.name in self.failures for one in below(site))
+                reason = None if failure and not is_notable else reason
+            if reason and (is_notable or share >= _LEAST_SHARE):
+                yield results.Part(site.name, "EAGER", share, reason=reason)
+            yield from inner
+
+    def _reason(self, site: Site) -> str | None:
+        failure = self.failures.get(site.name)
+        return str(failure).partition("\n")[0] if failure else self._reasons.get(site.name)
+
+
+def _uniform(site: Site, calls: Sequence[Call]) -> list[Call]:
+    """Contiguous too, so that no step takes the strides of one call for those of all."""
+    parameters = binding.parameters_of(site.function)
+    return [in_one_form(call.clone().map_tensors(torch.Tensor.contiguous), parameters) for call in calls]
+
+
+def _spread(calls: Sequence[Call], most: int) -> list[Call]:
+    return list(calls[:: 1 + max(len(calls) - 1, 0) // most])
+
+
+def _listed(rows: Sequence[results.Part]) -> str:
+    largest = sorted(rows, key=lambda row: -row.share)[:3]
+    return "".join(f". {row.name}: {(row.reason or '').removesuffix('.')}" for row in largest)
