@@ -120,7 +120,7 @@ class Settings:
     """The settings of one item, with every layer and mapping resolved."""
 
     device: str | None = _execution(None, DEVICE, "where the model runs (default: the best present)")
-    allow_device_override: bool = _setting(True, SWITCH, "move a conversion to a device that it supports")
+    allow_device_override: bool = _setting(True, SWITCH, "run a conversion elsewhere if it cannot use the device")
     batch_size: int | Literal["auto"] | None = _setting(
         None, BATCH_SIZE, "cut or repeat the inputs to this size; auto finds the best", sweeps=True
     )
@@ -128,8 +128,8 @@ class Settings:
     max_batches: int = _setting(8, COUNT, "batches drawn from all over the loader (default: 8)")
     max_shapes: int = _setting(4, COUNT, "input shapes used without dynamic_shapes (default: 4)")
     n_samples: int | None = _setting(None, COUNT, "the least number of samples to time")
-    warmup: int | Literal["auto"] = _setting("auto", WARMUP, "untimed calls first (default: until stable)")
-    max_time: float = _execution(5.0, SECONDS, "seconds of timing for one worker pair (default: 5; generation: 20)")
+    warmup: int | Literal["auto"] = _setting("auto", WARMUP, "untimed calls before timing (default: until stable)")
+    max_time: float = _execution(5.0, SECONDS, "seconds to spend on timing (default: 5, and 20 in generation)")
     threads: int | None = _execution(None, COUNT, "threads for every runtime (default: the CPUs allowed)")
     callers: int = _setting(1, COUNT, "threads that call the model at once", sweeps=True)
     request_rate: float | Literal["auto"] | None = _setting(
@@ -141,33 +141,33 @@ class Settings:
     processes: int = _setting(1, COUNT, "ranks that run the model together, one device each", sweeps=True)
     timer: str = _execution("auto", TIMER, "auto, cuda-events or wall")
     tf32: bool = _setting(False, SWITCH, "let every runtime use TF32 on CUDA")
-    dynamic_shapes: bool = _setting(False, SWITCH, "one conversion serves all input shapes")
+    dynamic_shapes: bool = _setting(False, SWITCH, "build one model for all input shapes")
     cold_cache: bool = _setting(False, SWITCH, "convert with empty compile caches")
     parts: Literal["auto"] | Sequence[str] | Mapping[str, str] | None = _setting(
         None, PARTS, "the modules to convert: auto, names or globs, or unet=OPENVINO (default: auto for a pipeline)"
     )
     keep: Sequence[str] | None = _setting(None, NAMES, "names or globs of modules that stay as they are")
-    inputs: Callable[[Any], Any] | None = _setting(None, FUNCTION, "turns a batch into the model's input")
+    inputs: Callable[[Any], Any] | None = _setting(None, FUNCTION, "a function from a batch to the model's input")
     check: bool = _setting(True, SWITCH, "compare outputs with the unconverted model's")
     outputs: Sequence[str] | None = _setting(None, NAMES, "the outputs to compare, by name (default: all)")
-    calibration: Iterable[Any] | None = _setting(None, BATCHES, "the batches that calibrate and tune")
-    metric: Callable[[Any], Any] | None = _setting(None, SCORING, "scores a model on your task; higher is better")
-    max_metric_drop: float | None = _limit(None, NOT_NEGATIVE, "fail if the metric is lower than eager's by more")
+    calibration: Iterable[Any] | None = _setting(None, BATCHES, "the batches that calibrate a quantised model")
+    metric: Callable[[Any], Any] | None = _setting(None, SCORING, "a function that scores a model; higher is better")
+    max_metric_drop: float | None = _limit(None, NOT_NEGATIVE, "fail if the metric is further below eager's than this")
     min_metric: float | None = _limit(None, NUMBER, "fail below this value of the metric")
     tolerance: float | None = _limit(None, NOT_NEGATIVE, "the output error allowed (default: by precision)")
     min_throughput: float | None = _limit(None, RATE, "fail below this many samples per second")
     min_speedup: float | None = _limit(None, FACTOR, "fail below this speed-up over eager")
-    max_latency: float | None = _limit(None, SECONDS, "fail above this 99th percentile per call: seconds, or like 20ms")
-    max_time_to_first_token: float | None = _limit(None, SECONDS, "fail above this 99th percentile, in generation")
-    min_token_agreement: float | None = _limit(None, SHARE, "fail if fewer next tokens than this share are eager's")
-    max_memory: float | None = _limit(None, BYTES, "fail above this peak on the model's device: bytes, or like 500MB")
-    max_regression: float = _limit(0.05, FRACTION, "the drop allowed against a ref or baseline (default: 0.05)")
+    max_latency: float | None = _limit(None, SECONDS, "fail if the p99 time of a call is above this, such as 20ms")
+    max_time_to_first_token: float | None = _limit(None, SECONDS, "fail if the first token's p99 time is above this")
+    min_token_agreement: float | None = _limit(None, SHARE, "fail below this share of tokens that match eager's")
+    max_memory: float | None = _limit(None, BYTES, "fail if peak memory on the device is above this, such as 500MB")
+    max_regression: float = _limit(0.05, FRACTION, "the drop in throughput that the gate allows (default: 0.05)")
     gate_on: Mapping[str, float] | None = _setting(
-        None, FIGURES, "what else may not get worse against a ref or baseline: peak_memory=0.1,graph_breaks=0"
+        None, FIGURES, "limits on other figures in the gate, such as peak_memory=0.1,graph_breaks=0"
     )
     timeout: float = _execution(600.0, SECONDS, "seconds for one item, conversion included (default: 600)")
     isolate: bool = _execution(True, SWITCH, "run in a worker process; false is for debuggers")
-    fail_on_error: bool = _setting(True, SWITCH, "false makes a conversion error an xfail")
+    fail_on_error: bool = _setting(True, SWITCH, "if false, a conversion that breaks is an xfail")
 
     def metric_limit(self, reference: float) -> float | None:
         """The least value of the metric that passes, given the unconverted model's."""
