@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import pytest_alma
-from pytest_alma.backends.pytorch import packed_int4
+from pytest_alma.backends.pytorch import saved_weights
 from pytest_alma.saved import self_check
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("torch_as_it_was")]
@@ -63,9 +63,9 @@ def test_the_self_check_leaves_the_state_of_the_users_model():
 def test_int4_weights_are_stored_row_by_row(rows, columns):
     values = torch.randint(16, (rows, columns), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
     packed = torch._convert_weight_to_int4pack_for_cpu(values, 1)
-    stored = packed_int4.in_rows(packed)
+    stored = saved_weights.int4_in_rows(packed)
     assert stored.tolist() == (values[:, ::2] + 16 * values[:, 1::2]).tolist()
-    assert torch.equal(packed_int4.for_this_processor(stored), packed)
+    assert torch.equal(saved_weights.int4_for_this_processor(stored), packed)
 
 
 @pytest.mark.slow

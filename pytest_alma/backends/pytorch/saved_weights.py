@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +20,7 @@ from ...saved.forms import Names, Opening, SavedForm
 from ...scenarios.generation.generating import Generating
 from ...worker import models
 from ...worker.context import Context
-from . import packed_int4, plain_tensors
+from . import plain_tensors
 from .casts import Autocast
 
 # Each takes a model and the rest of what a step gave to `context.record_edit`, and returns the model.
@@ -101,7 +103,7 @@ class _Part(NamedTuple):
     is_packed: bool = False
 
     def stored(self) -> torch.Tensor:
-        return packed_int4.in_rows(self.tensor) if self.is_packed else self.tensor
+        return int4_in_rows(self.tensor) if self.is_packed else self.tensor
 
 
 def _fill(own: dict[str, _Part], stored: dict[str, torch.Tensor], path: Path, *, in_rows: bool) -> None:
@@ -112,7 +114,7 @@ def _fill(own: dict[str, _Part], stored: dict[str, torch.Tensor], path: Path, *,
         if (given := kind(own[name].tensor if name in own else None)) != (saved := kind(stored.get(name))):
             raise UsageError(f"the model is not the one in {path}: {name} is {given}, and {saved} in the file.")
     for name, (tensor, is_packed) in own.items():
-        tensor.copy_(packed_int4.for_this_processor(stored[name]) if is_packed and in_rows else stored[name])
+        tensor.copy_(int4_for_this_processor(stored[name]) if is_packed and in_rows else stored[name])
 
 
 def _original(module: nn.Module) -> nn.Module:
@@ -132,4 +134,40 @@ def _plain(name: str, tensor: Any, *, is_packed: bool = False) -> Iterator[tuple
         yield name, _Part(tensor, is_packed)
         return
     for inner in tensor.__tensor_flatten__()[0]:
-        yield from _plain(f"{name}.{inner}", getattr(tensor, inner), is_packed=packed_int4.is_packed(tensor, inner))
+        yield from _plain(f"{name}.{inner}", getattr(tensor, inner), is_packed=_is_packed_int4(tensor, inner))
+
+
+def _is_packed_int4(owner: torch.Tensor, part: str) -> bool:
+    """Whether this inner tensor of torchao's or quanto's weight is in the processor's order."""
+    known = (("Int4OpaqueTensor", "qdata"), ("TinyGemmPackedTensor", "_data"))
+    return owner.device.type == "cpu" and (type(owner).__name__, part) in known
+
+
+def int4_in_rows(packed: torch.Tensor) -> torch.Tensor:
+    """torch orders int4 weights for the processor's vector width. A file holds them row by row, two to a byte."""
+    rows, columns = packed.shape[0], 2 * packed.shape[1]
+    values = packed.new_empty(rows * columns)
+    values[_origins(rows, columns)] = _halves(packed).flatten()
+    return (values[::2] | values[1::2] << 4).reshape(packed.shape)
+
+
+def int4_for_this_processor(stored: torch.Tensor) -> torch.Tensor:
+    return _packed(_halves(stored))
+
+
+@lru_cache(maxsize=1)
+def _origins(rows: int, columns: int) -> torch.Tensor:
+    """Where each packed value came from. torch cannot unpack, so it packs the positions, a hex digit at a time."""
+    positions = torch.arange(rows * columns).reshape(rows, columns)
+    origins = torch.zeros_like(positions)
+    for shift in range(0, math.ceil(math.log2(rows * columns)), 4):
+        origins |= _halves(_packed(positions >> shift & 15)).long() << shift
+    return origins.flatten()
+
+
+def _packed(values: torch.Tensor) -> torch.Tensor:
+    return torch._convert_weight_to_int4pack_for_cpu(values.int(), 1)
+
+
+def _halves(packed: torch.Tensor) -> torch.Tensor:
+    return torch.stack([packed & 15, packed >> 4], -1).flatten(1)
