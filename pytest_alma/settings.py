@@ -182,9 +182,6 @@ DEFINITIONS: dict[str, Definition] = {entry.name: entry.metadata["definition"] f
 # What stands before a swept setting's value in an item's id and a row's label, in their order.
 SWEEP_LABELS = {"batch_size": "bs", "callers": "callers", "request_rate": "rate", "processes": "ranks"}
 
-# One call of a generation can take seconds.
-SCENARIO_DEFAULTS: dict[str, dict[str, Any]] = {"generation": {"max_time": 20.0}}
-
 
 def from_text(name: str, text: str) -> Any:
     """The checked value of a setting as it is written in a flag or an ini file."""

@@ -9,22 +9,13 @@ from dataclasses import dataclass
 
 from packaging.specifiers import SpecifierSet
 
+from .. import scenarios
 from ..errors import Unavailable, fixable
 from ..system import machine
 from .chain import Conversion
-from .step import Package, Program, ScenarioName, Step
+from .step import Package, Program, Step
 
 _INSTALL_XLA = 'pip install "pytest-alma[xla]"'
-_CALLS = {"inference": "alma and alma.run", "generation": "alma.generate", "training": "alma.train"}
-_INABILITIES = {
-    "inference": "cannot time a plain call",
-    "generation": "cannot generate text; @generation selects the conversions that can",
-    "training": "cannot train; @training selects the conversions that can",
-}
-_INABILITIES_OF_RANKS = {
-    "generation": "cannot generate text, as alma.generate runs in one process; alma.run times one pass on ranks",
-    "training": "cannot train, as each stage would need its own part of the loss and the optimizer; FSDP can",
-}
 
 
 @dataclass(frozen=True)
@@ -48,14 +39,12 @@ def place(conversion: Conversion, requested: str | None = None, allow_override: 
     return placement
 
 
-def require_scenario(conversion: Conversion, scenario: ScenarioName) -> None:
-    for step in conversion.steps:
-        if scenario not in step.scenarios and step.spreads:
-            raise Unavailable(f"{step.name} {_INABILITIES_OF_RANKS[scenario]}")
-        if scenario not in step.scenarios:
-            uses = " and ".join(call for name, call in _CALLS.items() if name in step.scenarios)
-            advice = f"; it is for {uses}" if scenario == "inference" else ""
-            raise Unavailable(f"{step.name} {_INABILITIES[scenario]}{advice}")
+def require_scenario(conversion: Conversion, scenario: str) -> None:
+    spec = scenarios.SPECS[scenario]
+    if step := next((one for one in conversion.steps if (spec.steps_of or spec.name) not in one.scenarios), None):
+        uses = " and ".join(other.entry for name, other in scenarios.SPECS.items() if name in step.scenarios)
+        advice = f"; it is for {uses}" if spec is scenarios.DEFAULT else ""
+        raise Unavailable(f"{step.name} {spec.inability_of_ranks if step.spreads else spec.inability}{advice}")
 
 
 def installed_name(package: Package) -> str | None:

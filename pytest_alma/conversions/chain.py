@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..errors import UsageError
+from ..scenarios import Spec
 from . import parallelism
-from .step import TOLERANCES, Form, Package, Program, ScenarioName, Spreading, Step
+from .step import TOLERANCES, Form, Package, Program, Spreading, Step
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,11 @@ class Conversion:
         return tuple(kind for kind in self.steps[0].devices if all(kind in step.devices for step in self.steps))
 
     @property
-    def scenarios(self) -> frozenset[ScenarioName]:
+    def scenarios(self) -> frozenset[str]:
         return frozenset.intersection(*(step.scenarios for step in self.steps))
+
+    def suits(self, spec: Spec) -> bool:
+        return (spec.steps_of or spec.name) in self.scenarios
 
     @property
     def calibrates(self) -> bool:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
+from operator import methodcaller
 from typing import TypeVar
 
+from .. import scenarios
 from ..errors import UsageError, suggestion
 from .catalogue import APPLIED_RIGHT_TO_LEFT, CATALOGUE, QUICK
 from .chain import Conversion
@@ -22,8 +24,11 @@ GROUPS: dict[str, Callable[[Conversion], bool]] = {
     "@quick": lambda conversion: conversion.name in QUICK,
     "@lossless": lambda conversion: conversion.precision in (None, "fp32", "fp64"),
     "@quantized": lambda conversion: conversion.precision in _QUANTIZED,
-    "@generation": lambda conversion: "generation" in conversion.scenarios,
-    "@training": lambda conversion: "training" in conversion.scenarios,
+    **{
+        f"@{name}": methodcaller("suits", spec)
+        for name, spec in scenarios.SPECS.items()
+        if spec is not scenarios.DEFAULT
+    },
 }
 
 

@@ -8,13 +8,14 @@ from enum import Enum
 from importlib import import_module
 from typing import Any, Literal
 
+from .. import scenarios
+
 TORCH_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
-ScenarioName = Literal["inference", "generation", "training"]
-INFERENCE: frozenset[ScenarioName] = frozenset({"inference"})
-GENERATION: frozenset[ScenarioName] = frozenset({"generation"})
-TRAINING: frozenset[ScenarioName] = frozenset({"training"})
-EVERY_SCENARIO = INFERENCE | GENERATION | TRAINING
+INFERENCE = frozenset({scenarios.INFERENCE.name})
+GENERATION = frozenset({scenarios.GENERATION.name})
+TRAINING = frozenset({scenarios.TRAINING.name})
+EVERY_SCENARIO = frozenset(name for name, spec in scenarios.SPECS.items() if not spec.steps_of)
 
 Spreading = Literal["data", "model"]
 
@@ -141,7 +142,7 @@ class Step:
     environment: Mapping[str, str] = field(default_factory=dict)
     recipe: str | None = None
     recipe_alone: bool = False
-    scenarios: frozenset[ScenarioName] = INFERENCE
+    scenarios: frozenset[str] = INFERENCE
     spreads: Spreading | None = None
     compiles_ranks: bool = False
     in_plain_torch: Backend | None = None

@@ -34,20 +34,11 @@ class Drawn:
 
 
 @dataclass(frozen=True)
-class Decoding:
-    """In a generation, each batch is the token ids of one prompt."""
-
-    tokenizer: Any
-    new_tokens: int
-
-
-@dataclass(frozen=True)
 class Data:
     """The `timing` batches are checked and timed. They calibrate too, unless there are `calibration` batches."""
 
     timing: Drawn
     calibration: Drawn | None = None
-    decoding: Decoding | None = None
 
 
 def draw(batches: Iterable[Any] | Drawn, settings: Settings) -> Drawn:
@@ -74,9 +65,15 @@ def draw(batches: Iterable[Any] | Drawn, settings: Settings) -> Drawn:
     return Drawn(inputs, [sizes[position] for position in chosen], fmean(seen.sizes), seen.reached, seen.whole)
 
 
-def draw_calibration(batches: Iterable[Any], settings: Settings) -> Drawn:
+def of(batches: Iterable[Any] | Drawn | Data, settings: Settings, *, calibrates: bool) -> Data:
+    if isinstance(batches, Data):
+        return batches
+    timing = draw(batches, settings)
+    if settings.calibration is None or not calibrates:
+        return Data(timing)
+    more = replace(settings, max_batches=max(settings.max_batches, _CALIBRATION_BATCHES))
     try:
-        return draw(batches, replace(settings, max_batches=max(settings.max_batches, _CALIBRATION_BATCHES)))
+        return Data(timing, draw(settings.calibration, more))
     except UsageError as error:
         raise UsageError(f"calibration: {error}") from error.__cause__
 

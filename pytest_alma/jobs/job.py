@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..conversions.step import ScenarioName, Spreading
+from ..conversions.step import Spreading
 from ..results.cautions import Caution
+from ..scenarios import SPECS, Spec
 from ..settings import Settings
 from ..system import machine
 
@@ -84,7 +85,7 @@ class Job:
     settings: Settings
     origin: Origin
     environment: dict[str, str]
-    scenario: ScenarioName
+    scenario: str
     carried: tuple[Carried, ...] = ()
     cautions: tuple[Caution, ...] = ()
     unconverted: bool = False
@@ -112,6 +113,10 @@ class Job:
         # Whether CUDA events will do is found by trials, whose number would differ between the ranks.
         own = self.with_settings(threads=self.threads_per_process, timer="wall")
         return replace(own, rank=Rendezvous(number, meeting_file), device=self.devices[number])
+
+    @property
+    def spec(self) -> Spec:
+        return SPECS[self.scenario]
 
     @property
     def has_ranks(self) -> bool:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ..conversions.chain import Conversion
-from ..conversions.step import ScenarioName
 from ..errors import UsageError, lack_of_room, one_line
+from ..scenarios import SPECS
 from ..settings import Settings
 from ..system import machine, source, torch_contexts, torch_state
 from . import patches, pickling
@@ -28,7 +28,7 @@ def pack(
     conversion: Conversion,
     device: str,
     settings: Settings,
-    scenario: ScenarioName,
+    scenario: str,
 ) -> Job:
     if settings.timer == "cuda-events" and (machine.device_type(device) != "cuda" or settings.callers > 1):
         raise UsageError(
@@ -37,9 +37,8 @@ def pack(
         )
     if settings.timer == "cuda-events" and conversion.spreads:
         raise UsageError("timer=cuda-events would miss the streams on which ranks communicate. Use timer=auto.")
-    trains = scenario == "training"
     remarks = torch_contexts.vet(
-        machine.device_type(device), isolate=settings.isolate, tf32=settings.tf32, trains=trains
+        machine.device_type(device), isolate=settings.isolate, tf32=settings.tf32, trains=SPECS[scenario].trains
     )
     references = pickling.References()
     for value, file, fix in (
@@ -51,8 +50,7 @@ def pack(
     if settings.metric:
         fix = "Let it hold its data as a list or a DataLoader, or load the data itself"
         _store(settings.metric, folder / METRIC_FILE, fix, references, isolate=settings.isolate)
-    # An optimizer, or lazyload's factory, imports this late. It is no part of a model's memory or conversion.
-    late = {"training": ["torch._dynamo"], "generation": ["transformers.modeling_utils"]}.get(scenario, [])
+    late = list(SPECS[scenario].imports)
     return Job(
         folder,
         conversion.name,

@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import AlmaError
 from ..jobs.job import Job
 from ..probes import Probe
-from ..results import Latency, Round
+from ..results import Latency, Round, statistics
 from ..results.cautions import Caution
 from ..worker.observations import (
     BuildReport,
@@ -73,6 +73,14 @@ class Measurement:
         return {
             name: [one for turn in turns for one in turn.phases[name]] for name in (turns[0].phases if turns else ())
         }
+
+    def latency_of(self, phase: str, *, since_arrival: bool = False) -> Latency | None:
+        """Under a request rate it is that of the requests, for which the turns must never stand in."""
+        seconds = None if self.job.settings.request_rate else self.phases().get(phase)
+        if self.traffic and (served := self.traffic.reported).latencies:
+            seconds = served.phases.get(phase)
+            seconds = served.since_arrival(seconds) if seconds and since_arrival else seconds
+        return statistics.latency(seconds) if seconds else None
 
     def phase_rounds(self, name: str, reference: Measurement) -> tuple[Round, ...]:
         """The rounds as they would be if the calls were this part alone. Empty if a side lacks it."""

@@ -50,8 +50,7 @@ def time_in_turns(workers: Sequence[Worker], until: Until, lock: TimingLock, dea
         if not warm_up.settled:
             found.append(Caution(UNSTABLE, "unstable: still getting faster when the warm-up ended"))
         calls = warm_up.calls + sum(turn.cpu_usage.calls for turn in every)
-        # A call of a generation is many passes through the model.
-        if calls < LEAST_CALLS and settings.warmup == "auto" and job.scenario != "generation":
+        if calls < LEAST_CALLS and settings.warmup == "auto" and not job.spec.generates:
             found.append(Caution(NOTE, "the model made few calls, so a slow start may be unseen; raise max_time"))
         timings.append(Timing(tuple(own), warm_up.timer, machine_speed, tuple(found), slow, tuple(every)))
     return timings

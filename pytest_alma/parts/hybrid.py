@@ -21,6 +21,7 @@ from ..jobs import pickling, sampling, trees
 from ..jobs.calls import Call
 from ..results import units
 from ..results.cautions import PARTIAL, Caution
+from ..scenarios import GENERATION
 from ..system import clock, torch_state
 from ..worker import converting, finishing, models
 from ..worker.context import BuildInputs, Context
@@ -138,7 +139,7 @@ def _chosen(subject: Subject, inputs: BuildInputs, *, is_pipeline: bool) -> tupl
     selection.require_matches(names.modules_of(function), survey.sites)
     # Weights can be changed where they are, and then the loop's cache needs no crossing.
     edits_in_place = selection.is_open and not any(step.fixes_shapes for step in inputs.steps)
-    if edits_in_place and "generation" in conversion.scenarios and any(map(obstacles.generates, survey.sites.values())):
+    if edits_in_place and conversion.suits(GENERATION) and any(map(obstacles.generates, survey.sites.values())):
         return _Choice(), []
     scope = Scope(function, timed, _further_calls(subject, inputs), subject.tolerance)
     chooser = Chooser(scope, survey, selection, inputs)

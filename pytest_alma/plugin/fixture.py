@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..results import Result
+from ..scenarios import GENERATION, TRAINING
 from .item import BenchmarkItem
 
 
@@ -44,7 +45,7 @@ class Alma:
         __tracebackhide__ = True
         from ..scenarios.generation.prompts import Prompts
 
-        return self._item.run(model, Prompts(tokenizer, prompts, max_new_tokens), settings, "generation")
+        return self._item.run(model, Prompts(tokenizer, prompts, max_new_tokens), settings, GENERATION.name)
 
     def train(
         self,
@@ -62,7 +63,7 @@ class Alma:
         __tracebackhide__ = True
         from ..scenarios.training.objective import Trainee
 
-        return self._item.run(Trainee(model, loss, optimizer), batches, settings, "training")
+        return self._item.run(Trainee(model, loss, optimizer), batches, settings, TRAINING.name)
 
     def __repr__(self) -> str:
         return f"<alma {self.conversion} on {self.device}>"

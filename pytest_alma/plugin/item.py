@@ -11,15 +11,15 @@ from typing import Any, NoReturn
 import pytest
 
 from ..conversions import availability, parallelism
-from ..conversions.step import ScenarioName
 from ..errors import AlmaError, ConversionError, OutputMismatch, SavingError, Unavailable, UsageError
 from ..processes.deadline import Progress
 from ..reports.progress import ProgressLine
 from ..results import Result
+from ..scenarios import DEFAULT, SPECS
 from ..session import outcome
 from ..session.outcome import Label
 from ..session.session import Session
-from ..settings import SCENARIO_DEFAULTS, Settings, checked, resolve
+from ..settings import Settings, checked, resolve
 from . import collection, markers, options, parallel
 from .collection import Case
 
@@ -47,9 +47,7 @@ class BenchmarkItem:
         marks = markers.layers(self.node, conversion, getattr(self.node, "callspec").marks)  # noqa: B009
         layers = [checked(from_call or {}), self.case.swept, *marks]
         command_line, ini = self.node.config.stash[options.LAYERS]
-        resolved = resolve(
-            conversion.name, layers, command_line, {**SCENARIO_DEFAULTS.get(self.result.scenario, {}), **ini}
-        )
+        resolved = resolve(conversion.name, layers, command_line, {**SPECS[self.result.scenario].defaults, **ini})
         worker = parallel.xdist_worker(self.node.config)
         return worker.on_own_gpu(resolved, conversion) if worker else resolved
 
@@ -60,7 +58,7 @@ class BenchmarkItem:
         # The call could still change any other number of ranks.
         parallelism.require_ranks(self.case.conversion.steps, self.case.swept.get("processes", 1), self.device)
 
-    def run(self, model: Any, batches: Any, from_call: dict[str, Any], scenario: ScenarioName = "inference") -> Result:
+    def run(self, model: Any, batches: Any, from_call: dict[str, Any], scenario: str = DEFAULT.name) -> Result:
         __tracebackhide__ = True
         if not self.called:
             self.result = outcome.blank(self._label, self.case.conversion.name, self._session.source, scenario)
@@ -89,7 +87,7 @@ class BenchmarkItem:
             raise UsageError(f"the marker sweeps {clash[0]}, so the call cannot set it too.")
         return self.settings(from_call)
 
-    def _benchmark(self, model: Any, batches: Any, resolved: Settings, scenario: ScenarioName) -> None:
+    def _benchmark(self, model: Any, batches: Any, resolved: Settings, scenario: str) -> None:
         from ..session.experiment import Experiment
 
         if not self._session.timed:

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..results import Part, Result, figures, units
+from ..scenarios import SPECS
 from ..search.ranking import Ranking
 from ..search.rows import Row
 from . import request_rates
 from .columns import MISSING, optional
 
-_PHASE_HEADINGS = {"prompt": "first token", "decoding": "per token"}
+_PHASE_HEADINGS = {phase: text for spec in SPECS.values() for phase, text in spec.headings.items()}
 _QUALITY = {"agreement": figures.TOKEN_AGREEMENT, "KL": figures.KL_DIVERGENCE}
 _TIMES = "By phase: the median time of each part of a call, and that part's own speed-up."
 _WITHOUT_QUEUE = "No phase includes the wait in the queue."

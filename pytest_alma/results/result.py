@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ..scenarios import spec_of
 from .cautions import WARNINGS, Caution, from_words
 
 Status = Literal["success", "failed", "error", "skipped"]
@@ -300,5 +301,5 @@ class Result:
 
 def counted_in(*results: Result) -> str:
     """What their throughput counts."""
-    kinds = {"tokens" if result.scenario == "generation" else "samples" for result in results}
+    kinds = {spec_of(result.scenario).counted for result in results}
     return " or ".join(sorted(kinds)) or "samples"

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from .. import scenarios
 from ..conversions import availability, parallelism, selectors
 from ..conversions.availability import Placement
 from ..conversions.chain import Conversion
-from ..conversions.step import TOLERANCES, ScenarioName
+from ..conversions.step import TOLERANCES
 from ..errors import Unavailable, UsageError
 from ..jobs import data, packing, pickling
 from ..jobs.job import Job
 from ..processes.pool import Pool
-from ..scenarios.generation.prompts import Prompts
-from ..scenarios.training.objective import Trainee
 from ..settings import Settings
 from ..system import machine
 
@@ -37,20 +36,27 @@ def placement_of(conversion: Conversion, settings: Settings) -> Placement:
 
 @dataclass(frozen=True)
 class Experiment:
-    """`batches` are checked and timed. They calibrate too, unless the settings have `calibration`."""
+    """`batches` are checked and timed. They calibrate too, unless the settings have `calibration`.
+
+    The `scenario`'s spec says what it takes for a model and for batches.
+    """
 
     conversion: Conversion
     settings: Settings
     model: Any
-    batches: Iterable[Any] | data.Drawn | Prompts
-    scenario: ScenarioName = "inference"
+    batches: Any
+    scenario: str = scenarios.DEFAULT.name
+
+    @property
+    def spec(self) -> scenarios.Spec:
+        return scenarios.SPECS[self.scenario]
 
     @cached_property
     def placement(self) -> Placement:
         """Raises Unavailable where the conversion cannot run."""
         availability.require_scenario(self.conversion, self.scenario)
-        if self.scenario == "generation" and self.settings.processes > 1:
-            raise Unavailable(f"alma.generate runs in one process, not on {self.settings.processes} ranks")
+        if not self.spec.runs_on_ranks and self.settings.processes > 1:
+            raise Unavailable(f"{self.spec.entry} runs in one process, not on {self.settings.processes} ranks")
         placement = placement_of(self.conversion, self.settings)
         for _, own in self._with_parts.of_parts:
             availability.require_scenario(own, self.scenario)
@@ -77,38 +83,31 @@ class Experiment:
             raise UsageError("samples_per_call is one number, so it cannot follow batch_size='auto'. Drop one.")
         if settings.metric is None and (settings.max_metric_drop, settings.min_metric) != (None, None):
             raise UsageError("there is a limit on the metric, but no metric. Pass metric=, a function of the model.")
-        if settings.request_rate and self.scenario == "training":
-            raise UsageError("training steps do not arrive as requests. Give this test request_rate=None.")
-        limits = ["max_latency", *(["max_time_to_first_token"] if self.scenario == "generation" else [])]
+        self.spec.vet(settings)
+        limits = [
+            name for name in ("max_latency", "max_time_to_first_token") if scenarios.has_limit(self.scenario, name)
+        ]
         if settings.request_rate == "auto" and not any(getattr(settings, name) for name in limits):
             within = " or ".join(limits)
             raise UsageError(f"request_rate='auto' finds the highest rate within {within}. Set that limit too.")
-        if self.scenario == "generation" and settings.min_token_agreement is not None and not settings.check:
-            raise UsageError("min_token_agreement needs the output check, and check=False turns that off. Drop one.")
         self._require_divisible()
         device = self.placement.device
-        model = self.model.objective(settings) if isinstance(self.model, Trainee) else self.model
+        calibrates = self._with_parts.calibrates
+        model, batches = self.spec.packed(self.model, self.batches, settings, calibrates=calibrates)
+        drawn = data.of(batches, settings, calibrates=calibrates)
         with pool.folder("job") as folder:
             try:
-                yield packing.pack(folder, model, self._data(), self._with_parts, device, settings, self.scenario)
+                yield packing.pack(folder, model, drawn, self._with_parts, device, settings, self.scenario)
             finally:
                 pickling.kept_in_process.clear()
 
     def _require_divisible(self) -> None:
         if not (self.settings.parts or self.settings.keep) or self.conversion.is_eager:
             return
-        if self.scenario != "inference":
+        if not self.spec.converts_parts:
             raise UsageError("parts and keep are for alma and alma.run. Give this test parts=None and keep=None.")
         if self.conversion.spreads:
             raise Unavailable(f"{self.conversion.name} spreads a whole model over ranks, so it takes no parts or keep")
         for name, own in self._with_parts.of_parts:
             if own.spreads or TOLERANCES.get(own.precision or "") == math.inf:
                 raise UsageError(f"parts gives {name} {own.name}, which can only be the conversion of the item itself.")
-
-    def _data(self) -> data.Data:
-        if isinstance(self.batches, Prompts):
-            return self.batches.as_data(self.settings, calibrates=self.conversion.calibrates)
-        timing = data.draw(self.batches, self.settings)
-        if self.settings.calibration is None or not self._with_parts.calibrates:
-            return data.Data(timing)
-        return data.Data(timing, data.draw_calibration(self.settings.calibration, self.settings))

@@ -7,6 +7,7 @@ from ..measure.arrivals import long_run
 from ..measure.arrivals.figures import overload
 from ..results import Result, counted_in, figures, units
 from ..results.figures import Figure
+from ..scenarios import has_limit
 from ..settings import Settings
 
 
@@ -26,7 +27,7 @@ def missed(result: Result, settings: Settings) -> LimitExceeded | None:
 
 def quality_misses(result: Result, settings: Settings) -> list[str]:
     """The misses that another measurement would only repeat."""
-    return _metric_misses(result, settings) + _misses(_in_generation(figures.TOKEN_AGREEMENT, result), result, settings)
+    return _metric_misses(result, settings) + _misses([figures.TOKEN_AGREEMENT], result, settings)
 
 
 def _metric_misses(result: Result, settings: Settings) -> list[str]:
@@ -48,20 +49,15 @@ def budget_misses(result: Result, settings: Settings) -> list[str]:
 def _latency_misses(result: Result, settings: Settings) -> list[str]:
     if beyond_capacity := overload(result):
         return [beyond_capacity]
-    measured = _misses([figures.P99, *_in_generation(figures.P99_TO_FIRST_TOKEN, result)], result, settings)
+    measured = _misses([figures.P99, figures.P99_TO_FIRST_TOKEN], result, settings)
     return measured or long_run.misses(result.arrivals.expected if result.arrivals else {}, settings)
-
-
-def _in_generation(figure: Figure, result: Result) -> list[Figure]:
-    """A flag or an ini key reaches every item, and these limits are for those that generate."""
-    return [figure] if result.scenario == "generation" else []
 
 
 def _misses(judged: list[Figure], result: Result, settings: Settings) -> list[str]:
     found = []
     for figure in judged:
         limit, value = getattr(settings, str(figure.limit)), figure.of(result)
-        if limit is None:
+        if limit is None or not has_limit(result.scenario, str(figure.limit)):
             continue
         if value is None:
             found.append(f"{figure.limit} cannot be checked: {figure.label} on {result.device} is unknown here")

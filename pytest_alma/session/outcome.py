@@ -10,6 +10,7 @@ from ..conversions import recipes
 from ..errors import AlmaError, LimitExceeded, Unavailable
 from ..results import DEFAULT_ERROR_BUDGET, Result, Source, Status, cautions
 from ..results.cautions import Caution
+from ..scenarios import DEFAULT
 from ..system import machine
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class Outcome:
     trace: str | None = None
 
 
-def blank(label: Label, conversion: str, source: Source, scenario: str = "inference") -> Result:
+def blank(label: Label, conversion: str, source: Source, scenario: str = DEFAULT.name) -> Result:
     """A result with no figure yet."""
     swept = {name: value for name, value in label.swept.items() if value != "auto"}
     known = {"machine": machine.describe(), "source": source, "scenario": scenario, **swept}
@@ -135,7 +136,7 @@ def _conditions(experiment: Experiment) -> dict[str, Any]:
 
 def _recipe(experiment: Experiment, trial: Trial, build: BuildReport) -> str | None:
     job, loaded = trial.candidate.job, trial.candidate.loaded
-    if not (loaded and loaded.is_module) or build.parts or job.scenario == "training":
+    if not (loaded and loaded.is_module) or build.parts or job.spec.trains:
         return None
     return recipes.recipe(
         experiment.conversion,
@@ -144,5 +145,5 @@ def _recipe(experiment: Experiment, trial: Trial, build: BuildReport) -> str | N
         loaded.call,
         dynamic=loaded.dynamic_shapes,
         choices=build.choices,
-        generates=job.scenario == "generation",
+        generates=job.spec.generates,
     )

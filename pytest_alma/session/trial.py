@@ -79,7 +79,7 @@ class Trial:
         return {
             **self._inputs(),
             **self._facts(),
-            **(self._speed() | self._generation() | arrivals.of(self.candidate)),
+            **(self._speed() | job.spec.figures(self.candidate) | arrivals.of(self.candidate)),
             **self._memory(),
             **self._quality(),
             **communication.figures(self.candidate, self.one_rank),
@@ -148,19 +148,6 @@ class Trial:
         job, score = self.candidate.job, METRIC.of(self.candidate)
         value = score.value if score else None if self.paired else job.reference_metric
         return {"metric": value, "reference_metric": job.reference_metric, "metric_limit": job.metric_limit}
-
-    def _generation(self) -> dict[str, Any]:
-        job, check = self.candidate.job, self.candidate.check
-        if job.scenario != "generation":
-            return {}
-        latencies = {name: statistics.latency(seconds) for name, seconds in self.candidate.phases().items()}
-        return {
-            "time_to_first_token": latencies.get("prompt"),
-            "time_per_token": latencies.get("decoding"),
-            "token_agreement": check.token_agreement if check else None,
-            "kl_divergence": check.kl_divergence if check else None,
-            "agreement_limit": job.settings.min_token_agreement,
-        }
 
     def _latency_by_shape(self, timing: Timing) -> dict[str, Latency]:
         """Where shapes differ, one caller's turn is whole passes over the calls, in their order."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 import torch
@@ -22,7 +23,8 @@ from ..parts.hybrid import Subject
 from ..probes.memory import MemoryMeter
 from ..probes.metric.evaluator import Evaluator
 from ..probes.metric.stand_in import ModelSignature
-from ..scenarios.registry import SCENARIOS
+from ..scenarios import SPECS
+from ..scenarios.scenario import Scenario
 from ..system import clock, torch_contexts, torch_state
 from . import arguments, binding, converting, loading, models
 from .context import BuildInputs
@@ -31,6 +33,11 @@ from .observations import BuildReport, Check
 
 if TYPE_CHECKING:
     from .timing.callers import Callers
+
+# All at once, so that the fork server has them imported.
+_SCENARIOS: dict[str, type[Scenario]] = {
+    name: import_module(f"..scenarios.{name}.worker", __package__).SCENARIO for name in SPECS
+}
 
 
 class LoadedModel:
@@ -41,7 +48,7 @@ class LoadedModel:
 
     def __init__(self, job: Job, resources: ExitStack) -> None:
         self.job = job
-        self.scenario = SCENARIOS[job.scenario](job.settings)
+        self.scenario = _SCENARIOS[job.scenario](job.settings)
         self.remarks = BuildReport()
         inputs = BuildInputs.of(job, (), (), resources)
         self.device = inputs.device
@@ -145,7 +152,7 @@ class ConvertedModel:
     def _against_plain_rounding(self, check: Check) -> Check:
         job, scenario = self._loaded.job, self._loaded.scenario
         steps = None if job.rank else coarse.in_plain_torch(self._steps)
-        if steps is None or job.scenario == "training":
+        if steps is None or job.spec.trains:
             return coarse.judged_alone(check, job.settings.tolerance)
         with ExitStack() as resources:
             loaded = LoadedModel(replace(job, build=-1, saves=False), resources)

@@ -12,6 +12,7 @@ from pytest_alma.errors import UsageError
 from pytest_alma.saved.engine_as_model import AsModel
 from pytest_alma.saved.token_rows import padded, visible
 from pytest_alma.saved.transformers_engine import TransformersEngine
+from pytest_alma.scenarios import GENERATION
 from pytest_alma.scenarios.generation import checking
 from pytest_alma.scenarios.generation.prompts import Prompts
 from pytest_alma.settings import Settings
@@ -111,4 +112,9 @@ def test_neither_the_end_token_nor_a_penalty_of_the_model_changes_the_tokens():
 )
 def test_bad_prompts_are_named(prompts, new_tokens, settings, message):
     with pytest.raises(UsageError, match=message):
-        Prompts(None, prompts, new_tokens).as_data(Settings(**settings), calibrates=False)
+        packed(Prompts(None, prompts, new_tokens), Settings(**settings))
+
+
+def packed(prompts, settings):
+    GENERATION.vet(settings)
+    return GENERATION.packed(None, prompts, settings, calibrates=False)

@@ -15,18 +15,12 @@ def of(measurement: Measurement) -> dict[str, Any]:
     settings, traffic = measurement.job.settings, measurement.traffic
     if settings.request_rate is None:
         return {}
-    fields: dict[str, Any] = {
-        "latency": None,
-        "latency_by_shape": {},
-        "time_to_first_token": None,
-        "time_per_token": None,
-    }
+    fields: dict[str, Any] = {"latency": None, "latency_by_shape": {}}
     if traffic is None:
         return fields
     runs = tuple(map(_run, traffic.runs))
     return fields | {
         "latency": latency(traffic.reported),
-        **_by_token(traffic.reported),
         "request_rate": traffic.reported.rate,
         "arrivals": Arrivals(
             traffic.capacity,
@@ -52,16 +46,6 @@ def overload(result: Result) -> str | None:
         f"{units.requests(result.request_rate)} is beyond the capacity of about {units.number(capacity)} calls/s,"
         " so the queue would grow without end. Lower request_rate, or set it to auto"
     )
-
-
-def _by_token(served: Served) -> dict[str, Latency]:
-    """A request waits for its first token, and for no later one."""
-    found = {}
-    if served.latencies and (prompts := served.phases.get("prompt")):
-        found["time_to_first_token"] = statistics.latency(served.since_arrival(prompts))
-    if served.latencies and (later := served.phases.get("decoding")):
-        found["time_per_token"] = statistics.latency(later)
-    return found
 
 
 def _run(served: Served) -> RateRun:

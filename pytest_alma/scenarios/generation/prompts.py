@@ -10,11 +10,19 @@ from statistics import fmean
 from typing import Any
 
 from ...errors import UsageError, one_line
-from ...jobs.data import Data, Decoding, Drawn
+from ...jobs.data import Data, Drawn
 from ...settings import Settings
 
 _MOST_PROMPTS = 1024
 _FORMS = "a string, a list of chat messages such as {'role': 'user', 'content': 'Hi'}, or a list of token ids"
+
+
+@dataclass(frozen=True)
+class PromptData(Data):
+    """Each batch is the token ids of one prompt."""
+
+    tokenizer: Any = None
+    new_tokens: int = 1
 
 
 @dataclass(frozen=True)
@@ -25,18 +33,12 @@ class Prompts:
     prompts: Any
     new_tokens: Any
 
-    def as_data(self, settings: Settings, *, calibrates: bool) -> Data:
+    def as_data(self, settings: Settings, *, calibrates: bool) -> PromptData:
         if isinstance(self.new_tokens, bool) or not isinstance(self.new_tokens, Integral) or int(self.new_tokens) < 1:
             raise UsageError(f"max_new_tokens must be a whole number of at least 1, not {self.new_tokens!r}.")
-        if settings.samples_per_call:
-            raise UsageError("alma.generate counts the new tokens itself. Drop samples_per_call.")
-        if settings.outputs:
-            raise UsageError("alma.generate compares the logits and nothing else. Drop outputs.")
         wanted = settings.calibration if calibrates else None
         calibration = None if wanted is None else self._drawn(wanted, settings)
-        return Data(
-            self._drawn(self.prompts, settings), calibration, decoding=Decoding(self.tokenizer, int(self.new_tokens))
-        )
+        return PromptData(self._drawn(self.prompts, settings), calibration, self.tokenizer, int(self.new_tokens))
 
     def _drawn(self, given: Any, settings: Settings) -> Drawn:
         if isinstance(given, str):

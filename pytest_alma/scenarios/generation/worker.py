@@ -25,6 +25,7 @@ from ...worker.workload import Workload
 from ..scenario import Scenario
 from . import batching, checking, configured, saving
 from .generating import Generating
+from .prompts import PromptData
 from .requests import RunnableEngine
 
 
@@ -46,11 +47,11 @@ class Generation(Scenario):
                 f"alma.generate feeds a model text, and this one takes {model.main_input_name}."
                 " Use alma(model.generate, ...) with samples_per_call."
             )
-        assert data.decoding is not None
-        new_tokens = data.decoding.new_tokens
+        assert isinstance(data, PromptData)
+        new_tokens = data.new_tokens
         workload = batching.workload(data, model.eval(), self.settings, new_tokens)
         longest = max(call.kwargs["input_ids"].shape[1] for call in workload.calls) + new_tokens
-        self._generating = Generating(model, data.decoding.tokenizer, longest, workload.batch_size or 1, new_tokens)
+        self._generating = Generating(model, data.tokenizer, longest, workload.batch_size or 1, new_tokens)
         self._configs = model.config, model.generation_config
         self._native_precision = models.native_precision(model, ())
         return workload
@@ -119,3 +120,6 @@ class Generation(Scenario):
 
 def _named(thing: Any) -> str:
     return "a method or function" if isinstance(thing, models.Method | models.Function) else f"a {type(thing).__name__}"
+
+
+SCENARIO = Generation

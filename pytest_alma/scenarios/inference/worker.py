@@ -65,3 +65,6 @@ class Inference(Scenario):
             return answers.check_alone(runnable, tolerance, callers, self.settings.outputs)
         checks = (answers.check(runnable, right, tolerance, callers, self.settings.outputs) for right in expected)
         return min(checks, key=lambda check: (bool(check.mismatch), check.error is None, check.error or 0))
+
+
+SCENARIO = Inference

@@ -17,11 +17,6 @@ from ...settings import Settings
 Loss = Callable[[Any, Any], torch.Tensor]
 MakeOptimizer = Callable[[Any], torch.optim.Optimizer]
 
-_NOT_FOR_TRAINING = {
-    "metric": "a few timed steps say nothing about what a model learns",
-    "outputs": "the check compares the loss, the gradients and the weights",
-}
-
 
 @dataclass(frozen=True)
 class TrainingBrief:
@@ -63,7 +58,8 @@ class Trainee:
     optimizer: Any
 
     def objective(self, settings: Settings) -> Objective | LazyModel:
-        _vet(settings, has_loss=self.loss is not None)
+        if self.loss is not None and settings.inputs is not None:
+            raise UsageError("loss gets the loader's batch and calls the model itself, so inputs has no use. Drop one.")
         if isinstance(self.loss, nn.modules.loss._Loss) or not (self.loss is None or callable(self.loss)):
             raise UsageError(
                 f"loss must be a function of the model and a batch, not a {type(self.loss).__name__}."
@@ -88,13 +84,3 @@ def _built(model: Any, loss: Loss | None, optimizer: MakeOptimizer) -> Objective
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise UsageError("the model has no parameter that requires a gradient, so there is nothing to train.")
     return Objective(module, loss, optimizer)
-
-
-def _vet(settings: Settings, *, has_loss: bool) -> None:
-    for name, reason in _NOT_FOR_TRAINING.items():
-        if getattr(settings, name) is not None:
-            raise UsageError(f"{name} does not apply to alma.train, as {reason}. Pass {name}=None.")
-    if settings.callers > 1:
-        raise UsageError("callers does not apply to alma.train, as each step needs the one before. Pass callers=1.")
-    if has_loss and settings.inputs is not None:
-        raise UsageError("loss gets the loader's batch and calls the model itself, so inputs has no use. Drop one.")

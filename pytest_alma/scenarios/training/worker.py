@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...conversions.chain import Conversion
 from ...conversions.step import Step
 from ...errors import Unavailable
 from ...jobs.calls import Call
@@ -20,7 +21,7 @@ from ...system import torch_state
 from ...worker import batch_dimension, binding, models
 from ...worker import workload as workloads
 from ...worker.converting import Converted
-from ...worker.observations import Check
+from ...worker.observations import Check, ModelFiles
 from ...worker.runnable import Runnable
 from ...worker.timing.callers import Callers
 from ...worker.workload import Workload
@@ -53,6 +54,8 @@ class TrainingRun(Runnable):
         self.trainer = trainer
         brief = variant.context.brief(TrainingBrief)
         given, ranks = (trainer, variant.context.calls, variant.context.device), brief and brief.batches_of_ranks
+        if ranks and len(self.timed) == 1:
+            variant.context.note("all ranks had the same batch, so the check cannot show that gradients are averaged")
         self.first_steps = AveragedSteps(*given, ranks) if ranks else FirstSteps(*given)
         self.untimed_work = self._rewinding = Rewinding(
             trainer, self.timed[0], self.phases, is_eager=converted.is_eager
@@ -100,6 +103,9 @@ class Training(Scenario):
 
     def brief(self, job: Job) -> TrainingBrief:
         return TrainingBrief(job.batches_of_ranks)
+
+    def draft(self, job: Job, conversion: Conversion, runnable: Runnable) -> ModelFiles:
+        return ModelFiles(None, "not saved: a training item times steps on a copy, and gives no model to deploy")
 
     def adapted(self, steps: Sequence[Step]) -> Sequence[Step]:
         return [own_steps.on_the_model(step) if callable(step.convert) else step for step in steps]
@@ -165,3 +171,6 @@ def _doubts_of_the_count(objective: Objective, workload: Workload) -> list[Cauti
 
 def _graph_breaks() -> int:
     return sum(torch._dynamo.utils.counters["graph_break"].values())
+
+
+SCENARIO = Training

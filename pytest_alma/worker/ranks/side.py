@@ -51,15 +51,13 @@ class RankSide(ModelSide):
         return _SharedTimer(self.runnable.synchronize, self.team)
 
     def _make_pacer(self) -> Pacer:
-        requests, notes = self.runnable.timed, self.converted.report.notes
+        requests = self.runnable.timed
         if self.job.spread == "data":
             # Among those of one shape, so that a step is as long on one rank as on another.
             for members in group(self.loaded.workload.timed):
                 own = [requests[members[(index + self.team.rank) % len(members)]] for index in range(len(members))]
                 for position, request in zip(members, own, strict=True):
                     requests[position] = request
-        if self.job.scenario == "training" and self.job.batches_of_ranks and len(requests) == 1:
-            notes.append("all ranks had the same batch, so the check cannot show that gradients are averaged")
         # It changes how calls are timed, and in a pipeline only one stage may see it.
         if self.team.largest(any(request.writes_input for request in requests)):
             requests[:] = [replace(request, writes_input=True) for request in requests]
