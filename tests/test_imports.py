@@ -1,6 +1,8 @@
-"""The rule between modules: no circles. Feature folders import each other, so a rule between folders cannot say it."""
+"""What may import what. Feature folders import each other, so a rule between folders cannot forbid circles."""
 
 import ast
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
@@ -32,3 +34,14 @@ def test_no_module_imports_itself_by_any_detour():
     }
     graph["pytest_alma.plugin"] = set()  # its hooks load the rest on demand, to keep pytest's start-up quick
     assert set(TopologicalSorter(graph).static_order()) == set(MODULES)
+
+
+def test_a_fork_server_imports_dynamo_only_when_asked():
+    """That import takes as long as torch's own, and can start CUDA, after which no fork could use it."""
+    program = """
+import sys
+from pytest_alma.processes.fork_server import ForkServer
+ForkServer(None).preload(())
+print("pytest_alma.worker.side" in sys.modules, "torch._dynamo" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["True", "False"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import os
 import re
 import sys
 import threading
@@ -30,6 +31,7 @@ _MOST_LEVEL_CALLS = 512
 # Python collects young garbage after 700 to 2,000 new objects, and a call may leave only one.
 _MOST_GROWING_CALLS = 8192
 _LEVEL_SECONDS = 0.025
+_MAPPED_FILE = re.compile(r" (/.*)\n(?:.*\n)*?Rss: +(\d+) kB\n(?:.*\n)*?Anonymous: +(\d+)")
 
 
 @dataclass(frozen=True)
@@ -130,10 +132,12 @@ class MemoryMeter:
         """Shared libraries page in as they run. That is not the model's memory, unless it was built from it."""
         if sys.platform != "linux":
             return 0
-        return sum(
-            mapping.rss - mapping.anonymous
-            for mapping in self._process.memory_maps()
-            if re.search(r"\.so(\.|$)", mapping.path) and not mapping.path.startswith(self._own_folder)
+        # Each worker asks several times, and psutil is slow to parse every field of thousands of mappings.
+        mappings = _MAPPED_FILE.findall(os.fsdecode(Path("/proc/self/smaps").read_bytes()))
+        return 1024 * sum(
+            int(resident) - int(anonymous)
+            for path, resident, anonymous in mappings
+            if re.search(r"\.so(\.| \(deleted|$)", path) and not path.startswith(self._own_folder)
         )
 
 

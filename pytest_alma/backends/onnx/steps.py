@@ -34,7 +34,7 @@ def _session(name: str, summary: str, device: str, *, dynamo: bool = False) -> S
         options={"dynamo": dynamo},
         fixes_shapes=True,
         supports_dynamic_shapes=True,
-        preload=("torch._dynamo",),
+        preload=("torch._dynamo", "onnx"),
         environment=_NO_TELEMETRY,
         recipe=(recipes.EXPORTED if dynamo else recipes.TRACED) if device == "cpu" else None,
         recipe_alone=True,
@@ -72,7 +72,7 @@ STEPS = (
         devices=("cpu", "cuda", "mps"),
         packages=(*_RUNTIME, *_ONNX, *_ONNXSCRIPT),
         produces=Form.FINISHED,
-        preload=DYNAMO_MODULES,
+        preload=(*DYNAMO_MODULES, "onnx"),
         environment=_NO_TELEMETRY,
     ),
 )

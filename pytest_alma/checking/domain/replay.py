@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext, free_symbols
 
@@ -243,6 +242,8 @@ def _sampled_result(call: Callable[[list[Any]], Any], given: list[Any], mode: Fa
 
     def symbolic(seen: tuple[int, ...]) -> Any:
         if seen[0] != seen[1] and seen not in known:
+            from torch._dynamo.source import ConstantSource  # slow to import, and it can start CUDA
+
             source = ConstantSource(f"sampled_{len(environment.var_to_range)}")
             symbol = environment.create_symbol(seen[0], source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
             known[seen] = environment.create_symintnode(symbol, hint=seen[0])
