@@ -44,7 +44,9 @@ def test_convolutions_of_odd_sizes(measure):
 
 def test_attention_with_a_row_that_sees_nothing_and_the_polynomial_functions(measure):
     visible = torch.ones(2, 1, 13, 13).tril(-1).bool()
-    assert measure("COMPILE_TVM", Attention(), [{"x": torch.randn(2, 13, 10), "visible": visible}]).output_error < 2e-6
+    batches = [{"x": torch.randn(2, 13, 10), "visible": visible}]
+    # A worker would take three seconds to import TVM, which this process has.
+    assert measure("COMPILE_TVM", Attention(), batches, isolate=False).output_error < 2e-6
 
 
 class Offset(nn.Linear):
@@ -88,4 +90,4 @@ class MergedHeads(nn.Module):
 
 
 def test_a_view_of_attention_survives_decomposition(measure):
-    assert measure("COMPILE_TVM", MergedHeads(), [torch.randn(2, 5, 12)]).output_error < 1e-5
+    assert measure("COMPILE_TVM", MergedHeads(), [torch.randn(2, 5, 12)], isolate=False).output_error < 1e-5

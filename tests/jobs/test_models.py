@@ -61,7 +61,7 @@ def test_nested_inputs_and_outputs(measure, name):
         )
 
     torch.manual_seed(0)
-    result = measure(name, Awkward(), [call(), call()], timed=True)
+    result = measure(name, Awkward(), [call(), call()], timed=True, warmup=1)
     assert result.output_error < (0.01 if name == "FP16" else 1e-5)
     assert result.batch_size == 3
 
@@ -176,7 +176,7 @@ LOADERS = {
 @pytest.mark.parametrize("kind", LOADERS)
 def test_loaders(measure, kind):
     loader, shapes = LOADERS[kind]
-    result = measure("ONNX_CPU", zoo.mlp()[0], loader(), timed=True)
+    result = measure("ONNX_CPU", zoo.mlp()[0], loader(), timed=True, warmup=1)
     assert result.inputs == shapes
     assert result.total_samples % result.batch_size == 0
     assert result.throughput == pytest.approx(result.total_samples / result.total_inference_time)
@@ -237,6 +237,7 @@ def test_the_users_objects_and_state_are_the_same_afterwards(measure, isolate):
         timed=True,
         isolate=isolate,
         threads=3,
+        warmup=1,
     )
     measure("EAGER", model, [data], timed=True, isolate=isolate)
     assert state() == before

@@ -24,13 +24,13 @@ from pytest_alma.session.experiment import Experiment
 from pytest_alma.settings import Settings
 from pytest_alma.worker.side import ModelSide
 
-SETTINGS = Settings(device="cpu", threads=1, max_time=0.3)
+SETTINGS = Settings(device="cpu", threads=1, max_time=0.3, warmup=1)
 
 
 def by_rows(x):
     if len(x) == 3:
         raise ValueError("three rows")
-    time.sleep(0.01 * len(x) ** 2)
+    time.sleep(0.004 * len(x) ** 2)
     return x
 
 

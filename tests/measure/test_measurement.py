@@ -164,7 +164,7 @@ def test_a_compiled_model_is_refused(measure):
 )
 def test_a_missed_limit_gives_both_figures(measure, limit, error, message):
     with pytest.raises(error, match=message) as caught:
-        measure("EAGER", sleeper(0.002), [torch.ones(2)], timed=True, **limit)
+        measure("EAGER", sleeper(0.002), [torch.ones(2)], timed=True, warmup=0, **limit)
     assert type(caught.value) is error
     assert caught.value.result.status == "failed"
     assert caught.value.result.throughput
@@ -242,7 +242,7 @@ def test_auto_batch_size_survives_running_out_of_memory(measure, exhaust):
         time.sleep(0.02)
         return x
 
-    result = measure("EAGER", model, [torch.ones(1)], timed=True, batch_size="auto")
+    result = measure("EAGER", model, [torch.ones(1)], timed=True, warmup=0, batch_size="auto")
     assert (result.batch_size, result.notes) == (4, ("chose batch size 4: 8 ran out of memory",))
 
 

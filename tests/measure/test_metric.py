@@ -149,7 +149,7 @@ def test_the_reference_is_scored_once_per_test_unless_the_model_differs(pytester
                     file.write("x")
                 return model(torch.ones(1, 2)).sum()
 
-            result = alma.run(model, [torch.ones(1, 2)], metric=metric, max_time=0.01)
+            result = alma.run(model, [torch.ones(1, 2)], metric=metric, max_time=0.01, warmup=0, threads=1)
             assert result.reference_metric == pytest.approx(model(torch.ones(1, 2)).sum().item())
 
         def test_same(alma):

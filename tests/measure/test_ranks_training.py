@@ -62,7 +62,8 @@ def train(measure):
 )
 def test_ranks_train_as_one_process_does(train, name, collective, samples):
     # All weights in one operator, as is the default on a GPU.
-    result = train(name, Awkward(), batches(), optimizer=lambda own: torch.optim.AdamW(own, foreach=True), timed=True)
+    optimizer = partial(torch.optim.AdamW, foreach=True)
+    result = train(name, Awkward(), batches(), optimizer=optimizer, timed=True, warmup=1)
     assert result.output_error < 1e-5
     assert any(collective in text for text in result.evidence)
     assert result.throughput * result.latency.mean == pytest.approx(samples)

@@ -36,7 +36,7 @@ def scripted(pytester):
     ids=["serial", "xdist"],
 )
 def test_outcomes_and_results(pytester, run_pytest, scripted, flags):
-    pytester.makeini("[pytest]\nmarkers = xdist_group")
+    pytester.makeini("[pytest]\nmarkers = xdist_group\nalma_threads = 1\nalma_warmup = 1")
     pytester.makeconftest("""
         from pytest_alma import register_step
 
@@ -213,7 +213,7 @@ def test_nothing_else_runs_during_a_timed_section(pytester, run_pytest):
         def pytest_collection_modifyitems(items):
             items.sort(key=lambda item: item.callspec.params["number"] * (1 if "busy" in item.name else 5))
     """)
-    run_pytest("-n", "2", "--maxschedchunk=1").assert_outcomes(passed=43)
+    run_pytest("-n", "2", "--maxschedchunk=1", "--alma-threads=1").assert_outcomes(passed=43)
     spans = [line.split() for line in (pytester.path / "spans").read_text().splitlines()]
     timed = [span for span in spans if span[0] == "timed"]
     assert len({span[1] for span in timed}) == 3
