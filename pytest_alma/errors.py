@@ -38,6 +38,10 @@ class ConversionError(AlmaError):
     """The conversion failed, crashed, hung, or did not really use its backend."""
 
 
+class ExportFailed(ConversionError):
+    """One of the ONNX exporters cannot take the model, which the other may."""
+
+
 class SavingError(ConversionError):
     """A model's file could not be written or failed its check. `fail_on_error` does not excuse that."""
 

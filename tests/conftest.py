@@ -94,10 +94,10 @@ def measure(pool):
     from pytest_alma.session.session import Session
     from pytest_alma.settings import Settings
 
-    def run(name, model, batches, *, timed=False, judge=None, save=None, scenario="inference", **given):
+    def run(name, model, batches, *, timed=False, judge=None, save=None, scenario="inference", explains=False, **given):
         chosen = Settings(**{"device": "cpu", "max_time": 0.1, "threads": 1, **given})
         with closing(Destination.of(str(save), save)) if save else nullcontext() as destination:
-            session = Session(pool=pool, timed=timed, judge=judge, destination=destination)
+            session = Session(pool=pool, timed=timed, judge=judge, destination=destination, explains=explains)
             return session.benchmark(Experiment(parse(name), chosen, model, batches, scenario), Label(name))
 
     return run

@@ -15,6 +15,7 @@ from ..jobs.calls import Call
 from ..jobs.data import draw
 from ..jobs.lazyload import LazyModel, lazyload
 from ..processes.deadline import Progress
+from ..processes.log import abridged
 from ..reports.progress import ProgressLine
 from ..results import units
 from ..session import outcome
@@ -73,7 +74,7 @@ def _run(session: Session, experiment: Experiment, config: BenchmarkConfig, prog
     except AlmaError as error:
         broken = isinstance(error, ConversionError | OutputMismatch)
         if isinstance(error, UsageError) or (broken and experiment.settings.fail_on_error):
-            _show(error.log)
+            _show("".join(f"{line}\n" for line in abridged(error.log)[0]))
             error.args = (f"{name}: {error}",)
             raise
         result = error.result or outcome.ended_by(error, outcome.blank(label, name, session.source))

@@ -19,7 +19,7 @@ from ..conversions.step import TOLERANCES
 from ..errors import ConversionError, UsageError
 from ..jobs.calls import Call
 from ..jobs.job import Job
-from ..saved import hosts, loading, manifest, relatives, structures
+from ..saved import hosts, loading, manifest, structures
 from ..saved import parts as saved_parts
 from ..saved.forms import NoFile
 from ..saved.manifest import Build, Manifest
@@ -35,7 +35,7 @@ from .part import Part, Plan
 def draft(job: Job, conversion: Conversion, hybrid: Hybrid, calls: Sequence[Call]) -> ModelFiles:
     """`calls` are the user's own."""
     write = partial(_write, job, conversion, hybrid, calls)
-    return saving.attempt(job, write, None if conversion.of_parts else relatives.nearest(conversion, job.device))
+    return saving.attempt(job, write)
 
 
 def _write(job: Job, conversion: Conversion, hybrid: Hybrid, calls: Sequence[Call], folder: Path) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Generator
 import pytest
 
 from ..errors import AlmaError, LimitExceeded, Unavailable, one_line
+from ..processes import log
 from ..processes.pool import Pool
 from ..processes.timing_lock import HOST
 from ..results import Result, results_file
@@ -23,7 +24,6 @@ REJECTED_ATTRIBUTE = "alma_rejected"
 
 _RUNNER = pytest.StashKey["Runner"]()
 _ITEM = pytest.StashKey[BenchmarkItem]()
-_LOG_LINES = 40
 
 
 def runner(config: pytest.Config) -> Runner:
@@ -147,9 +147,8 @@ class Runner:
         if self._config.option.tbstyle in ("auto", "long") and not self._config.option.fulltrace:
             report.longrepr = private_apis.short_failure(item, call.excinfo)
         if lines := error.log.rstrip().splitlines():
-            hidden = len(lines) - _LOG_LINES if self._config.get_verbosity() < 1 else 0
-            head = [f"[{hidden} earlier lines: -v shows them]"] if hidden > 0 else []
-            text = "\n".join(head + lines[max(0, hidden) :])
+            shown, hidden = log.abridged(error.log) if self._config.get_verbosity() < 1 else (lines, 0)
+            text = "\n".join([*([f"[{hidden} more lines: -v shows them]"] if hidden else []), *shown])
             if hasattr(report.longrepr, "addsection"):
                 report.longrepr.addsection("worker output", text)  # type: ignore[union-attr]
 

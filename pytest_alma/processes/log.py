@@ -6,6 +6,7 @@ A pipe would make the model wait for its reader. The worker appends to a plain f
 from __future__ import annotations
 
 import os
+import re
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,19 @@ KEPT_BYTES = 64 * 1024
 MOST_BETWEEN_REQUESTS = 2**20
 MOST_WITHIN_A_REQUEST = 64 * 2**20
 _POLL_SECONDS = 0.2
+_SHOWN_LINES = 40
+# The lines of TorchScript's graphs and of torch.fx's, which exporters print when they fail.
+_OF_A_GRAPH = re.compile(
+    r"""\s*(%\S+ [:=]|return \(%|-> \(|block\d+\(|# File: .* code:|# No stacktrace found|\w+: "\S+[\[(].*" = |$)"""
+    r"""|.*(\bgraph\((%|\):)|= torch\.ops\.\w+\..*; +\w+ = |def forward\(self, \w+: ")"""
+)
+
+
+def abridged(log: str) -> tuple[list[str], int]:
+    """Its last lines without any graph, and how many lines that leaves out."""
+    lines = log.rstrip().splitlines()
+    shown = [line for line in lines if not _OF_A_GRAPH.match(line)][-_SHOWN_LINES:]
+    return shown, sum(bool(line.strip()) for line in lines) - len(shown)
 
 
 class Log:

@@ -17,7 +17,7 @@ _MORE_SIZES = (
 )
 _OTHER_VALUES = (
     "To take such a call, measure batches like it in a test of their own. To take every call, write the decision with"
-    " torch.where, or use TORCH_SCRIPT."
+    " torch.where, or name that module in keep=."
 )
 
 

@@ -25,10 +25,26 @@ def edits_weights(step: Step) -> bool:
     return isinstance(step.convert, Backend) and step.convert.module in _WEIGHT_EDITORS
 
 
-def nearest(conversion: Conversion, device: str) -> str | None:
+def nearest(conversion: Conversion, device: str, *, generates: bool) -> str | None:
+    """It may be one that cannot take the model, so try it before it is recommended."""
     steps = working_steps(conversion)
-    if not steps:
-        return "EXPORT+EAGER"
+    if not steps or conversion.of_parts:
+        return None
+    relative = _for_generation(steps) if generates else _for_inference(conversion, steps, device)
+    return None if relative == conversion.name else relative
+
+
+def up_to_its_compiler(name: str) -> str:
+    """The compiler takes minutes, and has just taken the same operators. In doubt is whether they make one graph."""
+    before, export, _ = name.partition("EXPORT+")
+    return f"{before}EXPORT+EAGER" if export else name
+
+
+def _for_generation(steps: list[Step]) -> str:
+    return "+".join(step.name for step in steps if edits_weights(step)) or "CTRANSLATE2"
+
+
+def _for_inference(conversion: Conversion, steps: list[Step], device: str) -> str:
     *before, last = steps
     names = [step.name for step in before if step.name != "EXPORT"]
     if last.produces is not Form.FINISHED:
@@ -40,8 +56,7 @@ def nearest(conversion: Conversion, device: str) -> str | None:
     if whole == "ONNX_CPU" and device.startswith("cuda"):
         whole = "ONNX_GPU"
     kept = [step.name for step in before if edits_weights(step)]
-    relative = "+".join([*kept, whole])
-    return None if relative == conversion.name else relative
+    return "+".join([*kept, whole])
 
 
 def _backend(step: Step) -> str:

@@ -8,6 +8,7 @@ from functools import partial
 from ..conversions import availability
 from ..errors import AlmaError, ConversionError, LimitExceeded, Unavailable
 from ..jobs.job import Job
+from ..measure.measurement import Measurement
 from ..measure.measuring import Bench
 from ..measure.stability import Rule
 from ..probes.profiling import TRACE
@@ -15,6 +16,7 @@ from ..results import Result, cautions
 from ..results.cautions import Caution
 from ..search import batch_search
 from . import limits, outcome
+from .advice import Explanation
 from .experiment import Experiment
 from .judging import Judge, Measured
 from .masking import Mask
@@ -30,6 +32,8 @@ class Benchmark:
     def __init__(self, experiment: Experiment, bench: Bench, blank: Result, traced: bool, rule: Rule) -> None:
         self.trials: list[Trial] = []
         self.mask = Mask()
+        self.failed: Measurement | None = None
+        self.explanation = Explanation()
         self._probes: list[Trial] = []
         self._experiment = experiment
         self._settings = experiment.settings
@@ -78,6 +82,7 @@ class Benchmark:
                 error.args = (f"{str(error).removesuffix('.')}. Note that {'; '.join(loaded.binding)}.",)
             if isinstance(error, ConversionError) and result.device:
                 error.args = (f"{error}{availability.untested_versions(self._experiment.conversion, result.device)}",)
+            error.args = (self.explanation.around(str(error)),)
             self.mask.error(error)
             result = error.result = outcome.ended_by(error, result)
         return Outcome(
@@ -101,15 +106,18 @@ class Benchmark:
     def _trial(self, job: Job, *, timed: bool = True) -> Trial:
         paired, probes = not self._experiment.conversion.is_eager, [TRACE] if self._traced else []
         self.trials.append(Trial.take(job, self._bench, paired=paired, timed=timed, probes=probes, rule=self._rule))
-        return self.trials[-1].succeeded()
+        return self._succeeded(self.trials[-1])
 
     def _probe(self, job: Job, size: int) -> Result:
         budget = min(job.settings.max_time, _PROBE_SECONDS)
         brief = job.with_settings(batch_size=size, max_time=budget, n_samples=None, check=False, request_rate=None)
-        self._probes.append(
-            Trial.take(replace(brief, saves=False, is_rough=True), self._bench, paired=False).succeeded()
-        )
+        rough = replace(brief, saves=False, is_rough=True)
+        self._probes.append(self._succeeded(Trial.take(rough, self._bench, paired=False)))
         return outcome.of_trial(self._probes[-1], self._blank)
+
+    def _succeeded(self, trial: Trial) -> Trial:
+        self.failed = trial.candidate if trial.candidate.error else None
+        return trial.succeeded()
 
     def _result(self, standing: Standing) -> Result:
         folder = standing.trial and standing.trial.candidate.job.built_folder

@@ -28,7 +28,8 @@ class Session:
     """Runs any number of experiments, which share its fork servers and the unconverted model's metric.
 
     `root` is the project's folder. Unless they are `timed`, conversions are only checked. `rule` says when timing
-    stops, `judge` is the merge gate, and `destination` takes the models that pass.
+    stops, `judge` is the merge gate, and `destination` takes the models that pass. If it `explains`, a failed
+    conversion is searched for the module at fault.
     `dataclasses.replace` gives a session with other choices and the same pool.
     """
 
@@ -39,6 +40,7 @@ class Session:
     rule: Rule = UntilStable
     judge: Judge | None = None
     destination: Destination | None = None
+    explains: bool = True
 
     @cached_property
     def source(self) -> Source:
@@ -55,7 +57,7 @@ class Session:
         """Pack, check, time and judge. A model that passes is only staged, for the caller to publish or discard."""
         # These import torch, which pytest should not wait for while the fork server does the same.
         from ..measure.measuring import Bench
-        from . import reference_metric
+        from . import advice, reference_metric
         from .benchmark import Benchmark
 
         if self.judge and "conversion_time" in (experiment.settings.gate_on or {}):
@@ -72,12 +74,24 @@ class Session:
                     standing = benchmark.measured(job) if self.timed else benchmark.checked(job)
                     if self.timed and self.judge:
                         standing = benchmark.judged(standing, self.judge)
+                except AlmaError as error:
+                    if self.explains and benchmark.failed and benchmark.failed.error is error:
+                        benchmark.explanation = advice.explain(benchmark.failed, experiment, bench)
+                    raise
                 finally:
                     benchmark.mask.learn(packed)
                 ended = benchmark.outcome(standing)
-                files = MODEL_FILES.of(standing.trial.candidate) if standing.trial else None
-                if self.destination and files and not ended.error:
-                    files = replace(files, reason=benchmark.mask.remark(files.reason))
+                if (
+                    self.destination
+                    and not ended.error
+                    and (trial := standing.trial)
+                    and (files := MODEL_FILES.of(trial.candidate))
+                ):
+                    relative = (
+                        None if files.folder else advice.relative_with_a_file(trial.candidate.job, experiment, bench)
+                    )
+                    hint = f"; its nearest relative with a file is {relative}" if relative else ""
+                    files = replace(files, reason=benchmark.mask.remark(files.reason) + hint)
                     return replace(ended, result=self.destination.stage(files, ended.result))
                 return ended
         except AlmaError as error:

@@ -40,9 +40,7 @@ def draft(job: Job, conversion: Conversion, converted: Converted, calls: Sequenc
         return ModelFiles(None, "not saved: a training item times steps on a copy, and gives no model to deploy")
 
     original = partial(loading.fresh_model, job, calls=calls)
-    return attempt(
-        job, partial(write, conversion, original, converted, calls), relatives.nearest(conversion, job.device)
-    )
+    return attempt(job, partial(write, conversion, original, converted, calls))
 
 
 def write(
@@ -79,14 +77,13 @@ def write(
     self_checking.add(folder, checks)
 
 
-def attempt(job: Job, write: Callable[[Path], None], relative: str | None) -> ModelFiles:
-    """A conversion without a file form is no error, and any other failure is. `relative` is one that has a file."""
+def attempt(job: Job, write: Callable[[Path], None]) -> ModelFiles:
+    """A conversion without a file form is no error, and any other failure is."""
     folder = Path(tempfile.mkdtemp(dir=job.folder, prefix="draft-"), "model")
     try:
         write(folder)
     except NoFile as refusal:
-        hint = f"; its nearest relative with a file is {relative}" if relative else ""
-        return ModelFiles(None, f"not saved: {refusal}{hint}")
+        return ModelFiles(None, f"not saved: {refusal}")
     except Exception as error:
         shutil.rmtree(folder.parent, ignore_errors=True)  # the disk may be full
         if isinstance(error, ConversionError):

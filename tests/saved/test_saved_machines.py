@@ -215,12 +215,12 @@ def test_a_file_that_cannot_be_written_fails_the_item_and_one_without_a_form_doe
             folder.mkdir()
             raise error
 
-        return saving.attempt(SimpleNamespace(folder=tmp_path), attempt, "ONNX_CPU")
+        return saving.attempt(SimpleNamespace(folder=tmp_path), attempt)
 
     with pytest.raises(ConversionError, match="could not be saved: RuntimeError: no writer"):
         write(RuntimeError("no writer"))
     assert list(tmp_path.iterdir()) == []
-    assert write(NoFile("it is code")).reason == "not saved: it is code; its nearest relative with a file is ONNX_CPU"
+    assert write(NoFile("it is code")).reason == "not saved: it is code"
 
 
 @pytest.mark.slow

@@ -77,9 +77,9 @@ def test_a_type_that_the_runtime_lacks_is_named(failure):
 
 
 def test_an_operator_that_an_exporter_lacks_is_not_blamed_on_the_type(failure):
-    message = failure("ONNX_CPU", lambda x: torch.fft.rfft(x).abs(), [X.double()], None)
+    message = failure("ONNX_CPU", lambda x: torch.fft.rfft(x).abs(), [X.double()], None, explains=True)
     assert "fft_rfft" in message
-    assert message.endswith("Try the torch.export exporter, as in ONNX+DYNAMO_EXPORT")
+    assert message.endswith(". ONNX+DYNAMO_EXPORT converts this model")
 
 
 def test_complex_inputs_are_named(failure):

@@ -176,7 +176,8 @@ def _require_whole_heads(model: nn.Module, ranks: int) -> None:
     if any(count % ranks for count in counts.values()):
         has = " and ".join(units.counted(count, noun) for noun, count in counts.items())
         fitting = [str(n) for n in range(2, min(counts.values()) + 1) if not any(c % n for c in counts.values())]
-        advice = f"Use processes={' or '.join(fitting[:4])}, or PIPELINE" if fitting else "Use PIPELINE"
+        other = "PIPELINE, or FSDP to train"
+        advice = f"Use processes={' or '.join(fitting[:4])}, or {other}" if fitting else f"Use {other}"
         raise Unavailable(f"the model has {has}, which cannot be divided among {ranks} ranks. {advice}")
 
 

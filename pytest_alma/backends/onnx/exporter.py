@@ -10,15 +10,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from ...errors import AlmaError, ConversionError, one_line, ran_out_of_memory
+from ...errors import AlmaError, ConversionError, ExportFailed, one_line, ran_out_of_memory
 from ...system import machine
 from ...worker.context import Context
 from ..shared import build_cache, workarounds
 from ..shared.graphs import Graph
-
-
-class ExportFailed(ConversionError):
-    """One exporter cannot take the model, which the other may."""
 
 
 def file_of(graph: Graph, context: Context, *, dynamo: bool, options: Mapping[str, Any]) -> Path:
@@ -36,19 +32,14 @@ def file_of(graph: Graph, context: Context, *, dynamo: bool, options: Mapping[st
     except (AlmaError, OSError):
         raise
     except Exception as error:
-        raise ExportFailed(_explanation(error, dynamo=dynamo)) from error
+        raise ExportFailed(_explanation(error)) from error
 
 
-def _explanation(error: Exception, *, dynamo: bool) -> str:
+def _explanation(error: Exception) -> str:
     # The outer message of these is advice on filing a bug report.
     cause = one_line(_root_cause(error) if isinstance(error, torch.onnx.OnnxExporterError) else error)
-    if ran_out_of_memory(error):
-        advice = "Use a smaller batch"
-    elif dynamo:
-        advice = "Try the tracing exporter, as in ONNX_CPU"
-    else:
-        advice = "Try the torch.export exporter, as in ONNX+DYNAMO_EXPORT"
-    return f"the ONNX exporter failed: {cause.removesuffix('.')}. {advice}"
+    advice = ". Use a smaller batch" if ran_out_of_memory(error) else ""
+    return f"the ONNX exporter failed: {cause.removesuffix('.')}{advice}"
 
 
 def _trace(graph: Graph, path: Path, options: Mapping[str, Any]) -> None:

@@ -10,6 +10,7 @@ import torch
 from onnxruntime.capi import onnxruntime_pybind11_state as statuses
 from torch import nn
 
+from ...errors import ExportFailed
 from ...worker.context import Context
 from ..shared import captured, graphs
 from ..shared.graphs import Graph, Runner
@@ -43,7 +44,7 @@ def compile_model(model: nn.Module, context: Context, *, dynamo: bool | None = N
     def file_of(graph: Graph) -> Path:
         try:
             return exporter.file_of(graph, context, dynamo=bool(dynamo), options=options)
-        except exporter.ExportFailed:
+        except ExportFailed:
             if dynamo is not None:
                 raise
             return exporter.file_of(graph, context, dynamo=True, options=options)

@@ -44,7 +44,7 @@ class Record:
             return None
         return ConversionError(
             f"{broken.line}: tracing baked in a value of its example batch, for which {broken.test}, and another batch"
-            " differs there. Use torch.where there, or TORCH_SCRIPT or a COMPILE_ conversion"
+            " differs there. Use torch.where there, or a COMPILE_ conversion"
         )
 
     def _write(self, assumptions: Assumptions) -> None:

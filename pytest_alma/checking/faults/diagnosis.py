@@ -86,11 +86,11 @@ class Diagnosis:
 
     def _state(self) -> str | None:
         model, call = self._fresh_model(), self._calls[0]
-        first, before = _answer(model, call), _marks(model)
+        first, before = _answer(model, call), marks(model)
         # Outputs that fail against themselves, such as NaN, say nothing about state.
         for _ in range(_REPEATS if self._agree(first, first) else 0):
             later = _answer(model, call)
-            changed = [name for name, mark in _marks(model).items() if before.get(name) != mark]
+            changed = [name for name, mark in marks(model).items() if before.get(name) != mark]
             if not self._agree(later, first):
                 fact = "unconverted, it answers the same input differently"
                 if not changed:
@@ -132,7 +132,7 @@ class Diagnosis:
                     if self._converts(model, call)
                     else (
                         f"{self._job.conversion} cannot take this model in {had}, and converts it in {needed}."
-                        f" Cast to {needed}, or choose another runtime"
+                        f" Cast to {needed}"
                     )
                 )
         return None
@@ -175,7 +175,7 @@ class Diagnosis:
             return (
                 f"the conversion baked in the shape of its example batch, or a value of it: it is right for"
                 f" {right[0].shapes()} and wrong for {wrong.shapes()}, unless it is built for that batch."
-                " Set dynamic_shapes=False to convert once for each shape, or try another exporter"
+                " Set dynamic_shapes=False to convert once for each shape"
             )
         return None
 
@@ -222,7 +222,7 @@ def _one_per_shape(calls: Sequence[Call]) -> list[Call]:
     return list({call.signature(): call for call in calls}.values())
 
 
-def _marks(model: nn.Module) -> dict[str, list[Any]]:
+def marks(model: nn.Module) -> dict[str, list[Any]]:
     """For each buffer, weight and attribute, something that changes when it does."""
 
     def mark(leaf: Any) -> Any:

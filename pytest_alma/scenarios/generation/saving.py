@@ -51,9 +51,7 @@ def draft(job: Job, conversion: Conversion, runnable: RunnableEngine, configs: t
         prompt = prompts_of(runnable.workload.calls[0])[0]
         self_checking.add_for_generator(folder, saved, original, prompt, runnable.new_tokens, context.report.precision)
 
-    edits = [step.name for step in conversion.steps if relatives.edits_weights(step)]
-    relative = "+".join(edits) if edits else "CTRANSLATE2"
-    return saving.attempt(job, write, None if relative == conversion.name else relative)
+    return saving.attempt(job, write)
 
 
 def _form(conversion: Conversion, runnable: RunnableEngine) -> SavedForm:
