@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ..errors import UsageError
 from ..scenarios import Spec
 from . import parallelism
-from .step import TOLERANCES, Form, Package, Program, Spreading, Step
+from .step import TOLERANCES, Backend, Form, Package, Program, Spreading, Step
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,15 @@ class Conversion:
     @property
     def is_eager(self) -> bool:
         return all(step.convert is None for step in self.steps)
+
+    @property
+    def has_file(self) -> bool:
+        """Whether --alma-save can write it, for an ordinary model. Of a user's own function, that is not known."""
+        steps = [step for step in self.steps if step.convert is not None]
+        if self.spreads or not all(isinstance(step.convert, Backend) for step in steps):
+            return False
+        finished = [step for step in steps if step.produces is Form.FINISHED]
+        return any(step.has_file for step in finished or steps)
 
     @property
     def precision(self) -> str | None:

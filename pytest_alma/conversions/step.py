@@ -114,9 +114,10 @@ class Step:
     later ones run once for each shape. `supports_dynamic_shapes` says that it honours
     `context.dynamic_dimensions` instead. A step that `calibrates` shapes the model by `context.calibration`.
     `preload` names modules that are slow to import and safe to fork after. `environment` holds defaults
-    for variables that must be set before the backend is imported. `recipe` is plain code that does the same:
-    it may rebind `model`, `args` and `kwargs`, and `{name}` in it stands for that option, `threads`, `device`, one of
-    `Facts.choices` or a fragment from `recipes.py`. With `recipe_alone`, that code does not hold in a chain.
+    for variables that must be set before the backend is imported. Nothing that ends in a finished model without
+    `has_file` can be saved. For such a conversion, each step's `recipe` is plain code that does the same: it may rebind
+    `model`, `args` and `kwargs`, and is formatted with the options and the values in `recipes.py`. With
+    `recipe_alone`, that code does not hold in a chain.
     An item of another scenario than the step's `scenarios` is skipped.
     A step that `spreads` the model over ranks gives each its own `data`, or its own part of the `model`. Among the
     steps that give anything but a module, only those that set `compiles_ranks` chain with it.
@@ -140,6 +141,7 @@ class Step:
     calibrates: bool = False
     preload: tuple[str, ...] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
+    has_file: bool = True
     recipe: str | None = None
     recipe_alone: bool = False
     scenarios: frozenset[str] = INFERENCE

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
-from ..results import cautions, counted_in, figures, units
+from contextlib import suppress
+
+from ..conversions import selectors
+from ..errors import UsageError
+from ..results import Result, cautions, counted_in, figures, units
 from ..results.units import counted
+from ..scenarios import spec_of
 from ..search import fitness
 from ..search.places import device_type, hardware
 from ..search.ranking import Ranking, faster_eager_elsewhere, is_overtaken_in_use, loses_over_all_calls, ties_with_eager
@@ -73,11 +78,11 @@ def caveats(ranking: Ranking, *, with_throughput: bool = True) -> list[str]:
     eligible = [row for row in ranking.timed if not fitness.objection(row.result)]
     if best and (more := request_rates.serving_more(best, eligible)):
         found.append(more)
-    return [*found, *filter(None, [_file(ranking)])]
+    return [*found, *filter(None, [best and _file(best.result)])]
 
 
 def code(ranking: Ranking) -> str | None:
-    """The lines that run the best row's file, or else its recipe. Eager needs none."""
+    """The lines that run the best row's file, or its recipe where it has no file. Eager needs none."""
     best = ranking.best
     if best is None or best.result.conversion == "EAGER":
         return None
@@ -86,15 +91,17 @@ def code(ranking: Ranking) -> str | None:
 
 def may_have_a_file(ranking: Ranking) -> bool:
     """Whether the best row is a conversion that the run did not try to save."""
-    best = ranking.best
-    return best is not None and best.result.conversion != "EAGER" and not best.result.ranks and _file(ranking) is None
+    return ranking.best is not None and (_file(ranking.best.result) or "").startswith("To get")
 
 
-def _file(ranking: Ranking) -> str | None:
-    """Where --alma-save put the best row, or why it could not."""
-    found = ranking.best.result.cautions if ranking.best else ()
-    said = next((sentence(one.text, 1000) for one in found if one.kind in cautions.ABOUT_FILES), None)
-    return said and f"{capital(said)}."
+def _file(best: Result) -> str | None:
+    """Where --alma-save put it, why it could not, or that the run should have had that flag."""
+    if said := next((one.text for one in best.cautions if one.kind in cautions.ABOUT_FILES), None):
+        return f"{capital(sentence(said, 1000))}."
+    with suppress(UsageError):  # a stored result may name a step that is not installed here
+        if not best.snippet and not spec_of(best.scenario).trains and selectors.parse(best.conversion).has_file:
+            return "To get its file and the lines that run it, add --alma-save=DIR."
+    return None
 
 
 def _against(ranking: Ranking, row: Row) -> str | None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..conversions import recipes
 from ..errors import AlmaError, LimitExceeded, Unavailable
+from ..probes.files import MODEL_FILES
 from ..results import DEFAULT_ERROR_BUDGET, Result, Source, Status, cautions
 from ..results.cautions import Caution
 from ..scenarios import DEFAULT
@@ -135,15 +136,12 @@ def _conditions(experiment: Experiment) -> dict[str, Any]:
 
 
 def _recipe(experiment: Experiment, trial: Trial, build: BuildReport) -> str | None:
-    job, loaded = trial.candidate.job, trial.candidate.loaded
-    if not (loaded and loaded.is_module) or build.parts or job.spec.trains:
+    """Where there is a file, only that is the model which was checked. Saving may find that this model has none."""
+    job, loaded, files = trial.candidate.job, trial.candidate.loaded, MODEL_FILES.of(trial.candidate)
+    has_file = files.folder is not None if files else experiment.conversion.has_file
+    if has_file or not (loaded and loaded.is_module) or build.parts or job.spec.trains:
         return None
+    dynamic, generates = job.settings.dynamic_shapes, job.spec.generates
     return recipes.recipe(
-        experiment.conversion,
-        job.device,
-        job.threads_per_process,
-        loaded.call,
-        dynamic=loaded.dynamic_shapes,
-        choices=build.choices,
-        generates=job.spec.generates,
+        experiment.conversion, job.device, job.threads_per_process, dynamic=dynamic, generates=generates
     )

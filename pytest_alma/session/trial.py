@@ -21,7 +21,7 @@ from ..results import Latency, Phase, cautions, statistics
 from ..results.cautions import Caution
 from ..system import machine
 
-_NOT_FIGURES = ("device_allocator", "exceeds_threads", "choices", "notes", "cautions")
+_NOT_FIGURES = ("device_allocator", "exceeds_threads", "notes", "cautions")
 
 
 @dataclass(frozen=True)

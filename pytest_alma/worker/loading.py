@@ -19,7 +19,7 @@ from ..jobs.job import MODEL_FILE, Job
 from ..jobs.lazyload import LazyModel
 from ..results.cautions import Caution
 from ..system import torch_state
-from . import arguments, binding, call_in_code, models
+from . import arguments, models
 from .context import BuildInputs
 from .observations import Loaded
 from .workload import Workload
@@ -77,8 +77,6 @@ def describe(model: nn.Module, workload: Workload, inputs: BuildInputs) -> Loade
         is_module=models.unwrapped(model) is model,
         cautions=(*workload.binding, *workload.cautions),
         binding=tuple(remark.text for remark in workload.binding),
-        call=call_in_code.of(workload.calls, binding.parameters_of(models.unwrapped(model))),
-        dynamic_shapes=inputs.settings.dynamic_shapes,
         arguments=arguments.described(workload.timed),
         code_files=_code_files(model),
         samples_per_call=sum(workload.samples) / len(workload.samples),

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..conversions.recipes import CallInCode
 from ..results import Part
 from ..results.cautions import Caution
 
@@ -29,8 +28,6 @@ class Loaded:
     is_module: bool
     cautions: tuple[Caution, ...]
     binding: tuple[str, ...]
-    call: CallInCode | None = None
-    dynamic_shapes: bool = False
     arguments: tuple[str, ...] = ()
     code_files: tuple[str, ...] = ()
     samples_per_call: float = 1.0
@@ -45,7 +42,7 @@ class BuildReport:
     """What the steps found out. Each field that the Result has too goes into it.
 
     `device_allocator` is set by a runtime that takes GPU memory behind torch's back, and `device` by one
-    that cannot use the job's. `choices` fills the blanks in a step's recipe. A runtime that `exceeds_threads`
+    that cannot use the job's. A runtime that `exceeds_threads`
     would keep more cores busy than it is told to, so it is timed on only that many.
     """
 
@@ -62,7 +59,6 @@ class BuildReport:
     fell_back: bool = False
     device_allocator: bool = False
     exceeds_threads: bool = False
-    choices: dict[str, bool] = field(default_factory=dict)
     evidence: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     cautions: list[Caution] = field(default_factory=list)

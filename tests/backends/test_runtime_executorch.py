@@ -51,7 +51,7 @@ def test_the_saved_files_take_their_shapes_in_any_layout_and_keep_earlier_output
         saved(torch.randn(5, 8))
 
 
-def test_threads_and_the_kept_build_and_the_recipe(convert, monkeypatch, tmp_path):
+def test_threads_and_the_kept_build(convert, monkeypatch, tmp_path):
     from pytest_alma.backends.executorch import lowering
 
     lower, built = lowering._lower, []
@@ -68,13 +68,8 @@ def test_threads_and_the_kept_build_and_the_recipe(convert, monkeypatch, tmp_pat
     torch.testing.assert_close([first(*batches), second(*batches)], [model(*batches)] * 2)
     del first, second
     nn.init.ones_(model.bias)
-    result = convert(model, batches)
+    convert(model, batches)
     assert len(built) == 2
-    monkeypatch.chdir(tmp_path)
-    gc.collect()
-    scope = {"model": model, "args": tuple(batches), "kwargs": {}}
-    exec(result.recipe, scope)
-    torch.testing.assert_close(scope["output"], [model(*batches)])
 
 
 def test_a_model_of_which_xnnpack_takes_nothing_is_an_error(convert):

@@ -143,24 +143,6 @@ def test_no_runtime_leaves_telemetry_files_in_the_home_folder(measure, monkeypat
 
 
 @slow
-@pytest.mark.parametrize("name", ["ONNX_CPU", "OPENVINO", "ONNX+DYNAMO_EXPORT"])
-@pytest.mark.filterwarnings("ignore")
-def test_the_recipe_gives_the_same_tensors(measure, name, monkeypatch, tmp_path):
-    model, (batch, *_) = zoo.encoder()
-    recipe = measure(name, model, [batch]).recipe
-    monkeypatch.chdir(tmp_path)
-    scope, threads = {"model": model, "args": (), "kwargs": batch}, torch.get_num_threads()
-    with torch.no_grad():
-        expected = list(model.eval()(**batch).values())
-        try:
-            exec(recipe, scope)
-        finally:
-            torch.set_num_threads(threads)
-            torch.backends.mha.set_fastpath_enabled(True)
-    torch.testing.assert_close([torch.tensor(array) for array in scope["output"]], expected)
-
-
-@slow
 @pytest.mark.parametrize("name", ["COMPILE_ONNXRT", "COMPILE_OPENVINO", "COMPILE_TVM"])
 def test_in_process_runs_leave_no_state_and_share_no_weights(measure, name):
     variables = {key: value for key, value in os.environ.items() if key.startswith(("TVM", "CI"))}

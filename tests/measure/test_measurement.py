@@ -82,20 +82,6 @@ def test_steps_give_evidence(measure, name, evidence):
     assert evidence in measure(name, *zoo.cnn()).evidence[-1]
 
 
-@pytest.mark.parametrize(
-    "name", ["EAGER", "FP16", "AUTOCAST_BF16", "CHANNELS_LAST", "EXPORT", "JIT_TRACE+OPTIMIZE_FOR_INFERENCE"]
-)
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_the_recipe_runs_and_gives_the_models_output(measure, name):
-    model, batches = zoo.cnn()
-    expected = model.eval()(batches[0]).detach()
-    scope = {"model": model, "args": (batches[0],), "kwargs": {}}
-    threads = torch.get_num_threads()
-    with torch.no_grad():
-        exec(measure(name, model, batches, threads=threads).recipe, scope)
-    assert (scope["output"].float() - expected).norm() < 0.05 * expected.norm()
-
-
 def test_a_compile_that_ran_no_graph_is_a_failure(measure):
     with pytest.raises(ConversionError, match="fell back to eager"):
         measure("COMPILE_INDUCTOR_DEFAULT", lambda x: x, [torch.ones(2)])

@@ -15,6 +15,7 @@ SWEEP = [
     serving(paired("ONNX_CPU", 2.02, machine_at=0.8), 5, 0.08),
     serving(paired("ONNX_CPU", 2, machine_at=1.2), 20, 0.3),
 ]
+TO_SAVE = "To get its file and the lines that run it, add --alma-save=DIR."
 SEARCHES = [
     serving(paired("EAGER", 1), 9, 0.45, searched=True, others=[(6, 0.2), (10, 0.7)]),
     serving(paired("ONNX_CPU", 2), 4, 0.49, searched=True),
@@ -25,7 +26,7 @@ def test_a_sweep_is_ranked_by_capacity_and_quotes_the_highest_rate_that_passed()
     (ranking,) = rankings(SWEEP)
     assert [row.label for row in ranking.rows[:2]] == ["rate5-ONNX_CPU", "rate20-ONNX_CPU"]
     assert "p99 300 ms at 20.0 requests/s" in recommendation.choice(ranking)
-    assert recommendation.caveats(ranking, with_throughput=False) == []
+    assert recommendation.caveats(ranking, with_throughput=False) == [TO_SAVE]
 
 
 def test_a_latency_with_queueing_is_never_scaled_to_another_machine_speed():
@@ -35,7 +36,8 @@ def test_a_latency_with_queueing_is_never_scaled_to_another_machine_speed():
 
 def test_a_row_that_bears_more_with_less_capacity_is_named():
     assert recommendation.caveats(rankings(SEARCHES)[0]) == [
-        "EAGER has less capacity, but passed under more load: 9.00 requests/s."
+        "EAGER has less capacity, but passed under more load: 9.00 requests/s.",
+        TO_SAVE,
     ]
 
 

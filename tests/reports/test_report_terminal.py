@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from report_samples import HOSTILE, REAL_FILE, everywhere, result, slower
 
-from pytest_alma.conversions.recipes import CallInCode, recipe
+from pytest_alma.conversions.recipes import recipe
 from pytest_alma.conversions.registry import known_steps
 from pytest_alma.reports import terminal, text
 from pytest_alma.results import Machine, cautions, results_file
@@ -68,18 +68,17 @@ def test_the_report_ends_with_the_best_batch_size_its_ties_and_its_code():
 
 
 def test_every_built_in_recipe_is_python_and_fits_the_terminal_or_is_left_out():
-    call = CallInCode("x", {"x": "x"}, "x", {"x": [1]})
     codes = [
-        recipe(SimpleNamespace(steps=[step]), device, 128, call, dynamic=dynamic)
+        recipe(SimpleNamespace(steps=[step]), device, 128, dynamic=dynamic)
         for step in known_steps().values()
         for device, dynamic in [("cuda:10", False), ("cpu", True)]
     ]
-    assert sum(map(bool, codes)) > 50
+    assert sum(map(bool, codes)) > 45
     for code in filter(None, codes):
         compile(code, "recipe", "exec")
-        lines = terminal.render([result("EXPORT", recipe=code)])
+        lines = terminal.render([result("COMPILE_CUDAGRAPHS", recipe=code)])
         assert [line for line in lines if len(line) > 80] == []
-        assert ("    import torch" in lines) == (len(code.splitlines()) <= 10) != ("--alma-save" in flowing(lines))
+        assert ("    import torch" in lines) == (len(code.splitlines()) <= 10) != ("lines of code" in flowing(lines))
 
 
 def test_a_saved_model_is_recommended_by_its_path_and_its_snippet_and_other_rows_get_no_note():
@@ -90,6 +89,22 @@ def test_a_saved_model_is_recommended_by_its_path_and_its_snippet_and_other_rows
     lines = terminal.render([saved("EXPORT", 100.0), saved("JIT_TRACE", 300.0)], brief=True)
     assert lines[-3:] == ["  Saved in models/JIT_TRACE.", "", "    run(JIT_TRACE)"]
     assert "saved in" not in flowing(lines)
+
+
+@pytest.mark.parametrize(
+    ("best", "is_told"),
+    [
+        (result("ONNX_CPU"), True),
+        (result("BF16", recipe="stored_by_an_earlier_release()"), True),
+        (result("EAGER"), False),
+        (result("BF16+COMPILE_INDUCTOR_DEFAULT"), False),
+        (result("A_STEP_THAT_IS_NOT_INSTALLED"), False),
+        (result("AUTOCAST_BF16", scenario="training"), False),
+        (result("COMPILE_ONNXRT", cautions=[cautions.Caution(cautions.NOT_SAVED, "not saved: two graphs")]), False),
+    ],
+)
+def test_the_flag_to_save_is_recommended_only_where_it_would_give_a_file(best, is_told):
+    assert ("add --alma-save=DIR." in flowing(terminal.render([best]))) == is_told
 
 
 def test_a_stored_files_long_recipe_is_printed_as_it_is():

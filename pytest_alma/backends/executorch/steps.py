@@ -4,24 +4,6 @@ from ...conversions.step import DYNAMO_MODULES, Backend, Form, Package, Step
 from ...saved.formats import Format
 from ...saved.snippets import Snippet
 
-_RECIPE = """\
-from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.exir import to_edge_transform_and_lower
-from executorch.extension.pybindings import portable_lib
-from executorch.runtime import Runtime
-{flat_outputs}
-torch.backends.mha.set_fastpath_enabled(False)
-flat.to(memory_format=torch.contiguous_format)
-with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-    program = torch.export.export(flat, tuple(x.contiguous() for x in example))
-    lowered = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
-    lowered.to_executorch().save("model.pte")
-portable_lib._unsafe_reset_threadpool({threads})
-method = Runtime.get().load_program("model.pte").load_method("forward")
-def model(*args, **kwargs):
-    return method.execute([x.contiguous() for x in named(*args, **kwargs).values()])
-"""
-
 STEPS = (
     Step(
         "EXECUTORCH",
@@ -32,8 +14,6 @@ STEPS = (
         torch=">=2.12",  # its binding links against torch's libraries
         produces=Form.FINISHED,
         fixes_shapes=True,
-        recipe=_RECIPE,
-        recipe_alone=True,
         preload=DYNAMO_MODULES,
     ),
 )

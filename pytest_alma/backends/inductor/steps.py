@@ -17,6 +17,7 @@ def _inductor(name: str, mode: str, *, fallback: bool = False) -> Step:
         compiles_ranks=True,
         preload=INDUCTOR_MODULES,
         scenarios=EVERY_SCENARIO,
+        has_file=False,
         recipe=("torch._dynamo.config.suppress_errors = True\n" if fallback else "")
         + "{compiled} = torch.compile({compiled}, mode='{mode}', dynamic={dynamic})",
     )
@@ -48,6 +49,7 @@ STEPS = (
         produces=Form.FINISHED,
         preload=INDUCTOR_MODULES,
         scenarios=EVERY_SCENARIO,
+        has_file=False,
         recipe="{compiled} = torch.compile({compiled}, backend='cudagraphs', dynamic={dynamic})",
     ),
     Step(
@@ -62,12 +64,6 @@ STEPS = (
         preload=INDUCTOR_MODULES,
         # Without it, an input of another shape or stride silently gives wrong outputs.
         environment={"AOTI_RUNTIME_CHECK_INPUTS": "1"},
-        recipe=(
-            "{shapes}\n"
-            "exported = torch.export.export(model, args, kwargs{dynamic_shapes})\n"
-            "package = torch._inductor.aoti_compile_and_package(exported)\n"
-            "model = torch._inductor.aoti_load_package(package)"
-        ),
     ),
 )
 

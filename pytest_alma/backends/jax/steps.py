@@ -12,13 +12,13 @@ os.environ.update(JAX_PLATFORMS="{device}".partition(":")[0], PJRT_NPROC="{threa
 os.environ["ENABLE_RUNTIME_UPTIME_TELEMETRY"] = "0"
 import jax, torchax.export
 jax.config.update("jax_enable_x64", True)
-{flat_outputs}
 torch.backends.mha.set_fastpath_enabled(False)
 with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-    weights, function = torchax.export.exported_program_to_jax(torch.export.export(flat, example))
-jitted = jax.jit(function)
+    weights, function = torchax.export.exported_program_to_jax(torch.export.export(model, args, kwargs))
+jitted, keywords = jax.jit(function), list(kwargs)
 def model(*args, **kwargs):
-    arrays = [jax.dlpack.from_dlpack(x.contiguous()) for x in named(*args, **kwargs).values()]
+    leaves = torch.utils._pytree.tree_leaves([args, [kwargs[name] for name in keywords]])
+    arrays = [jax.dlpack.from_dlpack(x.contiguous()) if torch.is_tensor(x) else None for x in leaves]
     return jax.block_until_ready(jitted(weights, arrays))
 """
 
@@ -36,6 +36,7 @@ STEPS = (
         torch="<2.13",  # torchax lists the overloads for named tensors, which that release dropped
         produces=Form.FINISHED,
         fixes_shapes=True,
+        has_file=False,
         recipe=_RECIPE,
         recipe_alone=True,
         preload=DYNAMO_MODULES,

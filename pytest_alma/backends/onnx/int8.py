@@ -65,7 +65,6 @@ def evidence(source: Path, path: Path, context: Context, disabled: Sequence[str]
 
 def convert_dynamic(model: nn.Module, context: Context, **options: Any) -> Runner:
     """Only matmuls: its integer convolutions are slower than the float ones."""
-    context.report.choices["sums_can_overflow"] = sums_can_overflow()
     return runtime.convert(model, context, _dynamic_file, **options)
 
 

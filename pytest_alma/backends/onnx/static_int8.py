@@ -54,7 +54,7 @@ def _write_most_exact(source: Path, target: Path, context: Context) -> None:
     expected = [session.run(None, feed) for feed in feeds]
     del session
     with tempfile.TemporaryDirectory() as scratch:
-        drafts = {}
+        drafts = []
         for seven_bits in {False, sums_can_overflow()}:
             draft = Path(tempfile.mkdtemp(dir=scratch), target.name)
             quantization.quantize_static(
@@ -74,12 +74,11 @@ def _write_most_exact(source: Path, target: Path, context: Context) -> None:
             )
             if context.store.record.read().decisions:
                 _unround_for_float_readers(draft, nodes)
-            drafts[draft] = seven_bits
+            drafts.append(draft)
         best = min(
             drafts, key=lambda draft: _squared_error(sessions.open_file(draft, context, _DISABLED), feeds, expected)
         )
         shutil.copytree(best.parent, target.parent, dirs_exist_ok=True)
-    context.report.choices.update(seven_bits=drafts[best], sums_can_overflow=sums_can_overflow())
 
 
 def _unround_for_float_readers(path: Path, quantized: Sequence[Any]) -> None:

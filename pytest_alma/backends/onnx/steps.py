@@ -6,7 +6,6 @@ from dataclasses import replace
 from ...conversions.step import DYNAMO_MODULES, Backend, Form, Package, Step
 from ...saved.formats import Format
 from ...saved.snippets import IMPORT_CPU_FEATURES, Snippet
-from . import recipes
 
 
 def _in_either_extra(name: str, tested: str) -> tuple[Package, ...]:
@@ -36,8 +35,6 @@ def _session(name: str, summary: str, device: str, *, dynamo: bool = False) -> S
         supports_dynamic_shapes=True,
         preload=("torch._dynamo", "onnx"),
         environment=_NO_TELEMETRY,
-        recipe=(recipes.EXPORTED if dynamo else recipes.TRACED) if device == "cpu" else None,
-        recipe_alone=True,
     )
 
 
@@ -49,21 +46,18 @@ STEPS = (
         _session("ONNX_INT8_DYNAMIC", "ONNX Runtime with int8 matmuls, their inputs quantised on the fly", "cpu"),
         convert=Backend("onnx.int8", "convert_dynamic"),
         precision="int8",
-        recipe=recipes.DYNAMIC_INT8,
     ),
     replace(
         _session("ONNX_INT8_STATIC", "ONNX Runtime with calibrated int8 convolutions and matmuls", "cpu"),
         convert=Backend("onnx.static_int8", "convert"),
         calibrates=True,
         precision="int8",
-        recipe=recipes.STATIC_INT8,
     ),
     replace(
         _session("ONNX_INT8_TUNED", "ONNX Runtime in int8, with layers in float as the quality limit needs", "cpu"),
         convert=Backend("onnx.tuned_int8.quantizer", "convert"),
         calibrates=True,
         precision="int8",
-        recipe=None,
     ),
     Step(
         "COMPILE_ONNXRT",

@@ -6,24 +6,6 @@ from ...saved.snippets import IMPORT_CPU_FEATURES, Snippet, literal
 
 _PACKAGES = (Package("openvino", "openvino", ">=2026.4,<2027"),)
 
-_RECIPE = """\
-import openvino
-{flat_outputs}
-{shapes}
-torch.backends.mha.set_fastpath_enabled(False)
-program = torch.export.export(flat, example{dynamic_shapes})
-converted = openvino.convert_model(program)
-converted.reshape({
-    place: openvino.PartialShape({sizes})
-    for place, (name, x) in enumerate(inputs.items())})
-settings = {"INFERENCE_PRECISION_HINT": "f32"}
-settings["INFERENCE_NUM_THREADS"] = {threads}
-compiled = openvino.compile_model(converted, "CPU", settings)
-def model(*args, **kwargs):
-    arrays = [x.numpy() for x in named(*args, **kwargs).values()]
-    return compiled(arrays).to_tuple()
-"""
-
 STEPS = (
     Step(
         "OPENVINO",
@@ -34,8 +16,6 @@ STEPS = (
         produces=Form.FINISHED,
         fixes_shapes=True,
         supports_dynamic_shapes=True,
-        recipe=_RECIPE,
-        recipe_alone=True,
         preload=("torch._dynamo",),
     ),
     Step(

@@ -27,11 +27,7 @@ STEPS = (
         Backend("shared.export", "decompose"),
         "the graph lowered to core ATen operators",
         accepts=_EXPORTED,
-        recipe=(
-            "{shapes}\n"
-            "exported = torch.export.export(model, args, kwargs{dynamic_shapes})\n"
-            "model = exported.run_decompositions().module()"
-        ),
+        recipe="model = torch.export.export(model, args, kwargs)\nmodel = model.run_decompositions().module()",
     ),
     Step(
         "PT2E_INT8",
@@ -44,6 +40,7 @@ STEPS = (
         calibrates=True,
         accepts=_EXPORTED,
         produces=Form.FINISHED,
+        has_file=False,
         preload=INDUCTOR_MODULES,
     ),
 )

@@ -92,6 +92,7 @@ STEPS = (
         "transformers' `generate` with a key-value cache of a fixed size",
         accepts=frozenset({Form.MODULE}),
         scenarios=GENERATION,
+        has_file=False,
         recipe="model.generation_config.update(\n    cache_implementation='static', disable_compile=True)",
     ),
     Step(
@@ -111,7 +112,7 @@ STEPS = (
         fixes_shapes=True,
         supports_dynamic_shapes=True,
         preload=("torch._dynamo",),
-        recipe="{shapes}\nmodel = torch.export.export(model, args, kwargs{dynamic_shapes}).module()",
+        recipe="model = torch.export.export(model, args, kwargs).module()",
     ),
     Step(
         "JIT_TRACE",
@@ -120,11 +121,6 @@ STEPS = (
         produces=Form.SCRIPT,
         fixes_shapes=True,
         supports_dynamic_shapes=True,
-        recipe=(
-            "{flat}\n"
-            "model = torch.jit.trace(flat, example, strict=False)\n"
-            "args, kwargs = (), inputs  # it takes each tensor by its name"
-        ),
     ),
     Step(
         "TORCH_SCRIPT",
@@ -132,14 +128,12 @@ STEPS = (
         "`torch.jit.script`",
         accepts=frozenset({Form.MODULE, Form.FUNCTION}),
         produces=Form.SCRIPT,
-        recipe="model = torch.jit.script(model)",
     ),
     Step(
         "OPTIMIZE_FOR_INFERENCE",
         Backend("pytorch.torchscript", "optimize"),
         "`torch.jit.optimize_for_inference`",
         accepts=frozenset({Form.SCRIPT}),
-        recipe="model = torch.jit.optimize_for_inference(model.eval())",
     ),
 )
 

@@ -16,7 +16,6 @@ _PRECISIONS: dict[str, dict[Any, str | None]] = {
 
 
 def _quanto(suffix: str, weights: str, precision: str, *, activations: str | None = None) -> Step:
-    calibration = "with quanto.Calibration():\n    model(*args, **kwargs)\n" if activations else ""
     return Step(
         f"OPTIMUM_QUANTO_{suffix}",
         Backend("quanto.quantizer", "quantize"),
@@ -32,7 +31,7 @@ def _quanto(suffix: str, weights: str, precision: str, *, activations: str | Non
         scenarios=INFERENCE | GENERATION,
         options={"weights": weights, "activations": activations},
         recipe=None
-        if calibration
+        if activations
         else (
             "from optimum import quanto\n"
             "# Attention reads its output layer's weight without calling the layer.\n"

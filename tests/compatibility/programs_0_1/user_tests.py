@@ -90,7 +90,7 @@ def test_ini_keys(alma):
     else:
         assert result.speedup_interval.low <= result.speedup <= result.speedup_interval.high
         assert result.evidence
-        assert "torch.jit.trace" in result.recipe
+        assert result.recipe is None  # the changelog has the upgrade step
 
 
 @pytest.mark.conversions("EAGER", **EVERY_SETTING)
