@@ -9,8 +9,22 @@ from pytest_alma.results import Interval, Latency, Machine, Result, cautions
 
 MACHINE = Machine("runner-1", "Linux", "x86_64", "Example CPU", 4)
 
-# `REPEATS` is real work, and the outputs do not depend on it.
-NETWORK = """
+# From its first use, a worker's clock moves only by `spend`, and by a tick when it is read. So a change of 10% shows as
+# just that on any machine. Calls spend 0.1 s or more, beside which real waits for a CPU do not look like stalls.
+CLOCK = """
+    def spend(seconds):
+        from pytest_alma.system import clock
+
+        def now():
+            clock.fake += 1e-7
+            return clock.fake
+
+        if not hasattr(clock, "fake"):
+            clock.fake, clock.now = clock.now(), now
+        clock.fake += seconds
+"""
+# `REPEATS` is real work, and the outputs do not depend on it. Only this one can be converted.
+REAL_NETWORK = """
     import torch
 
     REPEATS = {repeats}
@@ -26,13 +40,16 @@ NETWORK = """
                 x = torch.mm(x, self.weight)
             return x.relu()
 """
-# So wide a limit decides quickly even on a loaded machine. The planted slowdowns are tenfold.
+NETWORK = CLOCK + REAL_NETWORK.replace("for _", "spend(self.repeats / 10)\n            for _")
+# Repeats that cost 4.8% and 9.1% of the throughput, against the default limit of 5%.
+USUAL, WITHIN, SLOWER = 20, 21, 22
 INI = """
     [pytest]
     alma_threads = 1
     alma_device = cpu
-    alma_max_regression = 0.5
 """
+# For models on the real clock, whose slowdowns are tenfold. So wide a limit decides quickly even on a loaded machine.
+WIDE_INI = INI + "    alma_max_regression = 0.5\n"
 ONE_TEST = """
     import torch
     from shop.net import Net
@@ -42,8 +59,8 @@ ONE_TEST = """
 """
 
 
-def package(repeats, folder=""):
-    return {f"{folder}shop/__init__.py": "", f"{folder}shop/net.py": NETWORK.format(repeats=repeats)}
+def package(repeats=USUAL, folder="", network=NETWORK):
+    return {f"{folder}shop/__init__.py": "", f"{folder}shop/net.py": network.format(repeats=repeats)}
 
 
 def verdicts(outcome):

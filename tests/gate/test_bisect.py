@@ -2,9 +2,9 @@
 
 import math
 import subprocess
-import sys
 
 import pytest
+import warm
 from gate_helpers import INI, ONE_TEST, Project, package
 from hypothesis import given
 from hypothesis import strategies as st
@@ -37,7 +37,7 @@ def test_a_step_that_is_a_small_part_of_the_whole_is_spread():
 
 
 def bisect(project, *arguments):
-    command = [sys.executable, "-m", "pytest_alma", "bisect", *arguments]
+    command = [warm.PYTHON, "-m", "pytest_alma", "bisect", *arguments]
     done = subprocess.run(command, cwd=project.root, capture_output=True, text=True, timeout=600)
     print(done.stdout, done.stderr)
     return done

@@ -13,7 +13,20 @@ from xml.etree import ElementTree
 
 import psutil
 import pytest
-from gate_helpers import INI, NETWORK, ONE_TEST, Project, package, verdicts
+import warm
+from gate_helpers import (
+    INI,
+    NETWORK,
+    ONE_TEST,
+    REAL_NETWORK,
+    SLOWER,
+    USUAL,
+    WIDE_INI,
+    WITHIN,
+    Project,
+    package,
+    verdicts,
+)
 
 from pytest_alma.gate.commits.interpreters import is_this_environment
 
@@ -50,10 +63,16 @@ CONFTEST = """
 SUITE = """
     import pytest
     import torch
-    from shop.net import Net
+    from shop.net import BARELY, Net, REPEATS
 
     def test_slower(alma, rows):
         alma(Net(), torch.ones(rows, 128))
+
+    def test_within_the_limit(alma):
+        alma(Net(BARELY), torch.ones(4, 128))
+
+    def test_tenfold(alma, rows):
+        alma(Net(2 if REPEATS == BARELY else 20), torch.ones(rows, 128))
 
     def test_same(alma, rows):
         alma(Net(2), torch.ones(rows, 128))
@@ -74,6 +93,11 @@ SUITE = """
 """
 
 
+def shop(repeats, barely):
+    files = package(repeats, "src/")
+    return files | {"src/shop/net.py": f"{files['src/shop/net.py']}\n    BARELY = {barely}\n"}
+
+
 @pytest.fixture
 def project(pytester):
     return Project(pytester.path)
@@ -87,7 +111,7 @@ def test_each_kind_of_change(project, run_pytest, monkeypatch, tmp_path_factory,
     monkeypatch.setenv("PYTHONPATH", str(project.root / "src"))
     project.commit(
         {
-            **package(2, "src/"),
+            **shop(USUAL, USUAL),
             "pytest.ini": INI,
             ".gitignore": "data/\n",
             "tests/conftest.py": CONFTEST.format(side="ref"),
@@ -96,7 +120,7 @@ def test_each_kind_of_change(project, run_pytest, monkeypatch, tmp_path_factory,
     )
     project.write(
         {
-            **package(20, "src/"),
+            **shop(SLOWER, WITHIN),
             "data/weights.bin": "untracked",
             "tests/conftest.py": CONFTEST.format(side="candidate"),
             "tests/test_speed.py": SUITE.format(reshaped=8, renamed="new", maker="ones", skipped=True),
@@ -106,17 +130,21 @@ def test_each_kind_of_change(project, run_pytest, monkeypatch, tmp_path_factory,
 
     outcome = run_pytest("tests", "--alma-against=main", "--rows", "64", "--junitxml=junit.xml", *parallel)
 
-    outcome.assert_outcomes(failed=1, passed=3, skipped=2)
-    seen = verdicts(outcome)
-    assert seen.pop("test_same") in ("unchanged", "inconclusive")
-    assert seen == {
+    outcome.assert_outcomes(failed=2, passed=4, skipped=2)
+    assert verdicts(outcome) == {
         "test_slower": "slower",
+        "test_within_the_limit": "unchanged",
+        "test_tenfold": "slower",
+        "test_same": "unchanged",
         "test_reshaped": "incomparable",
         "test_new": "new",
         "test_skipped": None,
         "test_never": None,
     }
-    comparison = outcome.results["test_slower[EAGER]"]["comparison"]
+    for name, repeats in {"test_slower": SLOWER, "test_within_the_limit": WITHIN, "test_same": USUAL}.items():
+        change = outcome.results[f"{name}[EAGER]"]["comparison"]["change"]
+        assert change == pytest.approx(USUAL / repeats - 1, abs=1e-4)
+    comparison = outcome.results["test_tenfold[EAGER]"]["comparison"]
     worst = comparison["operators"][0]
     assert (worst["name"], worst["calls_before"], worst["calls_after"]) == ("aten::mm", 2, 20)
     assert len(comparison["pairs"]) >= 3
@@ -126,17 +154,18 @@ def test_each_kind_of_change(project, run_pytest, monkeypatch, tmp_path_factory,
     assert len(lost) == 2
     assert "test_old[EAGER], which was removed" in lost[0]
     assert "test_skipped[EAGER], which is now skipped (later)" in lost[1]
-    failure, of_the_run = ElementTree.parse(project.root / "junit.xml").iter("failure")
+    *failures, of_the_run = ElementTree.parse(project.root / "junit.xml").iter("failure")
     assert "2 of the benchmarks in main did not run here" in of_the_run.text
-    assert all(part in failure.get("message") for part in ("ThroughputRegression", "against", "interval", "aten::mm"))
+    (message,) = (one.get("message") for one in failures if "-90.0%" in one.get("message"))
+    assert all(part in message for part in ("ThroughputRegression", "against", "interval", "aten::mm"))
     log = events.read_text().splitlines()
     assert 1 <= log.count("built ref") == log.count("closed ref") <= (2 if parallel else 1)
     assert project.state() == before
 
 
-@pytest.mark.parametrize("parallel", [(), pytest.param(("-n", "2"), marks=pytest.mark.slow)], ids=["serial", "xdist"])
+@pytest.mark.parametrize("parallel", [(), pytest.param(("-n", "1"), marks=pytest.mark.slow)], ids=["serial", "xdist"])
 def test_a_replaced_file_is_no_first_run(project, run_pytest, parallel):
-    project.commit({**package(2), "pytest.ini": INI, "test_old.py": ONE_TEST})
+    project.commit({**package(), "pytest.ini": INI, "test_old.py": ONE_TEST})
     project.git("mv", "test_old.py", "test_new.py")
     project.write({"test_new.py": ONE_TEST.replace("torch.ones", "torch.zeros")})
     outcome = run_pytest("test_new.py", "--alma-against=HEAD", "--no-summary", "--junitxml=junit.xml", *parallel)
@@ -148,7 +177,7 @@ def test_a_replaced_file_is_no_first_run(project, run_pytest, parallel):
 
 @pytest.mark.slow
 def test_a_first_run_passes_with_a_notice(project, run_pytest):
-    project.commit({**package(2), "pytest.ini": INI, "test_other.py": ONE_TEST})
+    project.commit({**package(), "pytest.ini": INI, "test_other.py": ONE_TEST})
     project.write({"test_speed.py": ONE_TEST})
     outcome = run_pytest("--alma-against=HEAD", "--alma-strict", "-k", "speed")
     assert (outcome.ret, verdicts(outcome)) == (0, {"test_net": "new"})
@@ -157,7 +186,7 @@ def test_a_first_run_passes_with_a_notice(project, run_pytest):
 
 @pytest.mark.slow
 def test_a_ref_that_cannot_start_fails_the_run(project, run_pytest):
-    project.commit({**package(2), "pytest.ini": INI, "test_speed.py": ONE_TEST, "conftest.py": "import gone_since"})
+    project.commit({**package(), "pytest.ini": INI, "test_speed.py": ONE_TEST, "conftest.py": "import gone_since"})
     project.write({"conftest.py": ""})
     outcome = run_pytest("--alma-against=HEAD")
     assert (outcome.ret, verdicts(outcome)) == (1, {"test_net": "incomparable"})
@@ -167,8 +196,8 @@ def test_a_ref_that_cannot_start_fails_the_run(project, run_pytest):
 @pytest.mark.slow
 def test_a_retry_and_last_failed_both_fail_again(project, run_pytest):
     other = "\n    def test_other(alma):\n        alma(Net(2), torch.ones(4, 128))\n"
-    project.commit({**package(2), "pytest.ini": INI, "test_speed.py": ONE_TEST + other, "test_more.py": ONE_TEST})
-    project.write(package(20))
+    project.commit({**package(), "pytest.ini": INI, "test_speed.py": ONE_TEST + other, "test_more.py": ONE_TEST})
+    project.write(package(SLOWER))
     retried = run_pytest("test_speed.py::test_net", "--alma-against=HEAD", "-p", "rerunfailures", "--reruns=1")
     assert (retried.parseoutcomes()["rerun"], verdicts(retried)) == (1, {"test_net": "slower"})
     again = run_pytest("--alma-against=HEAD", "--lf", "--alma-strict")
@@ -176,15 +205,34 @@ def test_a_retry_and_last_failed_both_fail_again(project, run_pytest):
     again.stdout.no_fnmatch_line("*lost:*")
 
 
+CONVERTED = """
+    import pytest
+    import torch
+    from shop import breaking, net
+
+    @pytest.mark.conversions("ONNX_CPU")
+    def test_runtime(alma):
+        alma(net.Net(), torch.ones(64, 128))
+
+    @pytest.mark.conversions("COMPILE_INDUCTOR_DEFAULT")
+    def test_compiled(alma):
+        alma(breaking.Net(), torch.ones(64, 128))
+"""
+
+
 @pytest.mark.slow
-def test_a_runtime_is_explained_by_the_eager_models(project, run_pytest):
-    project.commit({**package(2), "pytest.ini": INI, "test_speed.py": ONE_TEST})
-    project.write(package(20))
-    outcome = run_pytest("--alma-against=HEAD", "-o", "alma_conversions=ONNX_CPU")
-    comparison = outcome.results["test_net[ONNX_CPU]"]["comparison"]
-    assert verdicts(outcome) == {"test_net": "slower"}
-    assert comparison["operators"][0]["name"] == "aten::mm"
-    assert any("eager models" in line for line in comparison["differences"])
+def test_a_runtime_is_explained_by_the_eager_models_and_a_new_graph_break_is_named(project, run_pytest, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(project.root / ".cache"))  # where GitLab needs it
+    fast, slow = (REAL_NETWORK.format(repeats=repeats) for repeats in (2, 20))
+    project.commit({"shop/net.py": fast, "shop/breaking.py": fast, "pytest.ini": WIDE_INI, "test_speed.py": CONVERTED})
+    broken = slow.replace("return x", "torch._dynamo.graph_break()\n            return x")
+    project.write({"shop/net.py": slow, "shop/breaking.py": broken})
+    outcome = run_pytest("--alma-against=HEAD")
+    runtime, compiled = outcome.results.values()
+    assert verdicts(outcome) == {"test_runtime": "slower", "test_compiled": "slower"}
+    assert [one["comparison"]["operators"][0]["name"] for one in (runtime, compiled)] == ["aten::mm"] * 2
+    assert any("eager models" in line for line in runtime["comparison"]["differences"])
+    assert "graph breaks: 0 -> 1" in compiled["reason"]
 
 
 MISHAPS = """
@@ -216,7 +264,7 @@ MISHAPS = """
 def test_mishaps_on_one_side_in_strict_mode(project, run_pytest):
     # The ref's own addopts must not make its pytest gate, or be strict, in turn.
     ini = INI + "    addopts = --alma-against=HEAD --alma-strict\n"
-    project.commit({**package(2), "pytest.ini": ini, "test_speed.py": MISHAPS.format(at_ref=True)})
+    project.commit({**package(), "pytest.ini": ini, "test_speed.py": MISHAPS.format(at_ref=True)})
     project.write({"test_speed.py": MISHAPS.format(at_ref=False)})
     outcome = run_pytest()
     outcome.assert_outcomes(failed=2, xfailed=2)
@@ -228,24 +276,13 @@ def test_mishaps_on_one_side_in_strict_mode(project, run_pytest):
 
 @pytest.mark.slow
 def test_the_same_code_gets_a_notice_and_one_batch_size(project, run_pytest):
-    project.commit({**package(2), "pytest.ini": INI, "test_speed.py": ONE_TEST})
+    network = NETWORK.replace("self.repeats / 10", "len(x) / 10")
+    project.commit({**package(network=network), "pytest.ini": INI, "test_speed.py": ONE_TEST})
     outcome = run_pytest(
         "--alma-against=HEAD", "--alma-measure-all", "--alma-batch-size=auto", "--alma-max-latency=0.5"
     )
-    assert verdicts(outcome)["test_net"] in ("unchanged", "inconclusive")
+    assert verdicts(outcome) == {"test_net": "unchanged"}
     outcome.stdout.fnmatch_lines(["*HEAD is the same code as the work tree*"])
-
-
-@pytest.mark.slow
-def test_a_new_graph_break_is_named(project, run_pytest, monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(project.root / ".cache"))  # where GitLab needs it
-    project.commit({**package(2), "pytest.ini": INI, "test_speed.py": ONE_TEST})
-    broken = NETWORK.format(repeats=20).replace("return x", "torch._dynamo.graph_break()\n            return x")
-    project.write({"shop/net.py": broken})
-    outcome = run_pytest("--alma-against=HEAD", "-o", "alma_conversions=COMPILE_INDUCTOR_DEFAULT")
-    comparison = outcome.results["test_net[COMPILE_INDUCTOR_DEFAULT]"]["comparison"]
-    assert comparison["operators"][0]["name"] == "aten::mm"
-    assert "graph breaks: 0 -> 1" in outcome.results["test_net[COMPILE_INDUCTOR_DEFAULT]"]["reason"]
 
 
 CHOOSY_CONFTEST = """
@@ -282,8 +319,8 @@ CONFIGURED = """
 def test_the_ref_is_run_as_the_candidate_is(project, run_pytest, monkeypatch):
     ini = INI + "    strict_markers = true\n    markers =\n        perf\n"
     tests = {"bench/test_a.py": CONFIGURED, "bench/test_gone.py": ONE_TEST, "hidden/test_b.py": ONE_TEST}
-    project.commit({**package(2), **tests, "pytest.ini": ini, "conftest.py": CHOOSY_CONFTEST, "depth.txt": "2"})
-    project.write({"depth.txt": "40", "pytest.ini": ini + "        newer\n"})
+    project.commit({**package(), **tests, "pytest.ini": ini, "conftest.py": CHOOSY_CONFTEST, "depth.txt": "20"})
+    project.write({"depth.txt": "22", "pytest.ini": ini + "        newer\n"})
     project.git("rm", "bench/test_gone.py")
     monkeypatch.setenv("MODEL_CONFIG", str(project.root / "depth.txt"))
     flags = ["--alma-only", "-m", "perf and not newer", f"--cfg={project.root}/depth.txt"]
@@ -296,7 +333,7 @@ def test_the_ref_is_run_as_the_candidate_is(project, run_pytest, monkeypatch):
 @pytest.mark.slow
 def test_a_new_benchmark_beside_skipped_ones_is_no_first_run(project, run_pytest):
     skipped = "import pytest\n@pytest.mark.skip\ndef test_never(alma): pass\n"
-    project.commit({**package(2), "pytest.ini": INI, "test_never.py": skipped})
+    project.commit({**package(), "pytest.ini": INI, "test_never.py": skipped})
     project.write({"test_speed.py": ONE_TEST})
     outcome = run_pytest("--alma-against=HEAD", "-n", "1")
     assert (outcome.ret, verdicts(outcome)) == (1, {"test_never": None, "test_net": "new"})
@@ -317,8 +354,8 @@ def test_only_the_candidate_saves_its_model(project, run_pytest, monkeypatch, tm
                 print(pytestconfig.option.alma_save, file=log)
             alma(Net(), torch.ones(64, 128))
     """
-    project.commit({"pytest.ini": INI, "test_net.py": test, **package(10)})
-    project.commit(package(1))
+    project.commit({"pytest.ini": WIDE_INI, "test_net.py": test, **package(10, network=REAL_NETWORK)})
+    project.commit(package(1, network=REAL_NETWORK))
     outcome = run_pytest("--alma-against=HEAD~1", f"--alma-save={folder / 'models'}")
     outcome.assert_outcomes(passed=1)
     assert set((folder / "log").read_text().splitlines()) == {"None", str(folder / "models")}
@@ -353,9 +390,9 @@ def run_in(python, folder, *arguments):
 @pytest.mark.slow
 def test_an_editable_finder_in_a_subfolder_with_the_environment_inside(tmp_path):
     project = Project(tmp_path / "repository")
-    files = {**package(2, "ml/lib/"), "ml/pytest.ini": INI, "ml/tests/test_speed.py": LAZY_TEST}
+    files = {**package(USUAL, "ml/lib/"), "ml/pytest.ini": INI, "ml/tests/test_speed.py": LAZY_TEST}
     project.commit({**files, ".gitignore": ".venv\n"})
-    project.write(package(20, "ml/lib/"))
+    project.write(package(SLOWER, "ml/lib/"))
     python, library = environment_in(project.root / ".venv")
     (library / "shop_finder.pth").write_text("import shop_finder\n")
     (library / "shop_finder.py").write_text(
@@ -373,10 +410,10 @@ def test_an_editable_finder_in_a_subfolder_with_the_environment_inside(tmp_path)
 @pytest.mark.slow
 def test_a_plain_install_is_refused(tmp_path):
     project = Project(tmp_path / "repository")
-    project.commit({**package(2, "src/"), "pytest.ini": INI, "tests/test_speed.py": ONE_TEST})
-    project.write(package(20, "src/"))
+    project.commit({**package(USUAL, "src/"), "pytest.ini": INI, "tests/test_speed.py": ONE_TEST})
+    project.write(package(SLOWER, "src/"))
     python, library = environment_in(tmp_path / "environment")
-    project.write(package(20, f"{library}/"))
+    project.write(package(SLOWER, f"{library}/"))
     status, result = run_in(python, project.root, "--alma-against=HEAD")
     assert (status, result["verdict"]) == (1, "incomparable")
     assert "installed copy" in result["reason"]
@@ -389,7 +426,7 @@ def test_a_second_interpreter_brings_its_own_libraries(tmp_path):
     project.commit({"pytest.ini": INI, "test_speed.py": ONE_TEST})
     old, old_library = environment_in(tmp_path / "old")
     new, new_library = environment_in(tmp_path / "new")
-    project.write(package(2, f"{old_library}/") | package(20, f"{new_library}/"))
+    project.write(package(USUAL, f"{old_library}/") | package(SLOWER, f"{new_library}/"))
     status, result = run_in(new, project.root, "--alma-against=HEAD", f"--alma-against-python={old}")
     assert (status, result["verdict"]) == (1, "slower")
 
@@ -400,16 +437,15 @@ def test_nothing_is_left_when_pytest_is_stopped(tmp_path, ending):
     project, scratch, started = Project(tmp_path / "repository"), tmp_path / "scratch", tmp_path / "started"
     scratch.mkdir()
     hanging = f"import time\ndef test_net(alma):\n    open({str(started)!r}, 'w').close()\n    time.sleep(600)\n"
-    project.commit({**package(2), "pytest.ini": INI, "test_speed.py": hanging})
+    project.commit({**package(), "pytest.ini": INI, "test_speed.py": hanging})
     project.write({"test_speed.py": ONE_TEST})
     before = project.state()
-    command = [sys.executable, "-m", "pytest", "-p", "alma", "--alma-max-time=0.1", "--alma-against=HEAD"]
+    command = [warm.PYTHON, "-m", "pytest", "-p", "alma", "--alma-max-time=0.1", "--alma-against=HEAD"]
     variables = {**os.environ, "TMPDIR": str(scratch), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-
-    def heed_interrupts():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job inherits SIG_IGN
-
-    process = subprocess.Popen(command, cwd=project.root, env=variables, preexec_fn=heed_interrupts)
+    # A background job ignores SIGINT, and its children would inherit that.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = subprocess.Popen(command, cwd=project.root, env=variables)
+    signal.signal(signal.SIGINT, handler)
     try:
         wait_for(started.exists)
         children = psutil.Process(process.pid).children(recursive=True)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from gate_helpers import INI, Project, measured
+from gate_helpers import WIDE_INI, Project, measured
 from report_samples import serving
 
 from pytest_alma.gate import overloads
@@ -90,7 +90,7 @@ TESTS = """
 )
 def test_a_slower_commit_fails_although_it_keeps_up(pytester, run_pytest, gate, selected):
     project, items = Project(pytester.path), ["-k", f"light or {selected}"]
-    project.commit({"pytest.ini": INI, "shop.py": MODEL.format(0.001), "test_shop.py": TESTS})
+    project.commit({"pytest.ini": WIDE_INI, "shop.py": MODEL.format(0.001), "test_shop.py": TESTS})
     if "baseline" in gate:
         run_pytest(gate, "--alma-update-baseline", *items).assert_outcomes(passed=2)
     project.write({"shop.py": MODEL.format(0.008)})

@@ -9,7 +9,8 @@ import sysconfig
 
 import pytest
 import torch
-from gate_helpers import INI, Project, verdicts
+import warm
+from gate_helpers import CLOCK, INI, WIDE_INI, Project, verdicts
 
 pytestmark = pytest.mark.slow
 
@@ -32,17 +33,18 @@ def lost(outcome):
     return {line.split("::")[1].partition("[")[0] for line in outcome.outlines if "lost:" in line}
 
 
-MODELS = """
-    import time
+MODELS = (
+    CLOCK
+    + """
     import torch
 
     class Net(torch.nn.Module):
-        def __init__(self, seconds=0.001, top=99):
+        def __init__(self, seconds=0.1, top=99):
             super().__init__()
             self.seconds, self.top = seconds, top
 
         def forward(self, x):
-            time.sleep(self.seconds)
+            spend(self.seconds)
             return x.clamp(max=self.top)
 
     def slow():
@@ -51,6 +53,7 @@ MODELS = """
     def classifier():
         return Net(top={top})
 """
+)
 HEAD = """
     import pytest
     import torch
@@ -130,25 +133,25 @@ BAD = {"test_metric", "test_checkpoint", "test_limit", "test_no_metric"}
 
 @pytest.fixture
 def bad_change(project):
-    def prepare(after_the_first_commit=lambda: None):
+    def prepare(seconds, after_the_first_commit=lambda: None):
         torch.save(torch.randn(32, 32), project.root / "weights.pt")
         ini = INI + "    markers =\n        nightly\n        heavy\n"
         project.write({"conftest.py": CONFTEST})
-        project.write(
-            {"pytest.ini": ini, "models.py": MODELS.format(seconds=0.001, top=99), "test_m.py": HEAD + BEFORE}
-        )
+        project.write({"pytest.ini": ini, "models.py": MODELS.format(seconds=0.2, top=99), "test_m.py": HEAD + BEFORE})
         project.commit()
         after_the_first_commit()
         torch.save(torch.randn(32, 32), project.root / "weights.pt")
         ini += "    addopts = --deselect test_m.py::test_deselected --alma-max-regression=0.9\n"
-        project.write({"pytest.ini": ini, "models.py": MODELS.format(seconds=0.02, top=15), "test_m.py": HEAD + AFTER})
+        project.write(
+            {"pytest.ini": ini, "models.py": MODELS.format(seconds=seconds, top=15), "test_m.py": HEAD + AFTER}
+        )
 
     return prepare
 
 
 @pytest.mark.parametrize("flags", [(), ("--alma-same-tests", "-n", "1")], ids=["own tests", "same tests"])
 def test_a_bad_change_fails_unless_it_is_accepted(project, bad_change, run_pytest, flags):
-    bad_change()
+    bad_change(0.22)
     accepted = BAD | LOST if flags else set()
     project.commit(message="Change\n\nAlma-Accept: *test_deleted" if accepted else "Change")
     flags += (*(f"--alma-accept=*{name}" for name in accepted - {"test_deleted"}), "--alma-output=comment.md")
@@ -159,8 +162,8 @@ def test_a_bad_change_fails_unless_it_is_accepted(project, bad_change, run_pytes
     assert f"; lost 4 benchmarks of test_deleted and others{' (accepted)' if accepted else ''};" in headline
     assert any("FAILED: 4 of the benchmarks" in line for line in outcome.outlines) == (not accepted)
     assert verdicts(outcome)["test_limit"] == "slower"
-    assert verdicts(outcome)["test_new_name"] in ("unchanged", "inconclusive")
-    assert outcome.results["test_metric[EAGER]"]["comparison"]["loosened"] == ["max_regression 0.5 -> 0.9"]
+    assert verdicts(outcome)["test_new_name"] == "unchanged"
+    assert outcome.results["test_metric[EAGER]"]["comparison"]["loosened"] == ["max_regression 0.05 -> 0.9"]
     assert figure(outcome, "test_checkpoint", "outputs") == "worse"
     assert figure(outcome, "test_metric", "metric") == figure(outcome, "test_no_metric", "metric") == "worse"
 
@@ -174,9 +177,10 @@ def test_the_labels_flag_accepts_the_removal_of_the_last_benchmark(project, run_
 
 def test_a_bad_change_fails_against_a_baseline(project, bad_change, run_pytest):
     flags = ["--alma-baseline=stored.json", "-k", "metric or limit or name or deleted"]
-    bad_change(lambda: run_pytest(*flags, "--alma-update-baseline"))
+    # On a busy machine, a baseline fails only what is down to less than half.
+    bad_change(0.5, lambda: run_pytest(*flags, "--alma-update-baseline"))
     outcome = run_pytest(*flags)
-    assert failed(outcome) - {"test_new_name"} == BAD - {"test_checkpoint"}
+    assert failed(outcome) == BAD - {"test_checkpoint"}
     assert verdicts(outcome)["test_new_name"] != "new"
     assert lost(outcome) == {"test_deleted"}
     outcome.stdout.fnmatch_lines(["*FAILED: 1 of the benchmarks*--alma-update-baseline*"])
@@ -265,7 +269,7 @@ WRITING = """
 
 
 def test_the_refs_tests_change_no_file_of_the_work_tree(project, run_pytest, monkeypatch):
-    project.commit({"pytest.ini": INI, "test_m.py": WRITING.format(at_ref=True, root=str(project.root))})
+    project.commit({"pytest.ini": WIDE_INI, "test_m.py": WRITING.format(at_ref=True, root=str(project.root))})
     project.commit({"tool.py": """open(__file__.replace("tool.py", "out.txt"), "w").write("the tool's")"""})
     monkeypatch.setenv("PYTHONPATH", str(project.root), prepend=os.pathsep)
     mine = {"best.pt": "mine", "runs/1.log": "mine", "out.txt": "mine", "data/.keep": ""}
@@ -317,7 +321,7 @@ def test_compiled_code_is_compared_only_with_a_build_of_each_commit(project, run
     flags = "-undefined dynamic_lookup" * (sys.platform == "darwin")
     build = f"cc -shared -fPIC {flags} -I{shlex.quote(sysconfig.get_path('include'))} kernel.c -o kernel.so"
     build += " && cp kernel.so libkernel.so"
-    files = {"pytest.ini": INI, "test_m.py": COMPILED, ".gitignore": "*.so"}
+    files = {"pytest.ini": WIDE_INI, "test_m.py": COMPILED, ".gitignore": "*.so"}
     good = project.commit({**files, "kernel.c": EXTENSION.format(micros=1000)})
     broken = project.commit({"kernel.c": "not C"})
     slow = project.commit({"kernel.c": EXTENSION.format(micros=20000)})
@@ -333,7 +337,7 @@ def test_compiled_code_is_compared_only_with_a_build_of_each_commit(project, run
     rebuilt.stdout.no_fnmatch_line("*both sides ran*")
 
     options = ["-p", "alma", "-k", "extension", "--alma-max-time=0.1", f"--alma-against-build={build}"]
-    command = [sys.executable, "-m", "pytest_alma", "bisect", good, "--", *options]
+    command = [warm.PYTHON, "-m", "pytest_alma", "bisect", good, "--", *options]
     lines = subprocess.run(command, cwd=project.root, capture_output=True, text=True).stdout.splitlines()
     assert lines[-1].startswith(f"{slow} is the first slow commit that runs")
     assert any(f"skipped {broken[:10]}" in line and "exited with status 1" in line for line in lines)

@@ -228,15 +228,16 @@ SUITE = """
 """
 
 
-@pytest.mark.parametrize("parallel", [(), pytest.param(("-n", "2"), marks=pytest.mark.slow)], ids=["serial", "xdist"])
+@pytest.mark.parametrize("parallel", [(), pytest.param(("-n", "1"), marks=pytest.mark.slow)], ids=["serial", "xdist"])
 def test_create_then_gate(pytester, run_pytest, parallel):
+    """On a busy machine, a baseline fails only what is down to less than half. TestVerdicts has the margins."""
     pytester.makepyfile(net=NETWORK.format(repeats=2), test_speed=SUITE.format(name="old"))
     created = run_pytest("--alma-baseline=base.json", "--alma-update-baseline", "--alma-strict", *parallel)
     assert created.ret == 0
     created.stdout.fnmatch_lines(["*first run: created the baseline base.json*2 of 2*"])
     before = (pytester.path / "base.json").read_bytes()
 
-    pytester.makepyfile(net=NETWORK.format(repeats=100), test_speed=SUITE.format(name="renamed"))
+    pytester.makepyfile(net=NETWORK.format(repeats=5), test_speed=SUITE.format(name="renamed"))
     gated = run_pytest("--alma-baseline=base.json", *parallel)
     gated.assert_outcomes(failed=1, passed=1)
     assert {name: entry["verdict"] for name, entry in gated.results.items()} == {
@@ -284,7 +285,7 @@ def test_what_a_test_does_around_the_call(pytester, run_pytest):
     created.stdout.fnmatch_lines(["*not stored: *test_own_assertion*", "*3 of 4 results stored"])
     assert "test_own_assertion" not in (pytester.path / "base.json").read_text()
 
-    pytester.makepyfile(net=NETWORK.format(repeats=200))
+    pytester.makepyfile(net=NETWORK.format(repeats=5))
     muted = run_pytest("--alma-baseline=base.json", "-k", "xfailed or skipped")
     assert muted.ret == 1
     muted.stdout.fnmatch_lines(

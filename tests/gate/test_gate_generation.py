@@ -1,54 +1,58 @@
 """The gate on a generation, in a real repository."""
 
 import pytest
-from gate_helpers import INI, Project
+from gate_helpers import CLOCK, INI, Project
 
-MODEL = """
-    import time
+MODEL = (
+    CLOCK
+    + """
+    def brief(_, __, kwargs):
+        spend({prompt} if kwargs["input_ids"].shape[1] > 1 else 0.03)
 
-    def pause(_, __, kwargs):
-        time.sleep({prompt} if kwargs["input_ids"].shape[1] > 1 else {token})
+    def long(_, __, kwargs, seen=[]):
+        if kwargs["input_ids"].shape[1] > 1:
+            return spend(0.05)
+        seen.append(position := kwargs["position_ids"].item())
+        # In its first call, a model with a cache is as slow as one without.
+        is_cached = {has_cache} and seen.count(position) > 1
+        spend(0.06 if position > 15 and not is_cached else 0.04)
 """
-TEST = """
+)
+TESTS = """
     import transformers
-    from model import pause
+    from model import brief, long
 
-    def test_chat(alma):
+    def generate(alma, hook, **settings):
         sizes = dict(vocab_size=32, n_embd=8, n_layer=1, n_head=1)
         transformers.set_seed(0)
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
-        model.register_forward_pre_hook(pause, with_kwargs=True)
-        alma.generate(model, None, [[1, 2, 3]], max_new_tokens=16, warmup=1, max_time=0.5)
+        model.register_forward_pre_hook(hook, with_kwargs=True)
+        alma.generate(model, None, [[1, 2, 3]], max_new_tokens=16, max_time=0.3, **settings)
+
+    def test_prompt(alma):
+        generate(alma, brief, warmup=1)
+
+    def test_last_tokens(alma):
+        generate(alma, long)
 """
 
 
+def gated(entry):
+    return {figure["name"]: figure for figure in entry["comparison"]["figures"] if figure["limit"]}
+
+
 @pytest.mark.slow
-def test_a_slower_prompt_fails_although_throughput_is_within_its_limit(pytester, run_pytest):
+def test_a_slower_prompt_fails_and_so_do_last_tokens_that_lose_their_cache(pytester, run_pytest):
     project = Project(pytester.path)
-    project.commit({"pytest.ini": INI, "model.py": MODEL.format(prompt=0.001, token=0.01), "test_chat.py": TEST})
-    project.write({"model.py": MODEL.format(prompt=0.04, token=0.01)})
+    project.commit({"pytest.ini": INI, "model.py": MODEL.format(prompt=0.05, has_cache=True), "test_chat.py": TESTS})
+    project.write({"model.py": MODEL.format(prompt=0.055, has_cache=False)})
     outcome = run_pytest("--alma-against=main")
-    outcome.assert_outcomes(failed=1)
-    (entry,) = outcome.results.values()
-    found = {figure["name"]: figure["outcome"] for figure in entry["comparison"]["figures"] if figure["limit"]}
-    assert (entry["verdict"], found) == ("unchanged", {"time_to_first_token": "worse", "time_per_token": "within"})
+    outcome.assert_outcomes(failed=2)
+    prompt, last_tokens = outcome.results.values()
+    found = [(one["verdict"], {name: f["outcome"] for name, f in gated(one).items()}) for one in (prompt, last_tokens)]
+    assert found == [
+        ("unchanged", {"time_to_first_token": "worse", "time_per_token": "within"}),
+        ("slower", {"time_to_first_token": "within", "time_per_token": "worse"}),
+    ]
     outcome.stdout.fnmatch_lines(["*worse than main*time to first token (the prompt)*", "Tokens/s against*"])
-
-
-@pytest.mark.slow
-def test_a_long_answer_fails_if_its_last_tokens_lose_their_cache(pytester, run_pytest):
-    project = Project(pytester.path)
-    # The ref is as slow in its first call, and then has a cache.
-    model = MODEL.format(prompt=0.05, token='0.3 if is_late(kwargs["position_ids"].item()) else 0.04')
-    model += "\n    def is_late(position, seen=[]):\n        seen.append(position)\n        return position > 15"
-    test = TEST.replace("warmup=1, ", "")
-    project.commit({"pytest.ini": INI, "model.py": f"{model} and seen.count(position) == 1", "test_chat.py": test})
-    project.write({"model.py": model})
-    outcome = run_pytest("--alma-against=main", "--alma-max-regression=0.2")
-    outcome.assert_outcomes(failed=1)
-    (entry,) = outcome.results.values()
-    found = {figure["name"]: figure["outcome"] for figure in entry["comparison"]["figures"] if figure["limit"]}
-    assert (entry["verdict"], found["time_per_token"]) == ("slower", "worse")
-    assert found["time_to_first_token"] != "worse"
-    per_token = next(figure for figure in entry["comparison"]["figures"] if figure["name"] == "time_per_token")
-    assert 0.04 <= per_token["before"] < 0.3
+    assert gated(last_tokens)["time_per_token"]["before"] == pytest.approx(0.04, rel=1e-3)

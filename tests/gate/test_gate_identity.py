@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import warm
 from gate_helpers import INI, ONE_TEST, Project, package
 
 from pytest_alma.conversions.selectors import parse
@@ -207,7 +208,7 @@ def test_a_run_of_identical_items_passes_says_so_and_keeps_their_limits(pytester
             [],
         )
     (entry,) = run_pytest("--alma-against=HEAD~1", "--alma-measure-all", "-k", "test_net").results.values()
-    assert not entry["comparison"]["identical"]
+    assert (entry["verdict"], entry["comparison"]["identical"]) == ("unchanged", False)
     assert len(entry["comparison"]["pairs"]) >= 2
 
 
@@ -224,6 +225,7 @@ def test_slowdowns_that_only_a_worker_or_a_job_shows_are_timed(tmp_path, monkeyp
         "patch_by_another_test_file": "the value of patched.REPEATS differs",
     }
     control = {"control_random_at_import": routes.CONTROLS["control_random_at_import"]}
+    monkeypatch.setattr(sys, "executable", warm.PYTHON)
     results = routes.gated(tmp_path / "project", {name: routes.LOCAL[name] for name in causes}, control)
     assert results.pop("control_random_at_import")["comparison"]["identical"]
     found = {name: (result["verdict"], result["comparison"]["timed_because"]) for name, result in results.items()}

@@ -1,7 +1,7 @@
 """The kinds of pull request that a gate has to serve, in real pytest runs on real repositories."""
 
 import pytest
-from gate_helpers import INI, NETWORK, ONE_TEST, Project, package, verdicts
+from gate_helpers import CLOCK, INI, NETWORK, ONE_TEST, SLOWER, USUAL, Project, package, verdicts
 
 STRICT = ("--alma-against=main", "--alma-strict")
 
@@ -43,15 +43,14 @@ AFTER = """
 """
 
 
-@pytest.mark.parametrize("parallel", [(), pytest.param(("-n", "2"), marks=pytest.mark.slow)], ids=["serial", "xdist"])
-def test_the_same_tests_compare_a_renamed_one_and_show_a_loosened_limit(project, run_pytest, parallel):
-    project.commit({**package(2), "pytest.ini": INI, "test_speed.py": BEFORE})
-    project.write({**package(20), "shop/other.py": NETWORK.format(repeats=1), "test_speed.py": AFTER})
+def test_the_same_tests_compare_a_renamed_one_and_show_a_loosened_limit(project, run_pytest):
+    project.commit({**package(), "pytest.ini": INI, "test_speed.py": BEFORE})
+    project.write({**package(SLOWER), "shop/other.py": NETWORK.format(repeats=1), "test_speed.py": AFTER})
     before = project.state()
-    outcome = run_pytest(*STRICT, "--alma-same-tests", *parallel)
+    outcome = run_pytest(*STRICT, "--alma-same-tests")
     assert verdicts(outcome) == {"test_new_name": "slower", "test_limit": "slower", "test_new_model": "new"}
     outcome.assert_outcomes(failed=2, passed=1)
-    assert outcome.results["test_limit[EAGER]"]["comparison"]["loosened"] == ["max_regression 0.5 -> 0.99"]
+    assert outcome.results["test_limit[EAGER]"]["comparison"]["loosened"] == ["max_regression 0.05 -> 0.99"]
     assert "No module named 'shop.other'" in outcome.results["test_new_model[EAGER]"]["comparison"]["reason"]
     outcome.stdout.fnmatch_lines(["*test_new_name* is taken for the new name of *test_old_name*"])
     outcome.stdout.no_fnmatch_line("*lost:*")
@@ -60,15 +59,17 @@ def test_the_same_tests_compare_a_renamed_one_and_show_a_loosened_limit(project,
 
 @pytest.mark.slow
 def test_the_first_benchmark_is_compared_and_a_trailer_accepts_it_once(project, run_pytest):
-    project.commit({**package(2), "README": ""})
+    project.commit({**package(), "README": ""})
     project.git("switch", "--create", "topic")
-    project.commit({**package(20), "pytest.ini": INI, "test_speed.py": ONE_TEST}, "Grow\n\nAlma-Accept: *net[EAGER]")
+    project.commit(
+        {**package(SLOWER), "pytest.ini": INI, "test_speed.py": ONE_TEST}, "Grow\n\nAlma-Accept: *net[EAGER]"
+    )
     accepted = run_pytest(*STRICT, "--alma-same-tests", "--alma-accept=test_nothing")
     assert (accepted.ret, verdicts(accepted)) == (0, {"test_net": "slower"})
     assert "Alma-Accept: *net[EAGER] in commit" in accepted.results["test_net[EAGER]"]["comparison"]["accepted"]
     accepted.stdout.fnmatch_lines(["*--alma-accept=test_nothing matches no item*"])
     project.git("branch", "--force", "main")
-    project.commit(package(200))
+    project.commit(package(SLOWER + 2))
     assert run_pytest(*STRICT).ret == 1
 
 
@@ -84,10 +85,10 @@ DESCRIBING = """
 @pytest.mark.slow
 def test_a_change_behind_main_in_a_project_with_generated_code(project, run_pytest):
     files = {"shop/__init__.py": DESCRIBING, ".gitignore": "generated.py", "requirements.txt": "torch==2.9"}
-    project.commit({**package(20), **files, "pytest.ini": INI, "test_speed.py": ONE_TEST})
+    project.commit({**package(SLOWER), **files, "pytest.ini": INI, "test_speed.py": ONE_TEST})
     project.git("tag", "--annotate", "v1", "--message", "v1")
     project.git("branch", "topic")
-    project.commit({"shop/net.py": NETWORK.format(repeats=2)})
+    project.commit({"shop/net.py": NETWORK.format(repeats=USUAL)})
     project.git("switch", "topic")
     project.commit({"requirements.txt": "torch==2.10"})
     project.write({"shop/generated.py": ""})
@@ -100,7 +101,9 @@ def test_a_change_behind_main_in_a_project_with_generated_code(project, run_pyte
     run_pytest("--alma-against=main").stdout.fnmatch_lines(["*main is not an ancestor*--alma-against=main..."])
 
 
-MODELS = """
+MODELS = (
+    CLOCK
+    + """
     import time
     import torch
 
@@ -114,6 +117,7 @@ MODELS = """
             self.register_buffer("table", torch.ones(25_000_000 if changed else 1))
 
         def forward(self, x):
+            spend(0.1)
             return self.sign * self.head(x)
 
     class Remembering(torch.nn.Module):
@@ -131,15 +135,14 @@ MODELS = """
 
         def forward(self, x):
             self.calls += 1
-            time.sleep(0.2 if CHANGED and self.calls % 100 == 0 else 0.0002)
+            spend(2.6 if CHANGED and self.calls % 100 == 0 else 0.1)
             return x
 """
+)
 GATED = """
-    import pytest
     import torch
     from models import Classifier
 
-    pytestmark = pytest.mark.conversions("EAGER", max_regression=0.9)
     LIMITS = {"outputs": 1e-4, "peak_memory": 0.5, "model_size": 0.1}
 
     def test_gated(alma):
@@ -220,10 +223,10 @@ STALLING = """
     from models import Remembering, Stalling
 
     def test_cached(alma):
-        alma(Remembering(), torch.ones(4))
+        alma.run(Remembering(), [torch.ones(4)], max_regression=0.5)  # on the real clock
 
     def test_stalls(alma):
-        alma.run(Stalling(), [torch.ones(4)], max_time=1)
+        alma.run(Stalling(), [torch.ones(4)], max_time=5)
 """
 
 
@@ -240,7 +243,7 @@ CONDITIONAL = """
     import torch
     from shop.net import Net, REPEATS
 
-    if REPEATS > 2:
+    if REPEATS > 20:
         def test_conditional(alma):
             alma(Net(), torch.ones(4, 128))
 
@@ -251,18 +254,18 @@ CONDITIONAL = """
 
 @pytest.mark.slow
 def test_a_test_that_the_ref_omits_or_calls_otherwise_is_incomparable(project, run_pytest):
-    project.commit({**package(2), "pytest.ini": INI, "test_speed.py": CONDITIONAL})
-    project.write(package(20))
+    project.commit({**package(), "pytest.ini": INI, "test_speed.py": CONDITIONAL})
+    project.write(package(SLOWER))
     outcome = run_pytest("--alma-against=main")
     assert (outcome.ret, set(verdicts(outcome).values())) == (1, {"incomparable"})
-    assert "from steps=2 to steps=20" in outcome.results["test_argument[EAGER]"]["comparison"]["reason"]
+    assert "from steps=20 to steps=22" in outcome.results["test_argument[EAGER]"]["comparison"]["reason"]
     outcome.stdout.fnmatch_lines(["*Meet the condition under which the ref leaves the test out*"])
 
 
 @pytest.mark.slow
 def test_a_module_that_both_sides_skip_makes_no_first_run(project, run_pytest):
     skipped = "import pytest\npytest.importorskip('absent_package')\ndef test_never(alma): pass\n"
-    project.commit({**package(2), "pytest.ini": INI, "test_never.py": skipped})
+    project.commit({**package(), "pytest.ini": INI, "test_never.py": skipped})
     project.write({"test_speed.py": ONE_TEST})
     outcome = run_pytest("--alma-against=main")
     assert outcome.ret == 1

@@ -1,7 +1,7 @@
 """The gate on a model that trains on two ranks, in a real repository."""
 
 import pytest
-from gate_helpers import INI, Project
+from gate_helpers import WIDE_INI, Project
 
 MODEL = """
     import os
@@ -26,7 +26,7 @@ TEST = """
 @pytest.mark.slow
 def test_a_commit_that_slows_only_the_second_rank_fails(pytester, run_pytest):
     project = Project(pytester.path)
-    project.commit({"pytest.ini": INI, "model.py": MODEL.format(second=0.005), "test_step.py": TEST})
+    project.commit({"pytest.ini": WIDE_INI, "model.py": MODEL.format(second=0.005), "test_step.py": TEST})
     project.write({"model.py": MODEL.format(second=0.08)})
     outcome = run_pytest("--alma-against=main")
     outcome.assert_outcomes(failed=1)

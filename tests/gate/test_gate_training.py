@@ -1,7 +1,7 @@
 """The gate on training steps, in a real repository."""
 
 import pytest
-from gate_helpers import INI, Project
+from gate_helpers import WIDE_INI, Project
 
 MODEL = """
     import torch
@@ -33,7 +33,7 @@ TEST = """
 @pytest.mark.slow
 def test_a_commit_that_changes_only_the_backward_pass_fails_with_its_phase_and_operator(pytester, run_pytest):
     project = Project(pytester.path)
-    project.commit({"pytest.ini": INI, "model.py": MODEL.format(sorts=0, slope=2), "test_step.py": TEST})
+    project.commit({"pytest.ini": WIDE_INI, "model.py": MODEL.format(sorts=0, slope=2), "test_step.py": TEST})
     project.write({"model.py": MODEL.format(sorts=10, slope=3)})
     outcome = run_pytest("--alma-against=main")
     outcome.assert_outcomes(failed=1)
