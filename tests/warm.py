@@ -77,6 +77,8 @@ class Template:
             if not (self._is_for_us(given, caller) and self._start(popen, given, caller)):
                 _start_cold(popen, *arguments)
 
+        # The gate would take this frame for the project's, which starts a subprocess, and call no item identical.
+        execute_child.__code__ = execute_child.__code__.replace(co_filename="<warm>")
         if sys.platform == "linux":
             subprocess.Popen._execute_child = execute_child
 

@@ -15,20 +15,20 @@ from ..measure.stability import Rule
 from ..plugin import RESULT_ATTRIBUTE, collection, options
 from ..plugin.recorder import recorder
 from ..plugin.runner import session_of
+from ..reports.text import printable
 from ..results import Comparison, Result, Verdict, counted_in, results_file
-from . import accepting, announcing, faults, metric
+from ..system import private_apis
+from . import faults, metric
 from .commits import arguments
-from .outcome import ACCEPT, Outcome
+from .outcome import ACCEPT, Outcome, from_flags, from_messages
 from .ref import limits, renames
 from .selection import Selection
 
 if TYPE_CHECKING:
     from ..session.judging import Judgement, Measured
 
-_LOST = "alma_lost"
-_OVERLAPS = "alma_overlaps"
-_RENAMED = "alma_renamed"
-_NOTICES = "alma_notices"
+_FROM_WORKER = "alma_gate"
+_TEST_CASE = "pytest-alma::gate"
 _RAN_TO_THE_END = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
@@ -56,10 +56,8 @@ class Gate(ABC):
         self.overlaps = False
         self.notices: list[str] = []
         self._muted: dict[tuple[str, object], tuple[str, str]] = {}
-        self._acceptances = [*accepting.from_flags(config.option.alma_accept), *accepting.from_messages(messages)]
-        self._outcome = Outcome(self.strict, self._acceptances)
+        self._outcome = Outcome(self.strict, [*from_flags(config.option.alma_accept), *from_messages(messages)])
         self._unjudged: Result | None = None
-        self._is_worker = hasattr(config, "workerinput")
         self.session = session_of(config)
         self.session.judge, self.session.rule = self._judge, rule
         config.pluginmanager.register(self.selection)
@@ -83,9 +81,6 @@ class Gate(ABC):
     def is_rewritten(self, nodeid: str) -> bool:
         """Whether the change is known to have edited the item's test."""
         return False
-
-    def acceptance_of(self, nodeid: str) -> str | None:
-        return accepting.source_for(nodeid, self._acceptances)
 
     def find_renamed(self, is_new: Callable[[str], bool], gone: Mapping[str, str], before: renames.Source) -> list[str]:
         """Return those that are `gone` for good. That mapping gives each node id's conversion."""
@@ -124,17 +119,17 @@ class Gate(ABC):
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        output = getattr(node, "workeroutput", {})
-        self.lost.update(output.get(_LOST, {}))
-        self.overlaps |= output.get(_OVERLAPS, False)
-        self.former_names.update(output.get(_RENAMED, {}))
-        self.notices += output.get(_NOTICES, [])
+        if output := getattr(node, "workeroutput", {}).get(_FROM_WORKER):
+            lost, former_names, overlaps, notices = output
+            self.lost |= lost
+            self.former_names |= former_names
+            self.overlaps |= overlaps
+            self.notices += notices
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._is_worker:
-            output = {_LOST: self.lost, _OVERLAPS: self.overlaps, _NOTICES: self.notices, _RENAMED: self.former_names}
-            getattr(self.config, "workeroutput").update(output)  # noqa: B009
+        if hasattr(self.config, "workeroutput"):
+            self.config.workeroutput[_FROM_WORKER] = self.lost, self.former_names, self.overlaps, self.notices
         elif session.exitstatus in _RAN_TO_THE_END:
             self._account_for_muted()
             results = recorder(self.config).results
@@ -144,15 +139,15 @@ class Gate(ABC):
                 self._outcome.add_advice(results)
                 self._outcome.add_blind_spots(results, self.lost)
             self.conclude(results, self._outcome)
-            announcing.announce(session, self._outcome)
+            _announce(session, self._outcome)
         elif self.config.option.alma_update_baseline:
             self._outcome.notices.append(f"{self.reference} was not updated, since the run did not reach its end")
-            announcing.announce(session, self._outcome)
+            _announce(session, self._outcome)
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if not terminalreporter.no_summary:
-            announcing.show(terminalreporter, self._outcome)
+            _show(terminalreporter, self._outcome)
 
     def _account_for_muted(self) -> None:
         """Verdicts that should have failed their tests, and did not."""
@@ -182,8 +177,41 @@ class Gate(ABC):
         if comparison.throughput is None:
             comparison = replace(comparison, throughput=measured.result.throughput)
         if limits.METRIC_REMOVED in comparison.loosened:
-            others = (figure for figure in comparison.figures if figure.name != "metric")
-            comparison = replace(comparison, figures=(*others, metric.REMOVED))
-        comparison = replace(comparison, accepted=self.acceptance_of(measured.result.nodeid))
+            comparison = metric.put_into(comparison, metric.REMOVED)
+        comparison = replace(comparison, accepted=self._outcome.acceptance_of(measured.result.nodeid))
         error = None if comparison.accepted else judgement.error or self._fault(verdict, comparison)
         return replace(judgement, comparison=comparison, error=error)
+
+
+def _announce(session: pytest.Session, found: Outcome) -> None:
+    """Put the word on the whole run into the exit status, the terminal, the reports and JUnit XML."""
+    config = session.config
+    recorder(config).notices += [*found.failures, *found.notices]
+    recorder(config).lost = found.lost
+    if found.failures:
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        # pytest prints this just above its last line, which counts only tests and so may be green.
+        session.shouldfail = session.shouldfail or "the alma gate failed this run"
+        _fail_in_junit(config, found)
+    elif found.lost and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+        session.exitstatus = pytest.ExitCode.OK  # the last benchmark was removed, and that is accepted
+    terminal = config.pluginmanager.get_plugin("terminalreporter")
+    if terminal and terminal.no_summary:
+        _show(terminal, found)
+
+
+def _show(terminal: pytest.TerminalReporter, found: Outcome) -> None:
+    if found.notices or found.failures:
+        terminal.line("")
+    for notice in found.notices:
+        terminal.line(f"alma gate: {printable(notice)}", yellow=True)
+    for failure in found.failures:
+        terminal.line(f"alma gate FAILED: {printable(failure)}", red=True, bold=True)
+
+
+def _fail_in_junit(config: pytest.Config, found: Outcome) -> None:
+    # Told directly: as an ordinary report, a test that does not exist would stay in --lf's list for ever.
+    if junit := private_apis.junit_writer(config):
+        text, place = "\n".join([*found.failures, *found.notices]), ("pytest-alma", 0, "gate")
+        junit.pytest_runtest_logreport(pytest.TestReport(_TEST_CASE, place, {}, "failed", text, "call"))
+        junit.pytest_runtest_logreport(pytest.TestReport(_TEST_CASE, place, {}, "passed", None, "teardown"))

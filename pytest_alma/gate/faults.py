@@ -49,10 +49,12 @@ def _throughputs(comparison: Comparison) -> str:
     if comparison.change is None or comparison.interval is None:
         return ""
     now, before = (units.number(value or 0) for value in (comparison.throughput, comparison.reference_throughput))
-    return (
-        f"{now} {comparison.counted}/s against {before} at {comparison.reference}: {comparison.change:+.1%}"
-        f" (interval {comparison.interval.low:+.1%} to {comparison.interval.high:+.1%})"
-    )
+    return f"{now} {comparison.counted}/s against {before} at {comparison.reference}: {change_of(comparison)}"
+
+
+def change_of(comparison: Comparison) -> str:
+    change, interval = f"{comparison.change:+.1%}", comparison.interval
+    return f"{change} (interval {interval.low:+.1%} to {interval.high:+.1%})" if interval else change
 
 
 def _regression(comparison: Comparison) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ..conversions.step import TOLERANCES
-from ..results import FigureChange
+from ..results import FigureChange, Result
 from ..results.gated import GATED
 
 if TYPE_CHECKING:
@@ -20,6 +20,12 @@ _CLEAR = {
     "recompiles": (0, 1),
     "metric": (0, 1e-6),
 }
+
+
+def value_of(name: str, result: Result) -> float | None:
+    if name == "conversion_time":
+        return result.conversion_time or None  # eager converts nothing
+    return GATED[name].figure.of(result)
 
 
 def from_values(name: str, before: float | None, after: float | None, limit: float | None) -> FigureChange | None:

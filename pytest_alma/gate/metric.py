@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from statistics import mean, stdev
 
-from ..results import FigureChange, statistics
+from ..results import Comparison, FigureChange, statistics
 from ..results.gated import GATED
 from ..settings import Settings
 from . import figures
@@ -52,6 +52,10 @@ def judged(
     if any("metric" in (one.gate_on or {}) for one in settings):
         return replace(found, outcome="inconclusive", reason=reason)
     return replace(found, outcome="changed", limit=None, reason=reason)
+
+
+def put_into(comparison: Comparison, figure: FigureChange) -> Comparison:
+    return replace(comparison, figures=(*(one for one in comparison.figures if one.name != "metric"), figure))
 
 
 def _stands_out(value: float, runs: Sequence[float], chance: float) -> bool:

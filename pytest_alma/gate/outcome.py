@@ -1,14 +1,14 @@
-"""What the gate says about a whole run."""
+"""What the gate says about a whole run, and which items may get worse in this one change."""
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 
 from ..results import Comparison, Result
-from . import accepting
-from .accepting import Acceptance
 from .baseline.verdicts import staleness
 from .stopping import WATCHED_CALLS
 
@@ -16,6 +16,21 @@ COMPARED = ("unchanged", "faster", "slower", "inconclusive")
 ACCEPT = "If that is meant, accept it with --alma-accept=PATTERN, or with `Alma-Accept: PATTERN` in a commit message."
 _DECIDED = ("within", "worse", "inconclusive")
 _MOST_REASONS = 3
+# Anywhere in the message, since squashing commits moves their trailers to its middle.
+_TRAILER = re.compile(r"^[ \t]*Alma-Accept:[ \t]*(\S.*?)\s*$", re.MULTILINE | re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    """`source` names the flag or the commit that has the pattern."""
+
+    pattern: str
+    source: str
+
+    def covers(self, nodeid: str) -> bool:
+        # Node ids are full of brackets, so those stand for themselves, whether or not they are escaped.
+        glob = self.pattern.replace("[[]", "[").replace("[]]", "]").replace("[", "[[]")
+        return fnmatchcase(nodeid, glob) or fnmatchcase(nodeid.partition("[")[0], glob)
 
 
 @dataclass
@@ -27,6 +42,9 @@ class Outcome:
     notices: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     lost: dict[str, bool] = field(default_factory=dict)
+
+    def acceptance_of(self, nodeid: str) -> str | None:
+        return next((one.source for one in self.acceptances if one.covers(nodeid)), None)
 
     def add_lost(self, lost: Mapping[str, str], reference: str, fix: str | None) -> None:
         """Without a `fix`, they fail the run only in strict mode."""
@@ -95,7 +113,7 @@ class Outcome:
             (self.failures if fails else self.notices).append(text)
 
     def _excuse(self, nodeid: str) -> str:
-        source = accepting.source_for(nodeid, self.acceptances)
+        source = self.acceptance_of(nodeid)
         return f" (accepted by {source})" if source else ""
 
 
@@ -116,3 +134,13 @@ def _why_not(result: Result) -> str:
     reason = result.comparison.reason if result.comparison else result.reason
     label = result.verdict or {"success": "not timed"}.get(result.status, result.status)
     return f"{label} ({reason.partition(chr(10))[0].rstrip('.')})" if reason else label
+
+
+def from_flags(patterns: Iterable[str]) -> Iterator[Acceptance]:
+    return (Acceptance(pattern, f"--alma-accept={pattern}") for pattern in patterns if pattern)
+
+
+def from_messages(messages: Mapping[str, str]) -> Iterator[Acceptance]:
+    for commit, message in messages.items():
+        for pattern in _TRAILER.findall(message):
+            yield Acceptance(pattern.strip("'\"`"), f"Alma-Accept: {pattern} in commit {commit}")

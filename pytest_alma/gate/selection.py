@@ -7,14 +7,15 @@ import re
 from argparse import Namespace
 from collections.abc import Callable, Collection, Generator, Sequence
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 from ..conversions import selectors
 from ..plugin import collection, ini
 from ..system import private_apis
-from .deselection import ConftestDeselections
 
 
 class Selection:
@@ -138,3 +139,25 @@ class Selection:
 
     def _absolute(self, path: str) -> Path:
         return Path(os.path.abspath(self._config.invocation_params.dir / path))
+
+
+class ConftestDeselections:
+    """`by` has the conftest file that dropped each item, by node id. pytest does not say whose hook it was."""
+
+    def __init__(self) -> None:
+        self.by: dict[str, Path] = {}
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> Generator[None]:
+        with pytest.MonkeyPatch.context() as patch:
+            for hook in config.hook.pytest_collection_modifyitems.get_hookimpls():
+                file = Path(getattr(hook.plugin, "__file__", None) or "")
+                if file.name == "conftest.py" and not (hook.wrapper or hook.hookwrapper):
+                    patch.setattr(hook, "function", partial(self._watch, hook.function, file, items))
+            return (yield)
+
+    def _watch(self, hook: Callable[..., object], file: Path, items: list[pytest.Item], *arguments: Any) -> object:
+        before = set(items)
+        answer = hook(*arguments)
+        self.by.update(dict.fromkeys((item.nodeid for item in before.difference(items)), file))
+        return answer

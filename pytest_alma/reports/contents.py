@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..gate.trends import wording as trend_wording
-from ..gate.trends.steps import Trend
+from ..gate.trends import Trend, clauses
 from ..results import Result
 from . import findings, wording
 
@@ -36,7 +35,7 @@ class Contents:
         counts = wording.outcome_counts(self.results)
         failed = ["the run failed"] if self.run_failed and not self._has_failures else []
         run = [counts, *failed, *findings.losses(self.lost), *findings.clauses(self.results)]
-        history = trend_wording.clauses(self.trends)
+        history = clauses(self.trends)
         # A count of passes must not stand in front of a drop.
         return "; ".join([*run, *history] if self.run_failed or self._has_failures else [*history, *run])
 

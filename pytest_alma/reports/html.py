@@ -11,8 +11,7 @@ from importlib import resources
 from string import Template
 from typing import Any
 
-from ..gate.trends import wording as trend_wording
-from ..gate.trends.steps import Trend
+from ..gate.trends import Trend, explanation
 from ..results import Interval, Result, counted_in, figures
 from ..search import fitness
 from ..search.places import placement
@@ -196,7 +195,7 @@ def _trend(trend: Trend) -> Data:
         "doubtful": trend.doubtful,
         "judged": trend.quiet_runs > 1,
         "unconfirmed": trend.unconfirmed_drop,
-        "explanation": trend_wording.explanation(trend),
+        "explanation": explanation(trend),
         "steps": [{"index": step.index, "change": step.change} for step in trend.steps],
     }
 

@@ -6,7 +6,7 @@ import html
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from ..gate.trends.steps import Trend
+from ..gate.trends import Trend
 from ..results import Result, counted_in
 from ..results.units import counted
 from ..search.ranking import Ranking, rankings

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Sequence
 from datetime import datetime, timezone
 
-from ..gate.trends.steps import Trend, trend
+from ..gate.trends import Trend, trend
 from ..results import Result
 from ..results.units import counted
 from ..search.places import device_type, hardware

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Sequence
 
-from ..gate.trends.steps import Trend
+from ..gate.trends import Trend
 from ..results import Result, counted_in, units
 from ..search.ranking import Ranking, rankings
 from ..search.rows import Row

@@ -28,7 +28,7 @@ from gate_helpers import (
     verdicts,
 )
 
-from pytest_alma.gate.commits.interpreters import is_this_environment
+from pytest_alma.gate.commits.client import is_this_environment
 
 # The factory imports the package only in the worker, where an editable install's finder is active too.
 LAZY_TEST = """

@@ -12,8 +12,8 @@ import pytest
 from gate_helpers import Project
 
 from pytest_alma.errors import UsageError
-from pytest_alma.gate.checkout import building, creating, sharing, untracked
-from pytest_alma.gate.checkout.path_translation import PathTranslator
+from pytest_alma.gate.checkout import creating, untracked
+from pytest_alma.gate.checkout import creating as building
 from pytest_alma.gate.checkout.provenance import Provenance
 from pytest_alma.gate.checkout.repository import Repository
 from pytest_alma.gate.checkout.untracked import Record
@@ -155,7 +155,7 @@ class TestBuilds:
         os.utime(project.root / "a_pb2.py", (0, 0))
         redirect = build("touch a_pb2.py")
         files = [str(redirect.checkout / name) for name in ("a_pb2.py", "b_pb2.py", "src/shop/__init__.py")]
-        assert sharing.generated_code(files, redirect, Record.of(redirect)) == {"b_pb2.py"}
+        assert Provenance(redirect).generated_code(files) == {"b_pb2.py"}
 
     def test_a_failure_shows_the_output(self, build):
         with pytest.raises(building.BuildFailed, match=r"exited with status 3\.\nk\.c: error"):
@@ -262,24 +262,24 @@ class TestAbsolutePaths:
         project.write({"cache/hub/model.bin": "", ".venv/pyvenv.cfg": "", "../a repository 2/x": ""})
         (project.root / "current").symlink_to("pyproject.toml")
         redirect = check_out(project)
-        return PathTranslator(redirect), redirect.checkout
+        return redirect, redirect.checkout
 
     def test_paths_into_the_work_tree_are_the_refs(self, project, rebase):
-        translator, tree = rebase
+        redirect, tree = rebase
         for form in ("{0}", "{0}/", "--cfg={0}/pyproject.toml", "-C{0}/src", "key={0}/src,{0}/examples:/usr"):
-            assert translator.word(form.format(project.root)) == form.format(tree)
+            assert redirect.moved_word(form.format(project.root)) == form.format(tree)
         for form in ("--out={0}/not yet/best.pt", "{0}/a,{0}", "sqlite:///{0}/runs.db", "make -C '{0}' -I{0}/src"):
-            assert translator.word(form.format(project.root)) == form.format(tree)
+            assert redirect.moved_word(form.format(project.root)) == form.format(tree)
         names = {"CONFIG": "current", "MODEL_CACHE": "cache/hub", "LD_LIBRARY_PATH": "build"}
         given = {variable: f"{project.root}/{name}" for variable, name in names.items()}
-        assert translator.variables(given) == {variable: f"{tree}/{name}" for variable, name in names.items()}
+        assert redirect.moved_variables(given) == {variable: f"{tree}/{name}" for variable, name in names.items()}
 
     def test_all_else_stays(self, project, rebase):
         root = str(project.root)
         variables = dict.fromkeys(("HOME", "PATH", "TMPDIR", "PYTHONPATH", "PYTEST_ALMA_CACHE"), root)
         variables |= {"HF_HOME": f"{root}/cache/hub", "VIRTUAL_ENV": f"{root}/.venv", "SPACED": f"{root} 2/x"}
         variables |= {"SIBLING": f"{root}2", "LONG": f"/{'x' * 5000}", "URL": "https://example.invalid/a?b=c"}
-        assert rebase[0].variables(variables) == variables
+        assert rebase[0].moved_variables(variables) == variables
 
 
 def test_no_repository(tmp_path, monkeypatch):

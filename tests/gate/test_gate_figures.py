@@ -1,6 +1,7 @@
 """The figures that gate_on names, against stored values, and the limits themselves."""
 
 import random
+from itertools import cycle
 from types import SimpleNamespace
 
 import pytest
@@ -8,15 +9,15 @@ from gate_helpers import measured
 
 from pytest_alma import cli
 from pytest_alma.gate import faults, metric
-from pytest_alma.gate.accepting import Acceptance, from_messages
 from pytest_alma.gate.baseline import entries, figures
 from pytest_alma.gate.commits import arguments
-from pytest_alma.gate.outcome import Outcome
-from pytest_alma.gate.ref import limits, renames
+from pytest_alma.gate.outcome import Acceptance, Outcome, from_messages
+from pytest_alma.gate.ref import comparing, limits, renames
 from pytest_alma.gate.ref.figures import OtherFigures
 from pytest_alma.gate.ref.pairs import Pair
 from pytest_alma.probes.memory import MEMORY, Memory
-from pytest_alma.results import Comparison, FigureChange, Latency, results_file
+from pytest_alma.processes.deadline import Deadline
+from pytest_alma.results import Comparison, FigureChange, Latency, Phase, results_file
 from pytest_alma.settings import Settings, checked, from_text, resolve
 from pytest_alma.worker.observations import BuildReport
 
@@ -81,6 +82,32 @@ def test_memory_that_grows_from_next_to_nothing_is_worse_and_a_small_figure_is_t
     steady = in_pairs("peak_memory", [(510e3, 500e3)] * 16)
     assert (steady.outcome, steady.after) == ("within", pytest.approx(510e3))
     assert 0 < steady.change < 0.021
+
+
+@pytest.mark.parametrize(
+    ("decoding", "outcomes_of_phases", "pairs"),
+    [(1.3, ["inconclusive", "worse"], 3), (1.0, ["inconclusive", "within"], 16)],
+)
+def test_pairs_end_once_a_phase_has_failed_the_item(monkeypatch, decoding, outcomes_of_phases, pairs):
+    """Throughput and the prompt stay too near their limits to be decided."""
+    noise = cycle([1, -1])
+
+    def take(*_, **__):
+        sign, side = next(noise), SimpleNamespace(facts=BuildReport(), found={}, timing=None)
+        seconds = {"prompt": (1.04 + sign / 10, 1), "decoding": (decoding, 1)}
+        methods = {"change": lambda **_: sign / 10 - 0.04, "seconds_of": lambda name: seconds[name], "cold_bias": int}
+        return type("Given", (Pair,), {name: staticmethod(one) for name, one in methods.items()})(side, side)
+
+    monkeypatch.setattr(comparing, "Pairs", lambda *_: SimpleNamespace(take=take))
+    item = SimpleNamespace(
+        experiment=SimpleNamespace(settings=Settings(), conversion=SimpleNamespace(is_eager=False)),
+        result=measured(phases=dict.fromkeys(("prompt", "decoding"), Phase(Latency(*[0.004] * 4)))),
+        trial=SimpleNamespace(candidate=SimpleNamespace(timing=None)),
+        bench=SimpleNamespace(deadline=Deadline(600)),
+    )
+    found, comparison = comparing.PairedComparison(item, None, None, 1).run(Comparison("main", 0.05))
+    assert [one.outcome for one in comparison.figures] == outcomes_of_phases
+    assert (found, len(comparison.pairs)) == ("inconclusive", pairs)
 
 
 def test_one_hiccup_at_the_ref_clears_no_noisy_figure():

@@ -12,7 +12,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-import warm
 from gate_helpers import INI, ONE_TEST, Project, package
 
 from pytest_alma.conversions.selectors import parse
@@ -89,6 +88,14 @@ def test_each_use_counts_for_its_own_part_and_for_all_that_import_the_module(led
     assert names(ledger, "lookups") == {"debug.flag", "data"}
     assert "traced_absent.py" in names(ledger, "lookups", kinds=["sought"])
     assert "traced_tool.py starts a subprocess" in names(ledger, "subprocess") & names(ledger, "multiprocessing")
+
+
+@on_linux
+def test_a_read_counts_although_the_gate_made_the_call(ledger):
+    """A model that is a builtin has no frame of its own. Only the tracer sees Python files."""
+    with ledger.part("model"):
+        eval("open('traced_leaf.py').close()", {"__name__": "pytest_alma.gate.outputs.examples"})
+    assert names(ledger, "model") == {"traced_leaf.py"}
 
 
 @on_linux
@@ -225,7 +232,7 @@ def test_slowdowns_that_only_a_worker_or_a_job_shows_are_timed(tmp_path, monkeyp
         "patch_by_another_test_file": "the value of patched.REPEATS differs",
     }
     control = {"control_random_at_import": routes.CONTROLS["control_random_at_import"]}
-    monkeypatch.setattr(sys, "executable", warm.PYTHON)
+    # It starts cold, so each process orders its sets of texts in its own way.
     results = routes.gated(tmp_path / "project", {name: routes.LOCAL[name] for name in causes}, control)
     assert results.pop("control_random_at_import")["comparison"]["identical"]
     found = {name: (result["verdict"], result["comparison"]["timed_because"]) for name, result in results.items()}

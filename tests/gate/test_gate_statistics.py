@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from pytest_alma.gate.ref import verdicts
-from pytest_alma.gate.ref.stopping import MOST_ROUNDS as ROUNDS
+from pytest_alma.gate.stopping import MOST_ROUNDS as ROUNDS
 from pytest_alma.results import Round, statistics
 
 LIMIT, ITEMS = 0.05, 10

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from timed_rounds import rounds_and_latencies
 
-from pytest_alma.gate.ref.stopping import MOST_ROUNDS, UntilPrecise
+from pytest_alma.gate.stopping import MOST_ROUNDS, UntilPrecise
 from pytest_alma.jobs.calls import Call
 from pytest_alma.measure.measurement import as_rounds
 from pytest_alma.measure.rounds import PATIENCE, take_rounds

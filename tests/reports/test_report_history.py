@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from report_samples import MACHINE, REAL_FILE, at_commit, cautioned, result
 
 from pytest_alma import cli
-from pytest_alma.gate.trends import wording
-from pytest_alma.gate.trends.steps import Step, steps
+from pytest_alma.gate import trends
+from pytest_alma.gate.trends import Step, steps
 from pytest_alma.reports import terminal
 from pytest_alma.reports.merging import merge
 from pytest_alma.results import Interval, Round, Source, results_file
@@ -151,7 +151,7 @@ def test_the_headline_leads_with_a_drop_or_with_why_none_is_marked(runs, headlin
     contents = merge(at_commit(number, each)[0] for number, each in enumerate(results))
     assert contents.headline == headline
     assert contents.is_red == ("fell" in headline)
-    said = wording.explanation(contents.trends[0])
+    said = trends.explanation(contents.trends[0])
     assert explanation in said if explanation else not said
 
 

@@ -37,7 +37,8 @@ def _figure(
         return None if limit is None else FigureChange(name, "incomparable", limit, reason=reason)
     if name in overloads.UNDER_LOAD and limit is not None and (found := _at_unlike_loads(name, entry, runs, limit)):
         return found
-    before, values = _value(name, entry), [value for run in runs if (value := _value(name, run)) is not None]
+    before = figures.value_of(name, entry)
+    values = [value for run in runs if (value := figures.value_of(name, run)) is not None]
     if name == "conversion_time" and limit is not None and before and not (entry.cold_cache and runs[0].cold_cache):
         reason = "a compile cache may have helped one side, so store the baseline with the same gate_on"
         return FigureChange(name, "incomparable", limit, reason=reason)
@@ -91,11 +92,3 @@ def _doubt(
     if len(logs) == 1:
         return "it was measured only once" if noise == "high" else None
     return "fresh workers differ too much" if median(logs) <= verdicts.scatter(logs, decisions) else None
-
-
-def _value(name: str, result: Result) -> float | None:
-    if name == "p99":
-        return result.latency.p99 if result.latency else None
-    if name == "conversion_time":
-        return result.conversion_time or None  # eager converts nothing
-    return GATED[name].figure.of(result)

@@ -17,6 +17,7 @@ from .. import metric
 from ..base import Gate
 from ..checkout.repository import Repository
 from ..commits import arguments, tests
+from ..commits.protocol import Request
 from ..outcome import ACCEPT, Outcome, listed
 from ..ref import limits, renames
 from ..stopping import UntilWatched
@@ -43,6 +44,7 @@ class BaselineGate(Gate):
         self._expected = self._baseline.expected_on(Result("", "", "success", machine=machine.describe()))
 
     def compare(self, measured: Measured, blank: Comparison) -> Judgement:
+        from ..reruns import Reruns
         from . import confirming
 
         result, before = measured.result, measured.experiment.settings
@@ -58,18 +60,17 @@ class BaselineGate(Gate):
             return judgement
         # The stored commit cannot run again, so this one shows how much the metric varies.
         job = measured.trial.candidate.job
-        again = self._twins.reruns(result.nodeid, {"device": job.device}, measured.bench).metrics(job)
+        again = Reruns(self._rerunner, Request(result.nodeid, {"device": job.device}), measured.bench).metrics(job)
         settings = before, measured.experiment.settings
         figure = metric.judged(entry.metric, result.metric, settings, again, self.items, of_earlier=False)
-        others = (one for one in found.figures if one.name != "metric")
-        return replace(judgement, comparison=replace(found, figures=(*others, figure)))
+        return replace(judgement, comparison=metric.put_into(found, figure))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
-        self._twins = tests.twins_of_the_work_tree(self.config, self.session.pool)
-        self.config.add_cleanup(self._twins.kill)
+        self._rerunner = tests.rerunner_of_the_work_tree(self.config, self.session.pool)
+        self.config.add_cleanup(self._rerunner.kill)
         finished = yield
-        self._twins.finish()
+        self._rerunner.finish()
         return finished
 
     def observe(self, result: Result, report: pytest.TestReport) -> None:
@@ -120,7 +121,7 @@ class BaselineGate(Gate):
             for result in results
         ]
         renamed = [self.former_names.get(result.nodeid) for result in results if entries.is_measured(result)]
-        dropped = sorted(filter(None, {*renamed, *filter(self.acceptance_of, self.lost)}))
+        dropped = sorted(filter(None, {*renamed, *filter(found.acceptance_of, self.lost)}))
         try:
             count = entries.update(self._path, results, [self._expected[nodeid] for nodeid in dropped])
         except (OSError, UsageError) as error:

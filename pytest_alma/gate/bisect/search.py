@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import pytest
 
-from ...errors import UsageError
+from ...conversions.selectors import parse
+from ...errors import AlmaError, UsageError
+from ...jobs.job import Job
+from ...measure.measuring import Bench
+from ...processes.deadline import Deadline
 from ...processes.pool import Pool
 from ...reports.text import printable
-from ...results import Comparison
+from ...results import Comparison, Result, Verdict
+from ...session import reference_metric
+from ...session.experiment import Experiment
+from ...session.judging import Measured
+from ...session.outcome import of_trial
+from ...session.trial import Trial
 from .. import faults
-from ..checkout.building import BuildFailed
+from ..checkout.creating import BuildFailed
+from ..checkout.provenance import SharedCode
 from ..checkout.repository import Repository
-from ..commits.tests import CommitTests
-from . import commits, halving
-from .commits import CannotRun
+from ..commits.protocol import Request
+from ..commits.tests import CommitTests, Tree, original_variables
+from ..ref.comparing import PairedComparison
+from ..ref.pairs import Incomparable
+from ..stopping import UntilRoughlyWatched
+from . import halving
 from .halving import Answer, Found
 
 _TOO_SMALL = (
@@ -24,6 +38,12 @@ _TOO_SMALL = (
     " To look for a smaller one, lower --alma-max-regression after `--`. Both commits ran this checkout's test files,"
     " so a change in those cannot show."
 )
+# Only speed is asked for.
+_SETTINGS = {"gate_on": None, "check": False, "request_rate": None}
+
+
+class CannotRun(Exception):
+    """One of the two commits does not run the benchmark."""
 
 
 class Search:
@@ -55,10 +75,10 @@ class Search:
         with self._at(self._bad) as bad:
             for nodeid in nodeids:
                 try:
-                    seen[nodeid] = verdict, comparison = commits.compare(
-                        nodeid, bad, good, self._pool, items=len(nodeids)
+                    verdict, comparison = seen[nodeid] = self._compare(
+                        Request(nodeid, _SETTINGS), bad, good, len(nodeids)
                     )
-                    _say(f"  {nodeid}: {verdict}, {_change(comparison)}")
+                    _say(f"  {nodeid}: {verdict}, {faults.change_of(comparison)}")
                 except CannotRun as error:
                     _say(f"  {nodeid}: cannot be compared: {error}")
         if not seen:
@@ -90,13 +110,13 @@ class Search:
     def _is_slow(self, commit: str, good: CommitTests) -> bool | None:
         try:
             with self._at(commit) as tests:
-                verdict, comparison = commits.compare(self._nodeid, tests, good, self._pool, limit=self._threshold)
+                verdict, comparison = self._compare(self._request(self._threshold), tests, good)
         except (CannotRun, BuildFailed) as error:
             _say(f"  skipped {self._title(commit)}: {str(error).splitlines()[0]}")
             return None
         is_slow = verdict == "slower" or (verdict == "inconclusive" and (comparison.change or 0) < -self._threshold)
         unsure = ", by a narrow margin" * (verdict == "inconclusive")
-        _say(f"  {'slow' if is_slow else 'fast'}    {self._title(commit)}: {_change(comparison)}{unsure}")
+        _say(f"  {'slow' if is_slow else 'fast'}    {self._title(commit)}: {faults.change_of(comparison)}{unsure}")
         return is_slow
 
     def _conclusion(self, found: Found, whole: Comparison) -> Iterator[str]:
@@ -104,27 +124,58 @@ class Search:
         before = found.before if found.skipped else next(iter(self._parents(found.commit)), found.before)
         try:
             with self._at(found.commit) as newer, self._at(before) as older:
-                step = commits.compare(
-                    self._nodeid, newer, older, self._pool, limit=self._threshold / 2, explained=True
-                )[1]
+                _, step = self._compare(self._request(self._threshold / 2), newer, older, explained=True)
         except (CannotRun, BuildFailed) as error:
-            yield (f"The commit could not be compared with the one before it: {error}")
+            yield f"The commit could not be compared with the one before it: {error}"
         else:
-            yield (f"Against {before[:10]}, which comes before it, the commit changes throughput by {_change(step)}.")
+            change = faults.change_of(step)
+            yield f"Against {before[:10]}, which comes before it, the commit changes throughput by {change}."
             if halving.is_spread(step.change or 0, whole.change or 0):
                 yield (
                     f"The slowdown is spread over several commits: in all it is {whole.change:+.1%}."
                     f" To look for the next one, bisect again with {found.commit[:10]} as the good commit."
                 )
-            yield from (faults.cause_lines(step))
+            yield from faults.cause_lines(step)
         if found.skipped:
-            yield ("These commits come just before it and do not run, so the cause may be in one of them:")
+            yield "These commits come just before it and do not run, so the cause may be in one of them:"
             yield from (f"  {self._title(commit)}" for commit in found.skipped)
         doubt = " that runs" * bool(found.skipped)
-        yield (f"{found.commit} is the first slow commit{doubt}: {self._subject(found.commit)}")
+        yield f"{found.commit} is the first slow commit{doubt}: {self._subject(found.commit)}"
 
-    def _at(self, commit: str) -> AbstractContextManager[CommitTests]:
-        return commits.tests_at(commit, self._config, self._pool, self._repository)
+    @contextmanager
+    def _at(self, commit: str) -> Iterator[CommitTests]:
+        """With this checkout's tests."""
+        config, pool = self._config, self._pool
+        with pool.folder("commit") as folder:
+            tree = Tree.of(self._repository, commit, folder, config, pool)
+            tree = tree.with_files(tree.differing_tests(config))
+            tests = CommitTests(config, pool, tree, sys.executable, original_variables(config))
+            try:
+                yield tests
+                tests.finish()
+            finally:
+                tests.kill()
+
+    def _compare(
+        self, request: Request, newer: CommitTests, older: CommitTests, items: int = 1, *, explained: bool = False
+    ) -> tuple[Verdict, Comparison]:
+        def vet(*modules: Mapping[str, str]) -> None:
+            for tree, loaded in zip((newer.tree, older.tree), modules, strict=True):
+                tree.provenance.require(loaded, tree.redirect.checkout)
+
+        try:
+            with _job(newer, request) as job, _job(older, request) as reference:
+                measured = _measured(request.nodeid, job, Bench(self._pool, Deadline(job.settings.timeout)))
+                paired = PairedComparison(measured, reference, vet, items)
+                verdict, comparison = paired.run(Comparison(older.tree.commit[:10], job.settings.max_regression))
+                return verdict, paired.with_causes(comparison) if explained else comparison
+        except SharedCode:
+            raise
+        except (AlmaError, Incomparable) as error:
+            raise CannotRun(str(error).partition("\n")[0]) from None
+
+    def _request(self, limit: float) -> Request:
+        return Request(self._nodeid, {**_SETTINGS, "max_regression": limit})
 
     def _parents(self, commit: str) -> list[str]:
         return self._repository.run("rev-parse", f"{commit}^@").split()
@@ -136,12 +187,24 @@ class Search:
         return f"{commit[:10]} ({self._subject(commit)[:50]})"
 
 
-def _change(comparison: Comparison) -> str:
-    interval = comparison.interval
-    return f"{comparison.change:+.1%}" + (
-        f" (interval {interval.low:+.1%} to {interval.high:+.1%})" if interval else ""
-    )
-
-
 def _say(line: str) -> None:
     print(printable(line), flush=True)
+
+
+@contextmanager
+def _job(tests: CommitTests, request: Request) -> Iterator[Job]:
+    with tests.process.offer(request, tests.patience()) as offer:
+        if isinstance(offer, str):
+            fix = tests.tree.provenance.untracked.advice_on(offer)
+            raise CannotRun(f"at {tests.tree.commit[:10]}, {offer}" + (f". {fix}" if fix else ""))
+        tests.tree.provenance.require(offer.modules, tests.tree.redirect.checkout)
+        yield offer.job.with_settings(batch_size=None) if offer.job.settings.batch_size == "auto" else offer.job
+
+
+def _measured(nodeid: str, job: Job, bench: Bench) -> Measured:
+    conversion = parse(job.conversion)
+    if conversion.calibrates or job.settings.dynamic_shapes:
+        job = reference_metric.added_to(job, bench)  # it shapes the build
+    trial = Trial.take(job, bench, paired=False, rule=UntilRoughlyWatched).succeeded()
+    result = of_trial(trial, Result(nodeid, job.conversion, "success"))
+    return Measured(Experiment(conversion, job.settings, None, (), job.scenario), trial, result, bench)

@@ -20,14 +20,15 @@ from packaging.utils import canonicalize_name
 from ...errors import UsageError
 from ...system import machine
 from ..ref import advice
-from . import compiled, places
-from .redirect import Redirect, is_extension, library_folder
-from .repository import Repository
+from . import places
+from .places import is_extension, library_folder
+from .redirect import Redirect
+from .repository import PROJECT_FILES, Repository
 from .untracked import Record
 
 _OURS = (__name__.partition(".")[0], "__main__", "__mp_main__")
-_CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-_PROJECT_FILES = ("pyproject.toml", "setup.cfg", "setup.py")
+# Build tools write these, and they hold no part of a model.
+_VERSION_FILES = ("_version.py", "version.py", "__version__.py")
 _PROJECT_NAME = re.compile(r"""(?:^|setup\()\s*name\s*=\s*["']?([\w.-]+)""", re.MULTILINE)
 _USE_EDITABLE = "Install the project from this work tree with `pip install -e`, or put it on pytest's pythonpath."
 
@@ -39,7 +40,7 @@ class SharedCode(UsageError):
 class Provenance:
     def __init__(self, redirect: Redirect) -> None:
         self._redirect = redirect
-        self._untracked = Record.of(redirect)
+        self.untracked = Record.of(redirect)
         self._installed: dict[Path, set[Path]] = {}
         self._cleared: set[tuple[str, str, Path]] = set()
 
@@ -65,23 +66,22 @@ class Provenance:
                 )
             self._cleared.add((name, file, home))
 
-    def compiled(self, files: Iterable[str]) -> list[Path]:
-        """Those that are the project's compiled code, in the work tree or in the checkout."""
-        redirect, caches = self._redirect, self.caches()
-        real = {Path(file).resolve() for file in files if not library_folder(Path(file))}
-        ours = (
-            file
-            for file in real
-            if file.is_relative_to(redirect.checkout)
-            or (redirect.is_live(file) and not any(map(file.is_relative_to, caches)))
-        )
-        return sorted(filter(compiled.is_compiled, ours))
+    def generated_code(self, files: Iterable[str]) -> set[str]:
+        """The code that the ref's side loaded from the work tree's untracked files, as a copy or in place."""
+        redirect, found = self._redirect, set()
+        for file in map(Path, files):
+            tree = redirect.checkout if file.is_relative_to(redirect.checkout) else redirect.live
+            if file.is_relative_to(tree) and not library_folder(file) and file.name not in _VERSION_FILES:
+                name = file.relative_to(tree)
+                if self.untracked.shares(name) or self.untracked.is_copied_code(file, redirect):
+                    found.add(name.as_posix())
+        return found
 
     def caches(self) -> list[Path]:
         """The work tree's folders that compilers write modules to, but none that holds the project's own."""
         live = self._redirect.live
         given = [str(machine.cache_folder()), tempfile.gettempdir()]
-        given += [os.environ[name] for name in _CACHE_VARIABLES if os.environ.get(name)]
+        given += [os.environ[name] for name in places.COMPILER_CACHES if os.environ.get(name)]
         given += map(str, places.common_folders(live))
         inside = [folder for folder in (Path(path).resolve() for path in given) if live in folder.parents]
         sources = [file for file in self._tracked if file.suffix == ".py"] if inside else []
@@ -99,12 +99,12 @@ class Provenance:
         redirect, real = self._redirect, file.resolve()
         if real.is_relative_to(redirect.checkout):
             name = real.relative_to(redirect.checkout)
-            is_shared = self._untracked.is_copied_code(real, redirect)
-        elif not redirect.is_live(real) or self._untracked.shares(name := real.relative_to(redirect.live)):
+            is_shared = self.untracked.is_copied_code(real, redirect)
+        elif not redirect.is_live(real) or self.untracked.shares(name := real.relative_to(redirect.live)):
             return None
         elif home == redirect.live:
             # Where the ref lacks it, it may have fallen back on slower code.
-            is_shared = any(map(name.is_relative_to, self._untracked.left_out)) and not redirect.moved(real).exists()
+            is_shared = any(map(name.is_relative_to, self.untracked.left_out)) and not redirect.moved(real).exists()
         else:
             return f"it was loaded from the work tree, {real}. Load it by a path relative to the project's files."
         if is_shared:
@@ -115,13 +115,13 @@ class Provenance:
         library = library_folder(file)
         real = file if library else file.resolve()
         if not library and real.is_relative_to(home):
-            built = self._untracked.is_copied_code(real, self._redirect) and self._is_copy(name, real)
+            built = self.untracked.is_copied_code(real, self._redirect) and self._is_copy(name, real)
             return (
                 f"it was loaded from a build of the work tree, {real.relative_to(home)}. {_USE_EDITABLE}"
                 if built
                 else None
             )
-        if self._redirect.is_live(real) and self._untracked.shares(real.relative_to(self._redirect.live)):
+        if self._redirect.is_live(real) and self.untracked.shares(real.relative_to(self._redirect.live)):
             return None
         if is_extension(file) and package.is_relative_to(home) and not library:
             return f"{real} is a compiled extension, which is not rebuilt for the ref. {advice.BUILD_IN_PLACE}"
@@ -171,7 +171,7 @@ class Provenance:
     def _project_names(self) -> set[str]:
         names: set[str] = set()
         for file in self._tracked:
-            if file.name in _PROJECT_FILES:
+            if file.name in PROJECT_FILES:
                 with suppress(OSError):
                     text = (self._redirect.live / file).read_text(errors="replace")
                     names.update(map(canonicalize_name, _PROJECT_NAME.findall(text)[:1]))

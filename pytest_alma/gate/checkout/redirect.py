@@ -1,30 +1,24 @@
-"""Make imports that lead to the work tree, as an editable install's do, load the checkout's files."""
+"""Make imports from the work tree, such as an editable install's, and absolute paths lead to the checkout."""
 
 from __future__ import annotations
 
 import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
-_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
-_ENVIRONMENT_SIGNS = ("pyvenv.cfg", "conda-meta")
+from .places import COMMON_VARIABLES, is_environment, library_folder
 
-
-def is_extension(file: Path) -> bool:
-    return file.suffix in (".so", ".pyd")
-
-
-def is_environment(folder: Path) -> bool:
-    return str(folder) == sys.base_prefix or any(os.path.exists(folder / sign) for sign in _ENVIRONMENT_SIGNS)
-
-
-def library_folder(file: Path) -> Path | None:
-    return next((folder for folder in (file, *file.parents) if folder.name in _LIBRARY_FOLDERS), None)
+_SEPARATOR = rf"""[=,;'"\s{re.escape(os.pathsep)}]"""
+# After a separator or a short flag, or as the path of a URL such as sqlite:////data/runs.db.
+_START = re.compile(rf"(?:(?<={_SEPARATOR})|(?<=^-\w)|(?<=\s-\w)|(?<=//))(?=/[^/])")
+# These place programs. Imports are redirected by other means.
+_LEFT_ALONE = re.compile(r"HOME|PATH|_|LD_PRELOAD|(PYTHON|GIT_).*")
 
 
 @dataclass(frozen=True)
@@ -49,6 +43,16 @@ class Redirect:
                 if self.is_live(spelling):
                     return self.checkout / spelling.relative_to(self.live)
         return Path(path)
+
+    def moved_variables(self, environment: Mapping[str, str]) -> dict[str, str]:
+        return {
+            name: value if _LEFT_ALONE.fullmatch(name) or COMMON_VARIABLES.fullmatch(name) else self.moved_word(value)
+            for name, value in environment.items()
+        }
+
+    def moved_word(self, word: str) -> str:
+        """A path in it moves whether or not it exists, since it may name a file that the test is going to write."""
+        return "".join(map(self._piece, _START.split(word)))
 
     def install(self) -> None:
         sys.path[:] = [str(self.moved(entry)) if os.path.exists(entry) else entry for entry in sys.path]
@@ -88,3 +92,21 @@ class Redirect:
     def _from_roots(self, name: str) -> ModuleSpec | None:
         spec = None if "." in name else PathFinder.find_spec(name, list(self.roots))
         return spec if spec and spec.has_location else None
+
+    def _piece(self, text: str) -> str:
+        """The text starts with its only path, which may end at any separator."""
+        if not os.path.isabs(text):
+            return text
+        heads = [*(text[: found.start()] for found in re.finditer(_SEPARATOR, text)), text]
+        longest = max(map(len, filter(os.path.lexists, heads)), default=0)
+        for head in heads:
+            if len(head) >= longest and (moved := self._moved_text(head)):
+                return moved + text.removeprefix(head)
+        return text
+
+    def _moved_text(self, text: str) -> str | None:
+        try:
+            moved = self.moved(text)
+        except (OSError, RuntimeError):  # too long for a path, or a loop of links
+            return None
+        return None if moved == Path(text) else f"{moved}{os.sep * text.endswith(os.sep)}"

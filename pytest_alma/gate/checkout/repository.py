@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from ...errors import UsageError
 from ...system import git
@@ -15,6 +15,10 @@ from ...system.git import GitError
 _SUBMODULE_MODE = "160000"
 _LINK_MODE = "120000"
 _ALL_HISTORY = "all history with `git fetch --unshallow` (fetch-depth: 0 on GitHub Actions, GIT_DEPTH: 0 on GitLab)"
+_PIN_LISTS = ("*requirements*.txt", "*requirements*.in", "requirements/*", "constraints*.txt", "environment*.y*ml")
+_LOCKS = ("*.lock", "pylock*.toml", "conda-lock.yml", "Pipfile", ".python-version")
+PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
+_PIN = re.compile(r"""[\w.\]-]+ *(?:[=<>~!]=|[<>]|= *["'][~^<>=]+) *\d[\w.*+]*""")
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,18 @@ class Repository:
         same_tree = len(set(self.run("rev-parse", f"{commit}^{{tree}}", "HEAD^{tree}").split())) == 1
         return same_tree and not self.run("status", "--porcelain", "--untracked-files=no")
 
+    def changed_pins(self, commit: str) -> list[str]:
+        """The files whose dependencies differ between the commit and the work tree."""
+        committed, changed = set(self.files(commit)), []
+        for name in sorted({*self.present_files(), *committed}):
+            path, file = PurePosixPath(name), self.root / name
+            if any(map(path.match, (*_PIN_LISTS, *_LOCKS, *PROJECT_FILES))):
+                before = self.run("cat-file", "blob", f"{commit}:{name}") if name in committed else ""
+                after = file.read_text(errors="surrogateescape") if file.is_file() else ""
+                if _pins(before, path) != _pins(after, path):
+                    changed.append(name)
+        return changed
+
     def write_files(self, commit: str, target: Path, index: Path) -> None:
         """Through an index of its own: a worktree would be listed, and an archive obeys export-ignore."""
         target.mkdir(parents=True, exist_ok=True)
@@ -103,15 +119,15 @@ class Repository:
 
     def submodules(self, commit: str) -> dict[str, str]:
         """The commit of each submodule that is initialised here, by its path."""
-        entries = (line.split(maxsplit=3) for line in self.names("ls-tree", "-r", commit))
-        return {
-            path: pinned
-            for mode, _, pinned, path in entries
-            if mode == _SUBMODULE_MODE and (self.root / path / ".git").exists()
-        }
+        pinned = self._entries(commit, _SUBMODULE_MODE)
+        return {path: one for path, one in pinned.items() if (self.root / path / ".git").exists()}
 
     def links(self, commit: str) -> list[str]:
-        return [line.partition("\t")[2] for line in self.names("ls-tree", "-r", commit) if line.startswith(_LINK_MODE)]
+        return list(self._entries(commit, _LINK_MODE))
+
+    def _entries(self, commit: str, mode: str) -> dict[str, str]:
+        lines = (line.partition("\t") for line in self.names("ls-tree", "-r", commit) if line.startswith(mode))
+        return {path: head.split()[2] for head, _, path in lines}
 
     def _merge_base(self, ref: str) -> str:
         left, dots, right = ref.partition("...")
@@ -156,3 +172,8 @@ class Repository:
         if shallow:
             return f"{missing}. Fetch a branch with {fetch} and name it {remote}/{branch}{suffix}, or {_ALL_HISTORY}."
         return f"{missing}. Check its spelling (`git branch --all`), or run {fetch}."
+
+
+def _pins(text: str, path: PurePosixPath) -> set[str]:
+    lines = {line.partition("#")[0].strip() for line in text.splitlines()} - {""}
+    return {pin for line in lines for pin in _PIN.findall(line)} if path.name in PROJECT_FILES else lines

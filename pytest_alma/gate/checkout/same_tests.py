@@ -6,42 +6,36 @@ import filecmp
 import re
 import shutil
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from .redirect import Redirect, library_folder
+from .places import library_folder
+from .redirect import Redirect
 from .repository import Repository
 
 _PYTESTS_OWN = ("conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml")
 _TEST_FOLDER = re.compile(r"tests?|testing|bench|benchmarks?|perf")
 
 
-@dataclass(frozen=True)
-class TestFiles:
-    """`patterns` are pytest's `python_files`. `named` has its ini file, and the files that it was pointed at."""
+def differing(commit: str, redirect: Redirect, patterns: Collection[str], named: Collection[Path]) -> list[str]:
+    """The files to add, replace or remove in the checkout.
 
-    __test__ = False
+    `patterns` are pytest's `python_files`. `named` has its ini file, and the files that it was pointed at.
+    """
+    repository = Repository(redirect.live)
+    committed = set(repository.files(commit))
+    present = {name for name in repository.present_files() if not library_folder(Path(name))}
+    tests = {name for name in committed | present if redirect.live / name in named or _is_test(name, patterns)}
+    # New helpers come along. Those that the ref has may hold the model, so they stay its own.
+    helpers = set(filter(_is_among_tests, present - committed))
+    alike = set(filecmp.cmpfiles(redirect.live, redirect.checkout, tests & committed, shallow=False)[0])
+    return sorted((tests | helpers) - alike)
 
-    patterns: Collection[str]
-    named: Collection[Path]
 
-    def differing(self, repository: Repository, commit: str, redirect: Redirect) -> list[str]:
-        """The files to add, replace or remove in the checkout."""
-        committed = set(repository.files(commit))
-        present = {name for name in repository.present_files() if not library_folder(Path(name))}
-        tests = {name for name in committed | present if self._has(name, redirect.live)}
-        # New helpers come along. Those that the ref has may hold the model, so they stay its own.
-        helpers = set(filter(_is_among_tests, present - committed))
-        alike = set(filecmp.cmpfiles(redirect.live, redirect.checkout, tests & committed, shallow=False)[0])
-        return sorted((tests | helpers) - alike)
-
-    def _has(self, name: str, root: Path) -> bool:
-        path = PurePosixPath(name)
-        if path.name in _PYTESTS_OWN or root / name in self.named:
-            return True
-        # With python_files = *.py, the project's own code would pass for tests.
-        patterns = [one for one in self.patterns if _is_among_tests(name) or not PurePosixPath("model.py").match(one)]
-        return path.suffix == ".py" and any(map(path.match, patterns))
+def _is_test(name: str, patterns: Collection[str]) -> bool:
+    path = PurePosixPath(name)
+    # With python_files = *.py, the project's own code would pass for tests.
+    telling = [one for one in patterns if _is_among_tests(name) or not PurePosixPath("model.py").match(one)]
+    return path.name in _PYTESTS_OWN or (path.suffix == ".py" and any(map(path.match, telling)))
 
 
 def overlay(redirect: Redirect, names: Iterable[str]) -> None:

@@ -15,14 +15,14 @@ from typing import Literal, NamedTuple
 
 from ...system import copying
 from ..ref import advice
-from . import compiled, places
-from .redirect import Redirect, is_environment, library_folder
+from . import places
+from .places import is_environment, library_folder
+from .redirect import Redirect
 from .repository import Repository
 
 MOST_BYTES = 4 * 2**30
 MOST_FILES = 50_000
 
-_NEVER = {".git", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
 _OF_TOOLS = {"node_modules", ".tox", ".nox", ".pixi", ".eggs"}
 _CACHE = re.compile(r"(^|[\W_])caches?($|[\W_])", re.IGNORECASE)
 
@@ -55,15 +55,12 @@ class Record:
         name = file.relative_to(redirect.checkout).as_posix() if file.is_relative_to(redirect.checkout) else ""
         return name in self.code and file.exists() and self.code[name] == file.stat().st_mtime_ns
 
-    def missed_in(self, error: str) -> dict[str, Reason]:
-        """What was left out and is named in an error."""
+    def advice_on(self, error: str) -> str | None:
+        """If the error names something that was left out."""
         # A path has a slash, a dot or quotes. A bare word is part of the message.
         paths = re.findall(r"""(?<=['"])[^'"]+(?=['"])|[^\s'",:()]*[/.][^\s'",:()]+""", error)
         parts = {part for path in paths for part in path.rstrip(".").split("/")}
-        return {name: reason for name, reason in self.left_out.items() if PurePosixPath(name).name in parts}
-
-    def advice_on(self, error: str) -> str | None:
-        missed = self.missed_in(error)
+        missed = {name: reason for name, reason in self.left_out.items() if PurePosixPath(name).name in parts}
         if "compiled code" in missed.values():
             return advice.BUILD
         return advice.for_left_out(missed) if missed else None
@@ -144,7 +141,7 @@ class Copier:
 
     def _walk(self, path: Path, above: tuple[str, ...]) -> Iterator[_Entry]:
         """A link that leaves the work tree is followed, since what it leads to is the user's too."""
-        if path.name in _NEVER or path in self._of_the_change or path == self._scratch:
+        if path.name in places.TOOL_FOLDERS or path in self._of_the_change or path == self._scratch:
             return
         if self._share and self._is_shared(path) and not self._target(path).is_dir():
             if target := self._vacancy(path):
@@ -166,7 +163,7 @@ class Copier:
             self._leave_out(path, "an environment or a tool's cache")
         elif above and _is_cache(path) and not path.is_symlink():
             self._pending.append(path)
-        elif not (self._builds and compiled.is_configured_build(path)):
+        elif not (self._builds and places.is_configured_build(path)):
             yield _Entry(path, "folder")
             inside = (*above, os.path.realpath(path))
             for child in path.iterdir():
@@ -176,9 +173,9 @@ class Copier:
         size = path.stat().st_size
         if size > self._bytes:
             self._leave_out(path, "too large")
-        elif compiled.is_library(path):
+        elif places.is_library(path):
             yield _Entry(path, "library", size)
-        elif compiled.is_compiled(path):
+        elif places.is_compiled(path):
             self._leave_out(path, "compiled code")
         else:
             yield _Entry(path, "file", size)

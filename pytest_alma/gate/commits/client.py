@@ -1,14 +1,21 @@
-"""This end of the pytest process that runs the ref's tests. It is started once, and again only if it dies."""
+"""This end of the pytest processes that run a commit's tests."""
 
 from __future__ import annotations
 
+import os
 import re
+import shutil
 import subprocess
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import pytest
+
+from ...jobs.job import Job
 from ...processes import bootstrap
 from ...processes.channel import Channel
 from ...processes.deadline import Deadline
@@ -24,6 +31,8 @@ class _Gone(Exception):
 
 
 class RefProcess:
+    """It is started once, and again only if it dies."""
+
     _process: subprocess.Popen[bytes]
     _channel: Channel
     _killed: bool
@@ -53,14 +62,13 @@ class RefProcess:
         return path.is_file() and bool(re.search(rf"(?m)^[^#\n]*{pattern}", path.read_text(errors="replace")))
 
     @contextmanager
-    def offer(self, nodeid: str, settings: dict[str, Any], deadline: Deadline) -> Iterator[Offer | str]:
+    def offer(self, request: Request, deadline: Deadline) -> Iterator[Offer | str]:
         """The ref's job, or why there is none. Its test waits inside the `alma` call until the block ends."""
-        if nodeid not in self.inventory.benchmarks:
-            yield self._breakage(nodeid) or "there is no such benchmark"
+        if request.nodeid not in self.inventory.benchmarks:
+            yield self._breakage(request.nodeid) or "there is no such benchmark"
             return
         try:
-            answer = self._ask(Request(nodeid, settings), deadline)
-            yield answer
+            yield self._ask(request, deadline)
         except Exception:
             self._release(deadline)
             raise
@@ -158,3 +166,59 @@ class RefProcess:
         cause = (errors or ["it gave no reason"])[-1].removeprefix("E ").strip()
         hint = ". Install pytest-alma and the tests' packages for it" if "No module named" in cause else ""
         return f"{cause} (exit code {self._process.returncode}){hint}"
+
+
+class Rerunner:
+    """Further pytest processes at one commit, which show what differs between two of its runs."""
+
+    def __init__(self, pool: Pool, python: str, plan: Plan, variables: Mapping[str, str], timeout: float) -> None:
+        plan = replace(plan, reseeds=True)
+        self._start = lambda: RefProcess(pool, python, plan, variables, Deadline(timeout))
+        self._lasting: RefProcess | None = None
+
+    @contextmanager
+    def job(self, request: Request, deadline: Deadline, *, fresh: bool) -> Iterator[Job | None]:
+        """From a process that lasts, or from a `fresh` one. None means that the test failed."""
+        process = self._start() if fresh or self._lasting is None else self._lasting
+        if not fresh:
+            self._lasting = process
+        try:
+            with process.offer(request, deadline.beside(deadline.timeout)) as offer:
+                yield None if isinstance(offer, str) else offer.job
+            if fresh:
+                process.finish()
+        finally:
+            if fresh:
+                process.kill()
+
+    def finish(self) -> None:
+        if self._lasting:
+            self._lasting.finish()
+
+    def kill(self) -> None:
+        if self._lasting:
+            self._lasting.kill()
+
+
+def is_this_environment(python: str) -> bool:
+    """One environment has several names for its interpreter, and one prefix may hold several Pythons."""
+    if python == sys.executable:
+        return True
+    script = "import os, sys; print(ascii((os.path.realpath(sys.prefix), sys.version)))"
+    try:
+        done = subprocess.run([python, "-c", script], stdin=subprocess.DEVNULL, capture_output=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    return ascii((os.path.realpath(sys.prefix), sys.version)).encode() in done.stdout
+
+
+def interpreter_named(given: str | None) -> str:
+    if given is None:
+        return sys.executable
+    found = shutil.which(os.path.expanduser(given))
+    if found is None:
+        raise pytest.UsageError(
+            f"--alma-against-python: {given!r} is not a program. Name an interpreter, such as .venv-old/bin/python."
+        )
+    # Not resolved: an environment's interpreter is a link, and its place selects the packages.
+    return os.path.abspath(found)

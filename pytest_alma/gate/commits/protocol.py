@@ -6,6 +6,7 @@ holds until the next message, None, which is answered once the test's fixtures a
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ class Plan:
     words: tuple[str, ...]
     folder_on_path: bool
     writable: tuple[Path, ...] = ()
+    reseeds: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ def function_of(nodeid: str) -> tuple[str, str]:
 @dataclass(frozen=True)
 class Request:
     nodeid: str
-    settings: dict[str, Any]
+    settings: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import re
 import sys
 import tempfile
@@ -21,7 +22,7 @@ from ...processes.pool import Pool
 from ...session.session import Session
 from ...system import private_apis, source
 from ..checkout import confinement, places
-from ..deselection import ConftestDeselections
+from ..selection import ConftestDeselections
 from . import arguments as forwarding
 from .protocol import Inventory, Offer, Plan, Request, function_of
 
@@ -65,7 +66,7 @@ class _Server:
         self._scratch = scratch
         self._items: dict[str, pytest.Item] = {}
         self._inventory = Inventory()
-        self._request = Request("", {})
+        self._request = Request("")
         self._offered = False
         writable = (*plan.writable, *places.common_folders(plan.redirect.live))
         self._confinement = confinement.Confinement(plan.redirect, tuple(map(str, writable)))
@@ -129,6 +130,17 @@ class _Server:
             reports = _run(self._items[request.nodeid])
             self._channel.send(None if self._offered else _why_no_offer(reports))
         return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self) -> None:
+        """In a rerun: what a test draws without seeding would depend on the tests that ran before."""
+        if self._plan.reseeds:
+            import numpy as np
+            import torch
+
+            random.seed()
+            np.random.seed()
+            torch.manual_seed(random.getrandbits(32))
 
     def hand_over(self, experiment: Experiment, pool: Pool) -> NoReturn:
         experiment = replace(experiment, settings=replace(experiment.settings, **self._request.settings, isolate=True))

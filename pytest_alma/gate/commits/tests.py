@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -17,23 +16,16 @@ from ...processes.deadline import Deadline
 from ...processes.pool import Pool
 from ...settings import Settings
 from ...system.git import HOOK_VARIABLES
-from ..checkout import building, creating, same_tests, sharing
-from ..checkout.building import Build
-from ..checkout.path_translation import PathTranslator
+from ..checkout import creating, same_tests
+from ..checkout import creating as building
+from ..checkout.creating import Build
 from ..checkout.provenance import Provenance
 from ..checkout.redirect import Redirect
 from ..checkout.repository import Repository
-from ..checkout.same_tests import TestFiles
-from ..checkout.untracked import Record
 from ..selection import Selection
 from . import arguments
-from .client import RefProcess
+from .client import RefProcess, Rerunner
 from .protocol import Plan
-from .rerunner import Twins
-
-if TYPE_CHECKING:
-    from ...measure.measuring import Bench
-    from ..reruns import Reruns
 
 
 @dataclass(frozen=True)
@@ -55,13 +47,13 @@ class Tree:
         return cls(creating.create(repository, commit, folder, share, build), commit)
 
     @cached_property
-    def untracked(self) -> Record:
-        return Record.of(self.redirect)
+    def provenance(self) -> Provenance:
+        return Provenance(self.redirect)
 
     def differing_tests(self, config: pytest.Config) -> list[str]:
-        named = [path for path, _ in Selection(config).targets()] + [config.inipath] * bool(config.inipath)
-        tests = TestFiles(config.getini("python_files"), {path.resolve() for path in named if path})
-        return tests.differing(Repository(self.redirect.live), self.commit, self.redirect)
+        named = [path for path, _ in Selection(config).targets()] + [config.inipath]
+        files = {path.resolve() for path in named if path}
+        return same_tests.differing(self.commit, self.redirect, config.getini("python_files"), files)
 
     def with_files(self, names: Sequence[str]) -> Tree:
         same_tests.overlay(self.redirect, names)
@@ -76,46 +68,32 @@ class CommitTests:
     ) -> None:
         self.tree = tree
         self._config = config
-        translator = PathTranslator(tree.redirect)
-        plan = _plan(config, tree.redirect, list(map(translator.word, arguments.command_line(config, variables))))
-        shared = (tree.redirect.live / name for name in tree.untracked.shared)
-        plan = replace(plan, writable=(tree.redirect.checkout.parents[2], *shared))
-        self.process = RefProcess(pool, python, plan, translator.variables(variables), self.patience())
-        self._twins = Twins(pool, python, plan, translator.variables(variables), _timeout(config))
+        redirect, words = tree.redirect, arguments.command_line(config, variables)
+        shared = (redirect.live / name for name in tree.provenance.untracked.shared)
+        plan = _plan(config, redirect, list(map(redirect.moved_word, words)))
+        plan = replace(plan, writable=(redirect.checkout.parents[2], *shared))
+        variables = redirect.moved_variables(variables)
+        self.process = RefProcess(pool, python, plan, variables, self.patience())
+        self.rerunner = Rerunner(pool, python, plan, variables, _timeout(config))
         config.add_cleanup(self.kill)
 
-    @property
-    def twin(self) -> RefProcess:
-        """A second pytest in the same tree, started when it is first needed."""
-        return self._twins.lasting
-
-    def reruns(self, nodeid: str, settings: dict[str, Any], bench: Bench) -> Reruns:
-        return self._twins.reruns(nodeid, settings, bench)
-
     def finish(self) -> None:
-        self._twins.finish()
+        self.rerunner.finish()
         self.process.finish()
 
     def kill(self) -> None:
-        self._twins.kill()
+        self.rerunner.kill()
         self.process.kill()
-
-    @cached_property
-    def provenance(self) -> Provenance:
-        return Provenance(self.tree.redirect)
 
     def patience(self) -> Deadline:
         return Deadline(_timeout(self._config))
 
-    def generated_code(self, modules: Mapping[str, str]) -> set[str]:
-        return sharing.generated_code(modules.values(), self.tree.redirect, self.tree.untracked)
 
-
-def twins_of_the_work_tree(config: pytest.Config, pool: Pool) -> Twins:
+def rerunner_of_the_work_tree(config: pytest.Config, pool: Pool) -> Rerunner:
     variables = original_variables(config)
     root = config.rootpath.resolve()
     plan = _plan(config, Redirect(root, root), arguments.command_line(config, variables))
-    return Twins(pool, sys.executable, plan, variables, _timeout(config))
+    return Rerunner(pool, sys.executable, plan, variables, _timeout(config))
 
 
 def _plan(config: pytest.Config, redirect: Redirect, words: Sequence[str]) -> Plan:

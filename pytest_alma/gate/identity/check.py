@@ -84,12 +84,11 @@ class Identity:
         if found := self._files_of(ref).difference(uses):
             return found
         try:
-            ref.provenance.require(self._usage.modules, redirect.live)
+            ref.tree.provenance.require(self._usage.modules, redirect.live)
         except SharedCode as error:
             return str(error)
         code = [use.subject for use in uses if use.kind == "read" and use.subject.endswith(".py")]
-        places = [*code, *(str(redirect.moved(file)) for file in code)]
-        generated = ref.generated_code({str(number): file for number, file in enumerate(places)})
+        generated = ref.tree.provenance.generated_code([*code, *(str(redirect.moved(file)) for file in code)])
         return f"git ignores {min(generated)}, whose sources are not known" if generated else None
 
     def _in_jobs(self, job: Job, ref: CommitTests, reference: Job, reruns: Reruns) -> str | None:
@@ -107,7 +106,7 @@ class Identity:
         # Only chance is left, unless changed code ran for another test and left something behind.
         if self._files_of(ref).difference(self._usage.ledger.everything()) is None:
             return None
-        with reruns.job(False) as again:
+        with reruns.job() as again:
             if again is None or (repeated := Packed(again, ref.tree.redirect)).difference(theirs):
                 return "its values differ, and a second run of the ref's test did not show that they are random"
             name = ours.unexplained(theirs, repeated)
@@ -116,5 +115,5 @@ class Identity:
     def _files_of(self, ref: CommitTests) -> Files:
         assert self._usage is not None
         if ref not in self._files:
-            self._files[ref] = Files(ref.tree.redirect, ref.provenance.caches(), self._usage.ledger.links)
+            self._files[ref] = Files(ref.tree.redirect, ref.tree.provenance.caches(), self._usage.ledger.links)
         return self._files[ref]

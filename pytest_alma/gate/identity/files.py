@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from ..checkout import compiled
-from ..checkout.redirect import Redirect, is_environment
-from .native import TOOL_FOLDERS
+from ..checkout import places
+from ..checkout.places import TOOL_FOLDERS, is_environment
+from ..checkout.redirect import Redirect
 from .tracing import Use
 
 # No native code looks for these.
@@ -48,7 +48,7 @@ class Files:
                 return None
             if use.kind == "listed" and ours.is_dir():
                 return None if _entries(ours) == _entries(theirs) else f"the folder {name} has other files"
-            if compiled.is_compiled(ours):
+            if places.is_compiled(ours):
                 return f"{name} is compiled code"
             return None if self._are_same(ours, theirs) else f"{name} differs"
         except OSError as error:

@@ -14,6 +14,7 @@ from ...jobs.job import BATCHES_FILE, CONVERSION_FILE, METRIC_FILE, MODEL_FILE, 
 from ...processes.environment import for_fork_server, start_up_state
 from ...settings import Settings
 from ...system.git import HOOK_VARIABLES
+from ..checkout.places import COMPILER_CACHES
 from ..checkout.redirect import Redirect
 from ..job_contents import Array, Contents
 
@@ -25,8 +26,6 @@ _FILES = {
 }
 # The gate itself gives these other values in the ref's pytest, or only pytest reads them.
 _OUR_VARIABLES = (*HOOK_VARIABLES, "PWD", "PYTEST_ADDOPTS", "PYTEST_CURRENT_TEST", "LINES", "COLUMNS")
-# torch sets these once any test imports its compiler.
-_CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 # pytest's rewritten asserts name these, and the ref's are not rewritten.
 _OF_ASSERTS = ("_pytest.assertion.", "builtins.locals", "builtins.AssertionError")
 # Two draws from one distribution pass the Kolmogorov-Smirnov test at this bound in all but one case in a million.
@@ -77,7 +76,7 @@ class Packed:
         variables = {
             name: one
             for name, one in for_fork_server(origin.environment).items()
-            if name not in _OUR_VARIABLES + _CACHE_VARIABLES
+            if name not in _OUR_VARIABLES + COMPILER_CACHES
         }
         searched = (Path(self._placeless(entry)) for entry in origin.path)
         return {

@@ -11,11 +11,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ..checkout.redirect import is_environment
+from ..checkout.places import TOOL_FOLDERS, is_environment
 from .tracing import Use
-
-# They hold nothing that a commit could change.
-TOOL_FOLDERS = frozenset({".git", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"})
 
 _OPENED, _MOVED_HERE, _CREATED, _OVERFLOW, _IS_FOLDER = 0x20, 0x80, 0x100, 0x4000, 0x40000000
 _EVENT = struct.Struct("iIII")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import pathlib
 import sys
@@ -22,8 +23,8 @@ _SEARCHERS = (
     *("_pytest.", "pytest_alma.", "xdist.", "coverage.", "inspect.", "linecache."),
     *("importlib._bootstrap", "_frozen_importlib", "importlib.metadata.", "importlib_metadata."),
 )
-# These read code for a message or to find a renamed test. Other modules of the gate call the user's model and tests.
-_SOURCE_READERS = ("linecache.", "pytest_alma.gate.ref.renames.")
+# These read code, and do not run it. Other modules of the gate call the user's model and tests.
+_SOURCE_READERS = ("linecache.", "pytest_alma.gate.ref.renames.", "pytest_alma.gate.identity.ledger.")
 # Their processes look at the machine, or compile what they were handed.
 _KNOWN_LAUNCHERS = ("_pytest.", "pytest_alma.", "torch._inductor.", "torch._dynamo.")
 
@@ -177,6 +178,18 @@ class _Noticed:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return next, (iter([self.__wrapped__]),)
+
+
+def trace_worker(root: Path, log: Path) -> None:
+    """From now on, this process and its forks note what they use in the log."""
+    descriptor, seen = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), set[Use]()
+
+    def report(use: Use, _: Sequence[str]) -> None:
+        if use not in seen:
+            seen.add(use)
+            os.write(descriptor, f"{json.dumps(use)}\n".encode())
+
+    Tracer(root, report).start()
 
 
 def source_of(file: str) -> str:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Generator, Hashable
 from contextlib import suppress
-from dataclasses import asdict
-from functools import cached_property
+from dataclasses import asdict, replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -16,9 +17,8 @@ from ...probes.files import module_files
 from ...results import Source
 from ...system.source import describe
 from ..checkout.repository import Repository
-from . import workers
 from .ledger import Ledger
-from .tracing import Use
+from .tracing import Use, trace_worker
 
 if TYPE_CHECKING:
     from ...jobs.job import Job
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 USAGE = pytest.StashKey["Usage"]()
 _SOURCE = "alma_source"
+_LOG = "uses.jsonl"
 
 
 def start(config: pytest.Config) -> None:
@@ -70,14 +71,15 @@ class Usage:
         if not job.settings.isolate:
             self.ledger.add(Use("doubt", "with isolate=False, it shares its process with other tests"))
             return job
-        return workers.traced(job, self.ledger.root)
+        prepare = partial(trace_worker, self.ledger.root, job.folder / _LOG)
+        return replace(job, origin=replace(job.origin, prepare=prepare))
 
     def question(self, worker: Worker) -> None:
-        if workers.is_traced(worker.job):
+        if getattr(worker.job.origin.prepare, "func", None) is trace_worker:
             modules = module_files(worker)
             self.modules |= modules
             self.ledger.add_modules(modules.values())
-            for use in workers.uses_of(worker.job):
+            for use in _uses_of(worker.job):
                 if use.kind != "written":  # it would hide that Linux saw the file opened
                     self.ledger.add(use)
 
@@ -113,3 +115,10 @@ class Usage:
         self._fixtures.add(key)
         with self.ledger.part(key, anew=True):
             return (yield)
+
+
+def _uses_of(job: Job) -> set[Use]:
+    try:
+        return {Use(*json.loads(line)) for line in (job.folder / _LOG).read_text().splitlines()}
+    except (OSError, ValueError):
+        return {Use("doubt", "a worker could not be traced")}

@@ -16,10 +16,10 @@ from ...results import Comparison, Verdict, units
 from ...scenarios.generation.token_chunks import CHUNKS, WARM_CHUNKS
 from ...session.judging import Measured
 from .. import causes, stopping
+from ..stopping import UntilPrecise
 from . import verdicts
 from .figures import Earlier, OtherFigures
 from .pairs import Incomparable, Pair, Pairs, Vetting
-from .stopping import UntilPrecise
 
 _STALLS_PER_PAIR = 3
 # As a share of the limit.

@@ -20,7 +20,7 @@ from ...session.judging import Measured
 from .. import figures, metric, overloads
 from ..outputs.examples import DRIFT, Drift
 from ..reruns import Reruns
-from . import drift, verdicts
+from . import verdicts
 from .pairs import Incomparable, Pair, Pairs
 
 _MEMORIES = ("peak_memory", "peak_device_memory")
@@ -153,7 +153,7 @@ class OtherFigures:
         if not (found and found.outcome in ("changed", "worse") and self._earlier):
             return found
         try:
-            borrowed = drift.with_borrowed_weights(self._pairs.jobs[0], self._pairs.jobs[1], self._earlier.reruns)
+            borrowed = self._earlier.reruns.drift(*self._pairs.jobs)
         except AlmaError as error:
             return replace(found, reason=f"and the weights could not be compared: {one_line(error)}")
         return figures.from_drift(borrowed, limit, precision) if borrowed else found

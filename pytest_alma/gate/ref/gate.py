@@ -14,19 +14,17 @@ import pytest
 from ...plugin import collection, options
 from ...results import Comparison, Result
 from ..base import Gate
-from ..checkout import sharing
 from ..checkout.provenance import SharedCode
 from ..checkout.redirect import Redirect
 from ..checkout.repository import Repository
-from ..commits import interpreters, tests
+from ..commits import client, tests
+from ..commits.protocol import Request
 from ..commits.tests import CommitTests, Tree
-from ..identity import verdict as identical
 from ..identity.check import Identity
 from ..outcome import Outcome, listed
 from . import advice, renames
 
 if TYPE_CHECKING:
-    from ...jobs.job import Job
     from ...session.judging import Judgement, Measured
 
 _SHARED = "alma_against"
@@ -36,13 +34,14 @@ class RefGate(Gate):
     """The ref's own tests always run, to show what was lost or loosened. With --alma-same-tests, ours run too."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self._python = interpreters.named(config.option.alma_against_python)
+        self._python = client.interpreter_named(config.option.alma_against_python)
         self._repository = Repository.around(config.rootpath)
         self._shared: Mapping[str, Any] = getattr(config, "workerinput", {}).get(_SHARED, {})
         self._commit: str = self._shared.get("commit") or self._repository.commit(config.option.alma_against)
         self._refs: list[CommitTests] = []
         self._source = renames.files_at(config.rootpath, lambda _: self._commit)
-        self._identity = Identity(config, same_environment=interpreters.is_this_environment(self._python))
+        self._same_environment = client.is_this_environment(self._python)
+        self._identity = Identity(config, same_environment=self._same_environment)
         messages = self._repository.messages_since(self._commit)
         super().__init__(config, config.option.alma_against, messages, self._identity.rule)
 
@@ -79,7 +78,7 @@ class RefGate(Gate):
     def compare(self, measured: Measured, blank: Comparison) -> Judgement:
         with self._identity.untraced():
             judgement = self._compare(measured, blank)
-        found, untracked = judgement.comparison, self._trees[0].untracked
+        found, untracked = judgement.comparison, self._trees[0].provenance.untracked
         if judgement.error or judgement.verdict not in ("incomparable", "new"):
             return judgement
         # The ref may have failed for want of a file that was not copied.
@@ -92,33 +91,28 @@ class RefGate(Gate):
 
     def _compare(self, measured: Measured, blank: Comparison) -> Judgement:
         from ...session.judging import Judgement
-        from . import item as offers
+        from . import item
 
         own, nodeid = self._refs[0], measured.result.nodeid
         former = self.former_names.get(nodeid, nodeid)
         obstacle = None
         if len(self._refs) > 1:
-            judgement = offers.compare(
-                measured, self._refs[1], nodeid, blank, self.items, self._identity, self._former_job(former, measured)
-            )
+            with own.process.offer(Request(former), measured.bench.deadline) as offer:
+                with_limits = None if isinstance(offer, str) else offer.job
+            judgement = item.compare(measured, self._refs[1], nodeid, blank, self.items, self._identity, with_limits)
             if judgement.verdict != "incomparable" or judgement.error:
                 return judgement
             obstacle = judgement.comparison
         if own.process.lacks(former):
             why = f", and cannot run this one: {obstacle.reason}" if obstacle else ""
             return Judgement("new", replace(blank, reason=f"{self.reference} has no such benchmark{why}"))
-        judgement = offers.compare(measured, own, former, blank, self.items, self._identity)
+        judgement = item.compare(measured, own, former, blank, self.items, self._identity)
         found = judgement.comparison
         if obstacle and judgement.verdict == "incomparable":
             found = replace(found, reason=obstacle.reason, advice=obstacle.advice)
         elif obstacle:
             self.notices.append(f"{nodeid} was compared with the ref's own test, since ours fails: {obstacle.reason}")
         return replace(judgement, comparison=found)
-
-    def _former_job(self, nodeid: str, measured: Measured) -> Job | None:
-        """For its limits. Its files are gone."""
-        with self._refs[0].process.offer(nodeid, {}, measured.bench.deadline) as offer:
-            return None if isinstance(offer, str) else offer.job
 
     def vanished(self, selected: Sequence[pytest.Item]) -> list[str]:
         own, selection = self._refs[0].process, self.selection
@@ -133,7 +127,7 @@ class RefGate(Gate):
                 or (nodeid not in inventory.dropped and selection.is_newly_dropped(nodeid, marks, self._is_changed))
             )
         }
-        nodeids = [collection.stable_id(item) for item in selected if collection.case_of(item)]
+        nodeids = [collection.stable_id(one) for one in selected if collection.case_of(one)]
         self._note_left_out()
         lost = self.find_renamed(own.lacks, gone, self._source)
         # What a file holds that does not import is unknown, so a run without it cannot count as the first.
@@ -146,7 +140,8 @@ class RefGate(Gate):
         return not (former.exists() and filecmp.cmp(file, former, shallow=False))
 
     def _note_left_out(self) -> None:
-        if large := sorted(name for name, why in self._trees[0].untracked.left_out.items() if why == "too large"):
+        left_out = self._trees[0].provenance.untracked.left_out
+        if large := sorted(name for name, why in left_out.items() if why == "too large"):
             self.notices.append(
                 f"the ref's tests ran without {listed(large)}, which is beyond the limit for copies. If they read"
                 " that, name it with --alma-share."
@@ -158,14 +153,14 @@ class RefGate(Gate):
 
     def ran_at_reference(self, result: Result) -> bool:
         from ...measure.measuring import Bench
-        from . import item as offers
+        from . import item
 
         own, nodeid = self._refs[0].process, self.former_names.get(result.nodeid, result.nodeid)
         if own.lacks(nodeid):
             return False
         bench = Bench(self.session.pool, self._refs[0].patience())
-        with own.offer(nodeid, {}, bench.deadline) as offer:
-            return not isinstance(offer, str) and offers.passes(offer.job, bench)
+        with own.offer(Request(nodeid), bench.deadline) as offer:
+            return not isinstance(offer, str) and item.passes(offer.job, bench)
 
     def conclude(self, results: Sequence[Result], found: Outcome) -> None:
         same_tests = self.config.option.alma_same_tests
@@ -181,7 +176,13 @@ class RefGate(Gate):
         renamed = "new" in verdicts and not same_tests
         fix = f"Select a benchmark that runs on both sides. {advice.SAME_TESTS if renamed else advice.ACCEPT}"
         found.require_comparison(results, self.lost, self.reference, fix)
-        found.notices += identical.notices(results, self.reference)
+        judged = [result.comparison for result in results if result.comparison]
+        if count := sum(one.identical for one in judged):
+            which = f"{count} of {len(judged)} items are" if count < len(judged) else "every item is"
+            found.notices.append(
+                f"{which} identical to {self.reference}, and needed no timing against it."
+                " --alma-measure-all times identical items too."
+            )
         found.notices += self._about_the_ref()
 
     def _about_the_ref(self) -> Generator[str]:
@@ -191,14 +192,14 @@ class RefGate(Gate):
                 f"{name} is not an ancestor of HEAD{' in this shallow clone' * repository.is_shallow()}, so what it"
                 f" gained since counts against this change. For their merge base, use --alma-against={name}..."
             )
-        if not interpreters.is_this_environment(self._python):
+        if not self._same_environment:
             return
         if repository.matches(self._commit):
             yield (
                 f"{name} is the same code as the work tree, so commit {self._commit[:10]} was compared"
                 " with itself. To gate a change, name the commit before it."
             )
-        elif pins := sharing.changed_pins(repository, self._commit):
+        elif pins := repository.changed_pins(self._commit):
             yield (
                 f"the dependencies in {listed(pins)} changed, but both sides shared the packages that are installed"
                 " here. To compare those too, name the ref's own environment with --alma-against-python."

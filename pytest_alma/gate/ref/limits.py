@@ -13,7 +13,6 @@ from ...settings import Settings
 from .. import metric
 
 if TYPE_CHECKING:
-    from ...jobs.job import Job
     from ...session.judging import Measured
 
 METRIC_REMOVED = "metric removed"
@@ -21,11 +20,6 @@ METRIC_REMOVED = "metric removed"
 _STORED = ("max_regression", "max_metric_drop")
 # An item's own limits on what the gate does not compare by default, each with the sign of a looser value.
 _OWN = {"tolerance": 1, "max_memory": 1, "min_metric": -1, "min_token_agreement": -1}
-
-
-def held_to(former: Job, measured: Measured, blank: Comparison) -> tuple[Measured, Comparison]:
-    """`former` is what the ref's own version of the test packed."""
-    return under(former.settings, measured, blank, had_metric=former.has_metric)
 
 
 def under(before: Settings, measured: Measured, blank: Comparison, *, had_metric: bool) -> tuple[Measured, Comparison]:

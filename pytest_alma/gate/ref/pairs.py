@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from statistics import fmean, median
 from typing import Any, NamedTuple
@@ -15,13 +16,12 @@ from ...measure.measuring import measure
 from ...measure.rounds import Until
 from ...probes import Probe
 from ...probes.files import MODULE_FILES
-from ...probes.metric import METRIC
 from ...probes.profiling import OPERATORS
 from ...results import Round, statistics
 from ...scenarios.generation.token_chunks import CHUNKS, FIRST_TOKENS, WARM_CHUNKS, Progress
 from ...session import reference_metric
 from ...session.judging import Measured
-from .. import causes
+from .. import causes, reruns
 from ..checkout.confinement import Confinement
 from . import advice
 
@@ -39,9 +39,13 @@ class Incomparable(Exception):
         super().__init__(reason)
         self.advice = fix
 
-    @classmethod
-    def for_failure(cls, error: AlmaError) -> Incomparable:
-        return cls(f"it does not run there: {error}", advice.for_failure(str(error)))
+
+@contextmanager
+def _blamed_on_the_ref() -> Iterator[None]:
+    try:
+        yield
+    except AlmaError as error:
+        raise Incomparable(f"it does not run there: {error}", advice.for_failure(str(error))) from error
 
 
 class Pair(NamedTuple):
@@ -114,7 +118,8 @@ class Pairs:
         self._count = 0
         self._converts_slowly = _took_long(first)
         if measured.experiment.conversion.calibrates or measured.experiment.settings.dynamic_shapes:
-            self._give_the_ref_its_metric()  # it shapes the build
+            with _blamed_on_the_ref():
+                self.jobs[1] = reference_metric.added_to(self.jobs[1], measured.bench)  # it shapes the build
 
     def take(
         self,
@@ -146,25 +151,12 @@ class Pairs:
         return [OPERATORS.of(side) or {} for side in pair]
 
     def metric_at_reference(self) -> float | None:
-        self._give_the_ref_its_metric()
-        job = self.jobs[1]
-        if not job.has_metric or self._measured.experiment.conversion.is_eager:
-            return job.reference_metric
-        (side,) = measure([job], None, self._measured.bench, [METRIC])
-        if side.error:
-            raise Incomparable.for_failure(side.error)
-        return score.value if (score := METRIC.of(side)) else None
+        with _blamed_on_the_ref():
+            return reruns.score(self.jobs[1], self._measured.bench) if self.jobs[1].has_metric else None
 
     def _may_time_kernels(self) -> bool:
         steps = self._measured.experiment.conversion.steps
         return self.jobs[0].device != "cpu" or any(one.calibrates or "autotune" in str(one.options) for one in steps)
-
-    def _give_the_ref_its_metric(self) -> None:
-        try:
-            if self.jobs[1].reference_metric is None:
-                self.jobs[1] = reference_metric.added_to(self.jobs[1], self._measured.bench)
-        except AlmaError as error:
-            raise Incomparable.for_failure(error) from error
 
     def _pair(
         self,
@@ -181,7 +173,8 @@ class Pairs:
         )
         pair = Pair(*sides[::order])
         if pair.reference.error and pair.reference.facts is None:
-            raise Incomparable.for_failure(pair.reference.error)
+            with _blamed_on_the_ref():
+                raise pair.reference.error
         raise_any_error(pair)
         return pair
 

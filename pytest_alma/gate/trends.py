@@ -1,4 +1,4 @@
-"""A benchmark's throughput over several commits, and the commits at which its level changed."""
+"""A benchmark's throughput over several commits, the commits at which its level changed, and the words for both."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from itertools import accumulate, pairwise
 from statistics import median, median_low
 from typing import NamedTuple
 
-from ...results import Result, cautions
-from ...results.statistics import half_width
+from ..reports import wording
+from ..results import Result, cautions
+from ..results.statistics import half_width
+from ..results.units import counted
 
 _SMALLEST_STEP = math.log(1.05)
 # Separate runs differ by at least this much, however narrow the interval within each is.
@@ -78,11 +80,11 @@ class _Point(NamedTuple):
 
 def trend(points: Sequence[Result]) -> Trend:
     errors = {index: error for index, point in enumerate(points) if (error := _standard_error(point)) is not None}
-    counted = list(errors)
-    found = steps([points[index].throughput or 0 for index in counted], list(errors.values())) if counted else ()
+    quiet = list(errors)
+    found = steps([points[index].throughput or 0 for index in quiet], list(errors.values())) if quiet else ()
     return Trend(
         tuple(points),
-        tuple(Step(counted[step.index], step.change) for step in found),
+        tuple(Step(quiet[step.index], step.change) for step in found),
         tuple(index for index in range(len(points)) if index not in errors),
     )
 
@@ -142,3 +144,39 @@ def _clearest_cut(points: Sequence[_Point]) -> int | None:
 
     cut = max(range(1, len(points)), key=contrast, default=None)
     return cut if cut and contrast(cut) > _STANDARD_ERRORS else None
+
+
+def clauses(trends: Sequence[Trend]) -> list[str]:
+    """For a headline: the drops, or else what may hide one."""
+
+    def scope(amount: int) -> str:
+        return f" in {amount:,} of {counted(len(trends), 'benchmark')}" if len(trends) > 1 else ""
+
+    if drops := [(drop.change, wording.commit(one.points[drop.index])) for one in trends if (drop := one.drop)]:
+        change, commit = min(drops)
+        return [f"throughput fell{scope(len(drops))} by {_most(change, len(drops))} from {commit}"]
+    found = []
+    if low := [depth for one in trends if (depth := one.unconfirmed_drop)]:
+        found.append(f"an unconfirmed drop of {_most(min(low), len(low))}{scope(len(low))}")
+    if unjudged := [one for one in trends if one.quiet_runs < 2]:
+        runs = "too few runs were" if any(one.quiet_runs for one in unjudged) else "no run was"
+        found.append(f"{runs} quiet enough to judge the trend{scope(len(unjudged))}")
+    return found
+
+
+def explanation(trend: Trend) -> str:
+    """Why no step is marked where a reader would look for one."""
+    said = []
+    if trend.quiet_runs < 2:
+        said.append(f"{'Only one' if trend.quiet_runs else 'No'} run was quiet enough to judge.")
+    if change := trend.unconfirmed_drop:
+        is_doubtful = len(trend.points) - 1 in trend.doubtful or trend.quiet_runs < 2
+        why = "noise may be the cause" if is_doubtful else "that is within the noise of these runs"
+        said.append(f"The last run is {-change:.0%} below those before it, but {why}. Measure again.")
+    if not said and not trend.steps:
+        said.append("No change of level stands out from the noise. One odd run between two ordinary ones is none.")
+    return " ".join(said)
+
+
+def _most(change: float, amount: int) -> str:
+    return f"{'up to ' if amount > 1 else ''}{-change:.0%}"

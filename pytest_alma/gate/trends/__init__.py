@@ -1,1 +1,0 @@
-"""Throughput over several commits, from their stored results."""
