@@ -1,11 +1,11 @@
-"""What differs between one kind of experiment and another."""
+"""A scenario's half in the worker."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import nn
@@ -22,11 +22,13 @@ from ..worker.context import BuildInputs
 from ..worker.converting import Converted
 from ..worker.observations import Check, ModelFiles
 from ..worker.runnable import Runnable
-from ..worker.timing.callers import Callers
+from ..worker.timing.timers import Callers
 from ..worker.workload import Workload
 
+R = TypeVar("R", bound=Runnable)
 
-class Scenario(ABC):
+
+class Scenario(ABC, Generic[R]):
     """Says what a call is, what it counts, and how its outputs are checked. Timing and probes are the same for all."""
 
     def __init__(self, settings: Settings) -> None:
@@ -49,22 +51,22 @@ class Scenario(ABC):
         return None
 
     @abstractmethod
-    def runnable(self, converted: Converted, workload: Workload) -> Runnable:
+    def runnable(self, converted: Converted, workload: Workload) -> R:
         """Bind the converted model to the calls that will be timed."""
 
     @abstractmethod
-    def expected(self, runnable: Runnable, tolerance: float) -> Any:
+    def expected(self, runnable: R, tolerance: float) -> Any:
         """What the unconverted model gives, in a form that `torch.save` takes."""
 
     @abstractmethod
-    def check(self, runnable: Runnable, expected: Any, tolerance: float, callers: Callers | None) -> Check:
+    def check(self, runnable: R, expected: Any, tolerance: float, callers: Callers | None) -> Check:
         """`expected` is None for a model that is its own reference."""
 
     def brief(self, job: Job) -> object:
         """What the steps need to know besides the calls. They ask for it by its class."""
         return None
 
-    def draft(self, job: Job, conversion: Conversion, runnable: Runnable) -> ModelFiles:
+    def draft(self, job: Job, conversion: Conversion, runnable: R) -> ModelFiles:
         """The files for --alma-save."""
         return saving.draft(job, conversion, runnable.converted, runnable.workload.calls)
 
@@ -72,6 +74,6 @@ class Scenario(ABC):
         """What the unconverted model gives, as it is compared between two commits."""
         return call.on(model)
 
-    def for_metric(self, runnable: Runnable) -> nn.Module | None:
+    def for_metric(self, runnable: R) -> nn.Module | None:
         """What the user's metric gets, if that is not the converted model as it is called."""
         return None

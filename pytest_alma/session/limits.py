@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from ..errors import LimitExceeded, ThroughputRegression
-from ..measure.arrivals import long_run
-from ..measure.arrivals.figures import overload
+from ..measure.arrivals.figures import long_run_misses, overload
 from ..results import Result, counted_in, figures, units
 from ..results.figures import Figure
 from ..scenarios import has_limit
@@ -50,7 +49,7 @@ def _latency_misses(result: Result, settings: Settings) -> list[str]:
     if beyond_capacity := overload(result):
         return [beyond_capacity]
     measured = _misses([figures.P99, figures.P99_TO_FIRST_TOKEN], result, settings)
-    return measured or long_run.misses(result.arrivals.expected if result.arrivals else {}, settings)
+    return measured or long_run_misses(result.arrivals.expected if result.arrivals else {}, settings)
 
 
 def _misses(judged: list[Figure], result: Result, settings: Settings) -> list[str]:

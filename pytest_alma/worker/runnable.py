@@ -16,9 +16,8 @@ from ..results.cautions import QUESTIONABLE, Caution
 from ..system import clock, torch_state
 from . import batch_dimension, finishing
 from .converting import Converted, Variant
-from .timing.phases import Phases
+from .timing.pacing import Phases, UntimedWork
 from .timing.timers import Request
-from .timing.untimed_work import UntimedWork
 from .workload import Workload, group
 
 # TorchScript optimises after two calls and CUDA graphs replay from the third: check what will be timed.

@@ -23,10 +23,9 @@ from .protocol import Side
 from .runnable import Runnable
 from .stages import ConvertedModel, LoadedModel
 from .timing import input_cache, scheduling
-from .timing.callers import Callers
 from .timing.open_loop import OpenLoop
 from .timing.pacing import Pacer
-from .timing.timers import CudaEventTimer, Request, WallTimer
+from .timing.timers import Callers, CudaEventTimer, Request, WallTimer
 
 _WARM_UP_SECONDS = 2.0
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 
@@ -30,12 +30,11 @@ from . import arguments, binding, converting, loading, models
 from .context import BuildInputs
 from .converting import Converted
 from .observations import BuildReport, Check
-
-if TYPE_CHECKING:
-    from .timing.callers import Callers
+from .runnable import Runnable
+from .timing.timers import Callers
 
 # All at once, so that the fork server has them imported.
-_SCENARIOS: dict[str, type[Scenario]] = {
+_SCENARIOS: dict[str, type[Scenario[Any]]] = {
     name: import_module(f"..scenarios.{name}.worker", __package__).SCENARIO for name in SPECS
 }
 
@@ -106,7 +105,7 @@ class ConvertedModel:
             report.notes[:0], report.cautions[:0] = loaded.remarks.notes, loaded.remarks.cautions
             del loaded.model  # a runtime with its own copy of the weights no longer needs these
             with self._diagnosis.of_errors(converted) if self._is_whole else nullcontext():
-                self.runnable = scenario.runnable(converted, loaded.workload)
+                self.runnable: Runnable = scenario.runnable(converted, loaded.workload)
             loaded.meter.left_out = self.runnable.kept_bytes
         report.first_call_time = self.runnable.first_call_time
         # Compilers are lazy, and do their work in the first call.

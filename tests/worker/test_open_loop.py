@@ -12,13 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_alma.jobs.calls import Call
-from pytest_alma.measure.arrivals import doubts
+from pytest_alma.measure.arrivals import serving
 from pytest_alma.results import queueing
 from pytest_alma.system import clock
-from pytest_alma.worker.timing.callers import Callers
 from pytest_alma.worker.timing.open_loop import OpenLoop
-from pytest_alma.worker.timing.phases import Phases
-from pytest_alma.worker.timing.timers import Request
+from pytest_alma.worker.timing.pacing import Phases
+from pytest_alma.worker.timing.timers import Callers, Request
 
 NOTHING = Call((), {})
 
@@ -61,7 +60,7 @@ def test_latency_counts_from_the_schedule_whatever_our_own_delays(services, rate
 
 def test_our_own_delays_are_said_when_they_are_large():
     def remarks(**delays):
-        return [caution.text for caution in doubts.about(served(repeat(0.002), 100, 500, **delays), None)]
+        return [caution.text for caution in serving.doubts(served(repeat(0.002), 100, 500, **delays), None)]
 
     assert remarks() == remarks(oversleeps=[100e-6]) == []
     (said,) = remarks(oversleeps=[0.005])

@@ -15,7 +15,7 @@ from pytest_alma.conversions import registry
 from pytest_alma.errors import Unavailable, UsageError
 from pytest_alma.scenarios.training import judging
 from pytest_alma.scenarios.training.objective import Trainee
-from pytest_alma.scenarios.training.stopwatch import DeviceStopwatch
+from pytest_alma.scenarios.training.trainer import DeviceStopwatch
 
 
 def classify(model, batch):

@@ -10,19 +10,21 @@ from ...errors import UsageError
 from ...processes.deadline import Deadline
 from ...processes.timing_lock import TimingLock
 from ...processes.workers import Worker
-from ...results import cautions, figures, statistics, units
-from ...results.cautions import DISTURBED, NOTE, Caution
+from ...results import cautions, figures, queueing, statistics, units
+from ...results.cautions import DISTURBED, NOTE, QUESTIONABLE, Caution
 from ...search import rate_search
 from ...worker.observations import Served
 from ...worker.protocol import Side
 from ..conditions import Conditions
 from ..measurement import Measurement, Traffic
-from . import doubts, long_run
+from .figures import ends, long_run, long_run_misses
 
 _LEAST_CALLS, _MOST_CALLS = 10, 200_000
 _PROBE_CALLS = 5000
 # Of the calls' own time. Less is the usual cost of waking a thread.
 _KEPT_WAITING = 0.05
+# As a share of the latency.
+_NOTABLE = 0.1
 
 
 def serve(worker: Worker, timed: Measurement, lock: TimingLock, deadline: Deadline) -> Traffic:
@@ -84,11 +86,11 @@ class _Runs:
         served, settings = self._run(rate, self._count(rate, in_full=in_full)), self._settings
         if not served.latencies:
             return "the queue kept growing"
-        for figure, until in long_run.ends(served).items():
+        for figure, until in ends(served).items():
             limit = getattr(settings, str(figure.limit))
             if limit and (p99 := statistics.latency(served.since_arrival(until)).p99) > limit:
                 return f"{figure.label} is {figure.show(p99)}"
-        return next(iter(long_run.misses(long_run.expected(served, settings.callers), settings)), None)
+        return next(iter(long_run_misses(long_run(served, settings.callers), settings)), None)
 
     def _run(self, rate: float, count: int) -> Served:
         if rate < self._capacity:
@@ -112,8 +114,8 @@ class _Runs:
 
     def _traffic(self, reported: Served, *said: Caution) -> Traffic:
         runs = tuple(self._by_rate[rate] for rate in sorted(self._by_rate))
-        expected = long_run.expected(reported, self._settings.callers)
-        found = (*said, *doubts.about(reported, expected.get(figures.P99.name)))
+        expected = long_run(reported, self._settings.callers)
+        found = (*said, *doubts(reported, expected.get(figures.P99.name)))
         return Traffic(self._capacity, self._time_per_call, reported, runs, expected, found)
 
 
@@ -122,3 +124,34 @@ def _taken_by_others(served: Served, foreign_seconds: float) -> list[str]:
     if served.waited > _KEPT_WAITING * sum(served.services) and foreign_seconds >= served.waited / 2:
         return ["other processes kept the requests waiting for a CPU"]
     return []
+
+
+def doubts(served: Served, expected_p99: float | None) -> list[Caution]:
+    """What the reader of its latency should know. A run has an `expected_p99` if it was too short."""
+    if not served.latencies:
+        return []
+    found, in_all = [], sum(served.latencies)
+    if expected_p99:
+        found.append(Caution(QUESTIONABLE, _too_few(served, expected_p99)))
+    if served.stood_still > _NOTABLE * in_all:
+        delay = units.duration(served.stood_still / served.calls)
+        found.append(Caution(NOTE, f"latency leaves out {delay} per call for waking a caller and preparing its input"))
+    if served.held_up > _NOTABLE * in_all:
+        delay = units.duration(served.held_up / served.calls)
+        text = (
+            f"latency includes {delay} per call in which a free caller waited for the GIL or a core, while others ran"
+        )
+        found.append(Caution(NOTE, text))
+    return found
+
+
+def _too_few(served: Served, expected: float) -> str:
+    text = f"{served.calls:,} calls are too few for a 99th percentile"
+    if served.load > rate_search.HIGHEST:
+        return f"{text} at {served.load:.0%} load, and too few to rule out an overload: lower request_rate"
+    needed = queueing.calls_needed(served.load)
+    seconds = math.ceil(1.05 * needed / served.rate)
+    text += f", which needs {needed:,} at {served.load:.0%} load: raise max_time to {seconds:,} s"
+    if expected > (1 + _NOTABLE) * statistics.latency(served.latencies).p99:
+        return f"{text}, and expect about {units.duration(expected)}"
+    return text

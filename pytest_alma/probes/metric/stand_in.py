@@ -1,7 +1,8 @@
-"""What the user's metric gets in place of a model, so that one loop serves the original and every conversion."""
+"""Run the user's metric on a stand-in for the model, so that one loop serves the original and every conversion."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...jobs import trees
+from ...errors import AlmaError, ConversionError, UsageError, one_line
+from ...jobs import pickling, trees
 from ...jobs.calls import Call
+from ...jobs.job import METRIC_FILE, Job
+from ...system import torch_state
 from ...worker import binding, models
 
 
@@ -57,14 +61,14 @@ class StandIn(nn.Module):
             {"device": model_signature.device, "dtype": model_signature.dtype} | model_signature.attributes
         )
         self.training = False
-        self._answer, self._likeness = answer, model_signature
+        self._answer, self._signature = answer, model_signature
         self.calls_made = 0
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         self.calls_made += 1
-        call = self._likeness.in_timed_form(Call(args, kwargs))
+        call = self._signature.in_timed_form(Call(args, kwargs))
         home = next((tensor.device for tensor in call.tensors()), torch.device("cpu"))
-        wide = self._likeness.dtype
+        wide = self._signature.dtype
 
         def returned(tensor: torch.Tensor) -> torch.Tensor:
             plain = tensor.dequantize() if hasattr(tensor, "qtype") else tensor.detach()
@@ -76,7 +80,37 @@ class StandIn(nn.Module):
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         """An empty one, for loops that ask it for the model's device."""
-        yield nn.Parameter(torch.empty(0, dtype=self._likeness.dtype, device=self._likeness.device))
+        yield nn.Parameter(torch.empty(0, dtype=self._signature.dtype, device=self._signature.device))
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"a converted model can only be called, so the metric's model has no {name!r}")
+
+
+def score(job: Job, model_signature: ModelSignature, answer: Callable[[Call], Any]) -> float:
+    """`answer` gives the model's outputs for a call."""
+    return score_of(job, StandIn(answer, model_signature))
+
+
+def score_of(job: Job, model: nn.Module) -> float:
+    """The model counts its `calls_made`."""
+    # A fresh copy each time, since a metric such as torchmetrics' keeps what it has seen.
+    metric = pickling.load(job.folder / METRIC_FILE)
+    fault, which = (UsageError, "unconverted") if job.unconverted else (ConversionError, "converted")
+    torch_state.seed()
+    try:
+        given = metric(model)
+    except AlmaError:
+        raise
+    except Exception as error:
+        raise fault(f"the metric raised {one_line(error)}, on the {which} model") from error
+    if not model.calls_made:
+        raise UsageError(
+            "the metric never called the model that it was given. Call its argument, on data that is not used up."
+        )
+    try:
+        value = float(given)
+    except (TypeError, ValueError, RuntimeError):
+        raise UsageError(f"the metric must return one number, and returned {given!r:.80}.") from None
+    if not math.isfinite(value):
+        raise fault(f"the metric returned {'NaN' if math.isnan(value) else value} for the {which} model")
+    return value

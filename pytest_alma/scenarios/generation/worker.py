@@ -19,17 +19,16 @@ from ...worker import models
 from ...worker.context import Context
 from ...worker.converting import Converted
 from ...worker.observations import Check, ModelFiles
-from ...worker.runnable import Runnable
-from ...worker.timing.callers import Callers
+from ...worker.timing.timers import Callers
 from ...worker.workload import Workload
 from ..scenario import Scenario
-from . import batching, checking, configured, saving
+from . import batching, checking, saving
 from .generating import Generating
 from .prompts import PromptData
 from .requests import RunnableEngine
 
 
-class Generation(Scenario):
+class Generation(Scenario[RunnableEngine]):
     def mode(self) -> AbstractContextManager[Any]:
         return torch.no_grad()
 
@@ -59,40 +58,34 @@ class Generation(Scenario):
     def brief(self, job: Job) -> Generating:
         return self._generating
 
-    def runnable(self, converted: Converted, workload: Workload) -> Runnable:
+    def runnable(self, converted: Converted, workload: Workload) -> RunnableEngine:
         (variant,), generating = converted.variants, self._generating
         made: Any = variant.model
         engine = made if isinstance(made, Engine) else self._in_transformers(made, variant.context, workload)
         generating.model = None  # an engine with its own copy of the weights no longer needs these
         return RunnableEngine(converted, workload, engine, generating.new_tokens)
 
-    def expected(self, runnable: Runnable, tolerance: float) -> checking.Expected:
-        assert isinstance(runnable, RunnableEngine)
-        right = checking.expected(runnable, self._configs[0].get_text_config().vocab_size)
-        right["configured"] = configured.expected(runnable, self._configs, right["logits"][0].shape[1])
-        return right
+    def expected(self, runnable: RunnableEngine, tolerance: float) -> checking.Expected:
+        return checking.expected(runnable, self._configs)
 
     def check(
-        self, runnable: Runnable, expected: checking.Expected | None, tolerance: float, callers: Callers | None
+        self, runnable: RunnableEngine, expected: checking.Expected | None, tolerance: float, callers: Callers | None
     ) -> Check:
-        assert isinstance(runnable, RunnableEngine)
         context = runnable.converted.variants[0].context
         precisions = self._native_precision, context.report.precision
         bounds = checking.bounds(precisions, self.settings.tolerance, has_judge=context.inputs.quality is not None)
         right = expected or self.expected(runnable, tolerance)
         found = checking.check(runnable, right, bounds, callers, own=expected is None)
-        if found.mismatch or not expected or not (texts := expected["configured"]):
+        if found.mismatch or not expected or not expected["configured"]:
             return found
         # Greedy text that repeats itself is easy to agree on, and is not what the model will write.
-        agreement = configured.agreement(runnable, self._configs, texts, expected["logits"][0].shape[1])
+        agreement = checking.configured_agreement(runnable, self._configs, expected)
         return replace(found, token_agreement=min(agreement, found.token_agreement or 0))
 
-    def draft(self, job: Job, conversion: Conversion, runnable: Runnable) -> ModelFiles:
-        assert isinstance(runnable, RunnableEngine)
+    def draft(self, job: Job, conversion: Conversion, runnable: RunnableEngine) -> ModelFiles:
         return saving.draft(job, conversion, runnable, self._configs)
 
-    def for_metric(self, runnable: Runnable) -> nn.Module:
-        assert isinstance(runnable, RunnableEngine)
+    def for_metric(self, runnable: RunnableEngine) -> nn.Module:
         return as_model(runnable.engine, *self._configs)
 
     def _in_transformers(self, made: Any, context: Context, workload: Workload) -> Engine:

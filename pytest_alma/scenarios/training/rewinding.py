@@ -11,9 +11,8 @@ import torch
 
 from ...errors import ConversionError, UsageError
 from ...results import units
-from ...worker.timing.phases import Phases
+from ...worker.timing.pacing import Phases, UntimedWork
 from ...worker.timing.timers import Request
-from ...worker.timing.untimed_work import UntimedWork
 from . import weights
 from .trainer import MOST_OVERFLOWS, Trainer, endless_overflow
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import nn
 
 from ...errors import ConversionError, UsageError, one_line
+from ...system import clock
 from ...worker.context import Context
-from . import stopwatch
 from .objective import Objective
 from .weights import Weights
 
@@ -28,7 +29,7 @@ class Trainer:
         self.steps = 0
         self.last_loss: torch.Tensor | None = None
         self._objective = objective
-        self._stopwatch = stopwatch.for_device(context.device)
+        self._stopwatch = Stopwatch() if context.device.type == "cpu" else DeviceStopwatch(context.device)
         self._trained = [parameter for parameter in objective.model.parameters() if parameter.requires_grad]
         # Small gradients would vanish in float16. A scaler cannot serve weights that are float16 themselves.
         is_mixed = context.report.precision == "fp16" and all(p.dtype is not torch.float16 for p in self._trained)
@@ -107,3 +108,38 @@ def objective_in(converted: Any, given: Objective) -> Objective:
 
 def endless_overflow() -> ConversionError:
     return ConversionError("the gradients overflow in float16 at every scale of the loss. Try AUTOCAST_BF16")
+
+
+class Stopwatch:
+    """Times the parts of a step without waiting for the device between them."""
+
+    def __init__(self) -> None:
+        self._marks: list[Any] = []
+
+    def mark(self) -> None:
+        self._marks.append(clock.now())
+
+    def taken(self) -> list[float]:
+        """The seconds from each mark to the next, for all marks since the last time."""
+        marks, self._marks = self._marks, []
+        return [end - start for start, end in pairwise(marks)]
+
+
+class DeviceStopwatch(Stopwatch):
+    """The host runs ahead of an accelerator, so the marks go into its queue."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._backend = getattr(torch, device.type)
+        self._spare: list[Any] = []
+
+    def mark(self) -> None:
+        event = self._spare.pop() if self._spare else self._backend.Event(enable_timing=True)
+        event.record()
+        self._marks.append(event)
+
+    def taken(self) -> list[float]:
+        self._backend.synchronize()
+        marks, self._marks = self._marks, []
+        self._spare += marks
+        return [start.elapsed_time(end) / 1000 for start, end in pairwise(marks)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,21 +11,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import shards
-
 Tensors = dict[str, torch.Tensor]
 
 
 def read(tensor: torch.Tensor) -> torch.Tensor:
     """A copy of the whole of a weight, gradient or buffer, on the CPU. The check sees no tensor in another way."""
-    copy = shards.whole(tensor.detach()).to("cpu", copy=True)
+    detached: Any = tensor.detach()
+    # If each rank holds a share, every rank must ask.
+    copy: torch.Tensor = (detached.full_tensor() if _is_shared_out(tensor) else detached).to("cpu", copy=True)
     return copy.coalesce() if copy.is_sparse else copy
 
 
 def write(tensor: torch.Tensor, value: torch.Tensor) -> None:
     """Fill a tensor with what `read` gave. It keeps its address, which optimizers and CUDA graphs hold on to."""
     with torch.no_grad():
-        tensor.copy_(shards.cut_like(tensor, value))
+        tensor.copy_(_cut_like(tensor, value))
 
 
 class Weights:
@@ -147,3 +148,18 @@ def _is_leaf(module: nn.Module) -> bool:
 def _is_wrapped(name: str, path: str) -> bool:
     remaining = iter(path.split("."))
     return all(part in remaining for part in name.split("."))
+
+
+def _cut_like(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """The whole `value`, which every rank has, in a form that can be copied into `tensor`."""
+    if not _is_shared_out(tensor):
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    shared: Any = tensor
+    return distribute_tensor(value, shared.device_mesh, shared.placements, src_data_rank=None)
+
+
+def _is_shared_out(tensor: torch.Tensor) -> bool:
+    """DTensor is slow to import, and without that import there is none."""
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))

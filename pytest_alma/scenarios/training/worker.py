@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from torch import nn
 from ...conversions.chain import Conversion
 from ...conversions.step import Step
 from ...errors import Unavailable
+from ...jobs import trees
 from ...jobs.calls import Call
 from ...jobs.data import Data
 from ...jobs.job import Job
@@ -20,15 +23,14 @@ from ...results.cautions import QUESTIONABLE, Caution
 from ...system import torch_state
 from ...worker import batch_dimension, binding, models
 from ...worker import workload as workloads
+from ...worker.context import Context
 from ...worker.converting import Converted
 from ...worker.observations import Check, ModelFiles
 from ...worker.runnable import Runnable
-from ...worker.timing.callers import Callers
+from ...worker.timing.timers import Callers
 from ...worker.workload import Workload
 from ..scenario import Scenario
-from . import own_steps
-from .averaged_steps import AveragedSteps
-from .first_steps import Course, FirstSteps
+from .first_steps import AveragedSteps, Course, FirstSteps
 from .objective import Objective, TrainingBrief
 from .rewinding import Rewinding
 from .trainer import Trainer, objective_in
@@ -74,7 +76,7 @@ class TrainingRun(Runnable):
         """A loss has no rows that could confirm the count. `Training.prepare` looks at the model's own output."""
 
 
-class Training(Scenario):
+class Training(Scenario[TrainingRun]):
     def mode(self) -> AbstractContextManager[Any]:
         return torch.inference_mode(False)  # it turns gradients on, too
 
@@ -104,13 +106,16 @@ class Training(Scenario):
     def brief(self, job: Job) -> TrainingBrief:
         return TrainingBrief(job.batches_of_ranks)
 
-    def draft(self, job: Job, conversion: Conversion, runnable: Runnable) -> ModelFiles:
+    def draft(self, job: Job, conversion: Conversion, runnable: TrainingRun) -> ModelFiles:
         return ModelFiles(None, "not saved: a training item times steps on a copy, and gives no model to deploy")
 
     def adapted(self, steps: Sequence[Step]) -> Sequence[Step]:
-        return [own_steps.on_the_model(step) if callable(step.convert) else step for step in steps]
+        return [
+            replace(step, convert=partial(_on_the_model, step.convert)) if callable(step.convert) else step
+            for step in steps
+        ]
 
-    def runnable(self, converted: Converted, workload: Workload) -> Runnable:
+    def runnable(self, converted: Converted, workload: Workload) -> TrainingRun:
         if len(converted.variants) > 1:
             raise Unavailable("the conversion builds a model for each input shape, and those cannot train as one")
         (variant,) = converted.variants
@@ -118,16 +123,14 @@ class Training(Scenario):
         self._weights.follow(self._objective)
         return TrainingRun(Trainer(variant.model, self._objective, self._weights, variant.context), converted, workload)
 
-    def expected(self, runnable: Runnable, tolerance: float) -> Course:
-        assert isinstance(runnable, TrainingRun)
+    def expected(self, runnable: TrainingRun, tolerance: float) -> Course:
         with runnable.explained():
             course = runnable.first_steps.recorded(tolerance)
         if self.settings.processes == 1:
             course["modulewise"] = runnable.first_steps.recorded_by_module(course, tolerance)
         return course
 
-    def check(self, runnable: Runnable, expected: Course | None, tolerance: float, callers: Callers | None) -> Check:
-        assert isinstance(runnable, TrainingRun)
+    def check(self, runnable: TrainingRun, expected: Course | None, tolerance: float, callers: Callers | None) -> Check:
         breaks_before = _graph_breaks()
         with runnable.explained():
             if expected is None:
@@ -171,6 +174,34 @@ def _doubts_of_the_count(objective: Objective, workload: Workload) -> list[Cauti
 
 def _graph_breaks() -> int:
     return sum(torch._dynamo.utils.counters["graph_break"].values())
+
+
+def _on_the_model(convert: Callable[..., Any], given: nn.Module, context: Context, /, **options: Any) -> Any:
+    """A user's step expects the user's model and its arguments, and not the objective around them."""
+    objective = next((part for part in given.modules() if isinstance(part, Objective)), None)
+    if objective is None:
+        return convert(given, context, **options)
+    inner = copy.copy(context)
+    inner.adapter = context.adapter.with_calls(_calls_of_the_model(objective, context.calls[0]) or context.calls)
+    converted = convert(objective.model, inner, **options)
+    if not callable(converted):
+        return converted
+    objective.model = models.as_module(converted)[0]
+    return given
+
+
+def _calls_of_the_model(objective: Objective, call: Call) -> list[Call]:
+    """The first one that the loss makes, if it makes any."""
+    found: list[Call] = []
+    watching = objective.model.register_forward_pre_hook
+
+    def watch(_: nn.Module, args: Any, kwargs: Any) -> None:
+        found.append(Call(*trees.clone((args, kwargs))))
+
+    # A scripted module takes no hooks, and a batch that fails will do so again where that is explained.
+    with left_unchanged(objective), suppress(Exception), torch.no_grad(), watching(watch, with_kwargs=True):
+        call.on(objective)
+    return found[:1]
 
 
 SCENARIO = Training

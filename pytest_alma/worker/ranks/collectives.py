@@ -27,7 +27,7 @@ _STRETCH = "pytest-alma: calls"
 
 
 class MarkingTimer(WallTimer):
-    """Tells the calls apart from the upkeep between them, in a profile."""
+    """Tells the calls apart from the untimed work between them, in a profile."""
 
     def time(self, requests: Sequence[Request], passes: int = 1, *, brief: bool = False) -> Timing:
         thunks = [request.ready() for request in list(requests) * passes]

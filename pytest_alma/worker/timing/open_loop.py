@@ -16,10 +16,8 @@ from ...results import queueing
 from ...system import clock
 from ..observations import Served
 from . import scheduling
-from .callers import Callers
-from .pacing import undisturbed
-from .phases import Phases
-from .timers import Request
+from .pacing import Phases, undisturbed
+from .timers import Callers, Request
 
 # A backlog ends the run once it has lasted for this many seconds and calls, and is this clearly growing.
 _PATIENCE, _BACKLOG_CALLS, _STANDARD_ERRORS = 1.0, 8, 4

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import sys
+import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,9 +15,7 @@ from statistics import median
 from ...system import clock
 from ..observations import LEAST_CALLS, CpuUsage, Turn
 from . import scheduling
-from .phases import Phases
 from .timers import Request, Timing, WallTimer
-from .untimed_work import UntimedWork
 
 _WINDOW = 0.025
 _STILL_IMPROVING = 0.97
@@ -105,7 +105,7 @@ class Pacer:
         return self._units_in(seconds) * self.unit
 
     def _own_clock(self) -> float:
-        """It stands still during the upkeep, which would look like a stall."""
+        """It stands still during untimed work, which would look like a stall."""
         return clock.now() - (self._untimed_work.seconds if self._untimed_work else 0)
 
     def _time(self, requests: list[Request], passes: int = 1, *, brief: bool = False) -> Timing:
@@ -153,3 +153,55 @@ def undisturbed() -> Iterator[None]:
         if callable(profiler):
             sys.setprofile(profiler)
         sys.settrace(tracer)
+
+
+class Phases:
+    """How long the parts of each call took, as the timed callable itself reports them."""
+
+    def __init__(self) -> None:
+        self._calls: list[dict[str, float]] = []
+        self._by_thread: dict[int, dict[str, float]] = {}
+
+    def record(self, **seconds: float) -> None:
+        """Once for each call, from any thread."""
+        self._calls.append(seconds)
+        self._by_thread[threading.get_ident()] = seconds
+
+    def of_last_call(self) -> dict[str, float]:
+        """Of the one that this thread made."""
+        return self._by_thread.get(threading.get_ident(), {})
+
+    def taken(self) -> dict[str, list[float]]:
+        """Each part's seconds in the calls since this was last asked."""
+        calls, self._calls = self._calls, []
+        names = dict.fromkeys(name for call in calls for name in call)
+        return {name: [call[name] for call in calls if name in call] for name in names}
+
+
+class UntimedWork(ABC):
+    """What a model needs every few calls, and is no part of the figures. `seconds` is how long it has taken."""
+
+    seconds = 0.0
+
+    @abstractmethod
+    def before_calls(self) -> int:
+        """Do what is due, and say how many calls may follow in one stretch."""
+
+    @abstractmethod
+    def after_calls(self) -> None: ...
+
+    def time(self, timer: WallTimer, requests: Sequence[Request], meet: Callable[[], object] = int) -> Timing:
+        """What the timer gives for the requests, in as many stretches as it takes. `meet` waits for other ranks."""
+        total, latencies, done = 0.0, list[float](), 0
+        while done < len(requests):
+            entered = clock.now()
+            stretch = requests[done : done + self.before_calls()]
+            meet()  # or their untimed work would count toward the first call
+            started = clock.now()
+            seconds, own = timer.time(stretch)
+            ended = clock.now()
+            self.after_calls()
+            self.seconds += started - entered + clock.now() - ended
+            total, done = total + seconds, done + len(stretch)
+            latencies += own
+        return total, latencies
