@@ -13,6 +13,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
+import warm
+
 PROGRAMS = Path(__file__).parent / "programs_0_1"
 SAMPLES = Path(__file__).parent.parent / "samples"
 RESULTS = SAMPLES / "results-0.1.0.json"
@@ -51,7 +53,7 @@ class UserProject:
         return done.stdout
 
     def pytest(self, *arguments, **keywords):
-        return self.run(sys.executable, "-m", "pytest", "-p", "alma", *arguments, **keywords)
+        return self.run(warm.PYTHON, "-m", "pytest", "-p", "alma", *arguments, **keywords)
 
     def command(self, *arguments, **keywords):
         """`pytest-alma ...`"""
