@@ -20,7 +20,16 @@ with tempfile.TemporaryDirectory() as cache:
     runs = {}
     for state in ("cold", "warm"):
         output = Path(sys.argv[1] if sys.argv[1:] else cache, f"catalogue-{state}.json").absolute()
-        arguments = ["-m", "pytest", "tests/test_matrix.py", "-m", "matrix", "-k", "cnn", f"--alma-output={output}"]
+        arguments = [
+            "-m",
+            "pytest",
+            "tests/backends/test_matrix.py",
+            "-m",
+            "matrix",
+            "-k",
+            "cnn",
+            f"--alma-output={output}",
+        ]
         seconds = python_seconds(*arguments, cwd=ROOT, env={**os.environ, "PYTEST_ALMA_CACHE": cache})
         runs[state] = {result.conversion: result for result in results_file.read(output) if result.throughput}
         print(f"{state}: {len(runs[state])} conversions converted, checked and timed in {seconds:.0f} s", flush=True)

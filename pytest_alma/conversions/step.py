@@ -84,7 +84,7 @@ CXX = Program(
 )
 
 # For `Step.preload`. torch imports the later ones only once it compiles.
-DYNAMO_MODULES = ("torch._dynamo", "torch.distributed.tensor.experimental")
+DYNAMO_MODULES = ("torch._dynamo", "torch.export._trace", "torch.distributed.tensor.experimental")
 INDUCTOR_MODULES = (
     *DYNAMO_MODULES,
     *("torch._inductor.compile_fx", "torch.utils.cpp_extension", "pytest_alma.backends.inductor.start_up"),
