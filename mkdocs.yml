@@ -51,6 +51,8 @@ nav:
       - guides/keep-quality.md
       - guides/ship-a-file.md
       - guides/gate-pull-requests.md
+      - guides/sentence-transformers.md
+      - guides/diffusers.md
       - guides/language-models.md
       - guides/training.md
       - guides/size-a-deployment.md
@@ -66,6 +68,7 @@ nav:
       - reference/conversions.md
       - catalogue.md
       - reference/backends.md
+      - reference/parts.md
       - reference/saved-models.md
       - reference/gate.md
       - reference/ci.md
