@@ -1,15 +1,17 @@
-"""How often an error names the module in which a fault was planted: python benchmarks/faults.py [FIRST END]
+"""How often an error names the module in which a fault was planted: python benchmarks/faults.py [--quick]
 
 Each case wraps one layer of a pretrained model, at a place drawn by its seed. The wrapper leaves the model's outputs as
-they were, and the conversion cannot take it.
+they were, and the conversion cannot take it. With --quick, advice is tried only where the name depends on it,
+which is for outliers.
 """
 
 import json
 import random
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from itertools import cycle, product
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -18,6 +20,7 @@ from torch import nn
 from pytest_alma import ConversionError, OutputMismatch, lazyload
 from pytest_alma.conversions.selectors import parse
 from pytest_alma.jobs.calls import Call
+from pytest_alma.session import advice
 from pytest_alma.session.experiment import Experiment
 from pytest_alma.session.session import Session
 from pytest_alma.settings import Settings
@@ -43,12 +46,12 @@ class Overflow(Planted):
 
 
 class Outlier(Planted):
-    """One input feature is made far larger, and its weights smaller by as much. The layer that gets it is at fault."""
+    """One input feature is made far smaller, and its weights larger by as much. The layer that has them is at fault."""
 
     def __init__(self, layer):
         super().__init__(layer)
         scale = torch.ones(layer.weight.shape[1:2] + (1,) * (layer.weight.ndim - 2))
-        scale[0] = 1e4
+        scale[0] = 1e-4
         self.register_buffer("scale", scale)
         layer.weight.data /= scale
 
@@ -68,10 +71,7 @@ class Branch(Planted):
         return y / 2 if y.abs().max() > 1e9 else y
 
 
-def conversion_for(fault, model):
-    if fault is Outlier:
-        return "ONNX_INT8_STATIC" if model == "ResNet-50" else "ONNX_INT8_DYNAMIC"
-    return {Overflow: "FP16+EAGER", Operator: "ONNX_CPU", Branch: "EXPORT+EAGER"}[fault]
+CONVERSIONS = {Overflow: "FP16+EAGER", Outlier: "OPTIMUM_QUANTO_WI8", Operator: "ONNX_CPU", Branch: "EXPORT+EAGER"}
 
 
 def planted(name, fault, place):
@@ -97,17 +97,19 @@ def places_in(name):
 
 
 def error_of(session, name, fault, place):
-    model, conversion = lazyload(planted, name, fault, place), parse(conversion_for(fault, name))
-    error = session.run(Experiment(conversion, Settings(device="cpu", threads=1), model, [call_for(name)])).error
+    model, conversion = lazyload(planted, name, fault, place), parse(CONVERSIONS[fault])
+    is_quick = "--quick" in sys.argv and fault is not Outlier
+    with patch.object(advice._Adviser, "_tried", return_value=advice._NO_TIME) if is_quick else nullcontext():
+        error = session.run(Experiment(conversion, Settings(device="cpu", threads=1), model, [call_for(name)])).error
     if error and not isinstance(error, ConversionError | OutputMismatch):
         raise error
     return error
 
 
 if __name__ == "__main__":
-    first, last = map(int, sys.argv[1:] or (0, CASES))
-    kinds = cycle(product(MODELS, (Overflow, Outlier, Operator, Branch)))
-    cases = list(zip(range(CASES), kinds, strict=False))[first:last]
+    transformers.logging.set_verbosity_error()
+    kinds = cycle(product(MODELS, CONVERSIONS))
+    cases = zip(range(CASES), kinds, strict=False)
     places, right, advised = {name: places_in(name) for name in MODELS}, 0, 0
     with closing(Session(timed=False)) as session:
         for seed, (name, fault) in cases:
@@ -124,4 +126,4 @@ if __name__ == "__main__":
             verdict = "right" if is_right else "WRONG"
             print(f"{seed}: {name}, {fault.__name__} in {module}: {verdict}, {time.perf_counter() - start:.0f} s")
             print(f"    {error}", flush=True)
-    print(f"the right module in {right} of {len(cases)}; keeping just that one passes in {advised}")
+    print(f"the right module in {right} of {CASES}; keeping just that one was tried and passed in {advised}")
