@@ -42,7 +42,9 @@ def place(conversion: Conversion, requested: str | None = None, allow_override: 
 def require_scenario(conversion: Conversion, scenario: str) -> None:
     spec = scenarios.SPECS[scenario]
     if step := next((one for one in conversion.steps if (spec.steps_of or spec.name) not in one.scenarios), None):
-        uses = " and ".join(other.entry for name, other in scenarios.SPECS.items() if name in step.scenarios)
+        uses = " and ".join(
+            one.entry + one.condition for name, one in scenarios.SPECS.items() if name in step.scenarios
+        )
         advice = f"; it is for {uses}" if spec is scenarios.DEFAULT else ""
         raise Unavailable(f"{step.name} {spec.inability_of_ranks if step.spreads else spec.inability}{advice}")
 

@@ -21,6 +21,8 @@ class Spec:
     steps_of: ClassVar[str | None] = None
 
     entry = "alma and alma.run"
+    # What to add to `entry` where a user is sent there, so that nobody goes who would be refused.
+    condition = ""
     counted = "samples"
     # What to say of a step that does not suit it, and of one that also spreads a model over ranks.
     inability = inability_of_ranks = "cannot time a plain call"

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 class _Generation(Spec):
     name = "generation"
     entry = "alma.generate"
+    condition = " with a model whose input is text"
     counted = "tokens"
     inability = "cannot generate text; @generation selects the conversions that can"
     inability_of_ranks = "cannot generate text, as alma.generate runs in one process; alma.run times one pass on ranks"

@@ -44,7 +44,7 @@ class Generation(Scenario[RunnableEngine]):
         if model.main_input_name != "input_ids":
             raise UsageError(
                 f"alma.generate feeds a model text, and this one takes {model.main_input_name}."
-                " Use alma(model.generate, ...) with samples_per_call."
+                " Use alma(model.generate, ...), with a conversion that can time a plain call."
             )
         assert isinstance(data, PromptData)
         new_tokens = data.new_tokens
