@@ -89,11 +89,6 @@ def code(ranking: Ranking) -> str | None:
     return best.result.snippet or best.result.recipe
 
 
-def may_have_a_file(ranking: Ranking) -> bool:
-    """Whether the best row is a conversion that the run did not try to save."""
-    return ranking.best is not None and (_file(ranking.best.result) or "").startswith("To get")
-
-
 def _file(best: Result) -> str | None:
     """Where --alma-save put it, why it could not, or that the run should have had that flag."""
     if said := next((one.text for one in best.cautions if one.kind in cautions.ABOUT_FILES), None):

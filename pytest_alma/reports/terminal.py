@@ -190,12 +190,9 @@ def _recommendation(ranking: Ranking, width: int) -> list[str]:
     lines += _wrap(f"Best: {choice}" if choice else "No conversion qualifies.", width)
     lines += [line for caveat in recommendation.caveats(ranking) for line in _wrap(caveat, width)]
     code = block(recommendation.code(ranking) or "").splitlines()
-    if 0 < len(code) <= _LONGEST_CODE:
-        return [*lines, "", *(f"    {ascii_only(line)}" for line in code)]
-    hints = [f"Its {len(code)} lines of code are in the Markdown and HTML reports."] if code else []
-    if recommendation.may_have_a_file(ranking):
-        hints.append("--alma-save=DIR saves each passing model that has a file form.")
-    return lines + [line for hint in hints for line in _wrap(hint, width)]
+    if len(code) > _LONGEST_CODE:
+        return [*lines, *_wrap(f"Its {len(code)} lines of code are in the Markdown and HTML reports.", width)]
+    return [*lines, "", *(f"    {ascii_only(line)}" for line in code)] if code else lines
 
 
 def _explanation(row: Row, width: int) -> list[str]:

@@ -19,6 +19,9 @@ from .artifacts import Destination
 from .outcome import Label, Outcome, Standing
 
 if TYPE_CHECKING:
+    from ..jobs.job import Job
+    from ..measure.measuring import Bench
+    from .benchmark import Benchmark
     from .experiment import Experiment
     from .judging import Judge
 
@@ -57,7 +60,6 @@ class Session:
         """Pack, check, time and judge. A model that passes is only staged, for the caller to publish or discard."""
         # These import torch, which pytest should not wait for while the fork server does the same.
         from ..measure.measuring import Bench
-        from . import advice, reference_metric
         from .benchmark import Benchmark
 
         if self.judge and "conversion_time" in (experiment.settings.gate_on or {}):
@@ -67,39 +69,44 @@ class Session:
         bench = Bench(self.pool, Deadline(experiment.settings.timeout, progress))
         benchmark = Benchmark(experiment, bench, blank, self.traced, self.rule)
         try:
-            with experiment.packed(self.pool) as packed:
-                try:
-                    job = reference_metric.added_to(packed, bench, label.test)
-                    job = replace(job, saves=self.destination is not None)
-                    standing = benchmark.measured(job) if self.timed else benchmark.checked(job)
-                    if self.timed and self.judge:
-                        standing = benchmark.judged(standing, self.judge)
-                except AlmaError as error:
-                    if self.explains and benchmark.failed and benchmark.failed.error is error:
-                        benchmark.explanation = advice.explain(benchmark.failed, experiment, bench)
-                    raise
-                finally:
-                    benchmark.mask.learn(packed)
-                ended = benchmark.outcome(standing)
-                if (
-                    self.destination
-                    and not ended.error
-                    and (trial := standing.trial)
-                    and (files := MODEL_FILES.of(trial.candidate))
-                ):
-                    relative = (
-                        None if files.folder else advice.relative_with_a_file(trial.candidate.job, experiment, bench)
-                    )
-                    hint = f"; its nearest relative with a file is {relative}" if relative else ""
-                    files = replace(files, reason=benchmark.mask.remark(files.reason) + hint)
-                    return replace(ended, result=self.destination.stage(files, ended.result))
-                return ended
+            with experiment.packed(self.pool) as job:
+                standing = self._standing(job, benchmark, experiment, bench, label)
+                if not standing.error:
+                    return self._staged(standing, benchmark, experiment, bench)
         except AlmaError as error:
-            failed = Standing(benchmark.trials[-1] if benchmark.trials else None, error=error)
-        return benchmark.outcome(failed)
+            standing = Standing(benchmark.trials[-1] if benchmark.trials else None, error=error)
+        return benchmark.outcome(standing)
 
     def close(self) -> None:
         self.pool.close()
         self.pool.timing_lock.close()
         if self.destination:
             self.destination.close()
+
+    def _standing(self, job: Job, benchmark: Benchmark, experiment: Experiment, bench: Bench, label: Label) -> Standing:
+        from . import advice, reference_metric
+
+        try:
+            job = replace(reference_metric.added_to(job, bench, label.test), saves=self.destination is not None)
+            if not self.timed:
+                return benchmark.checked(job)
+            standing = benchmark.measured(job)
+            return benchmark.judged(standing, self.judge) if self.judge else standing
+        except AlmaError as error:
+            if self.explains and benchmark.failed and benchmark.failed.error is error:
+                benchmark.explanation = advice.explain(benchmark.failed, experiment, bench)
+            raise
+        finally:
+            benchmark.mask.learn(job)
+
+    def _staged(self, passed: Standing, benchmark: Benchmark, experiment: Experiment, bench: Bench) -> Outcome:
+        """While the job's folder, which holds the model's files, still exists."""
+        from . import advice
+
+        ended, trial = benchmark.outcome(passed), passed.trial
+        if not (self.destination and trial and (files := MODEL_FILES.of(trial.candidate))):
+            return ended
+        reason = benchmark.mask.remark(files.reason)
+        if not files.folder and (relative := advice.relative_with_a_file(trial.candidate.job, experiment, bench)):
+            reason += f"; its nearest relative with a file is {relative}"
+        return replace(ended, result=self.destination.stage(replace(files, reason=reason), ended.result))
