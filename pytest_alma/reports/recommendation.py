@@ -78,7 +78,7 @@ def caveats(ranking: Ranking, *, with_throughput: bool = True) -> list[str]:
     eligible = [row for row in ranking.timed if not fitness.objection(row.result)]
     if best and (more := request_rates.serving_more(best, eligible)):
         found.append(more)
-    return [*found, *filter(None, [best and _file(best.result)])]
+    return [*found, file] if best and (file := _file(best.result)) else found
 
 
 def code(ranking: Ranking) -> str | None:

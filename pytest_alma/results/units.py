@@ -1,14 +1,13 @@
 """Figures as people read them, in ASCII."""
 
-import math
-
 # An interval is a ratio each way, so a wider one than this is too lopsided for a plus or minus.
 WIDEST_PERCENTAGE = 0.25
 
 
 def number(value: float) -> str:
     """At least three significant digits, without an exponent."""
-    decimals = max(0, 2 - math.floor(math.log10(abs(value)))) if value else 0
+    exponent = int(f"{value:.2e}".partition("e")[2])  # of the rounded value, or 99.97 would be 100.0
+    decimals = max(0, 2 - exponent) if value else 0
     return f"{value:,.{decimals}f}"
 
 

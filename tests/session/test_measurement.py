@@ -214,7 +214,7 @@ def test_memory_counts_inference_apart_from_conversion(measure):
     assert result.peak_memory == pytest.approx(100e6, rel=0.15)
     assert result.eager_peak_memory == pytest.approx(100e6, rel=0.15)
     assert result.conversion_peak_memory == pytest.approx(300e6, rel=0.15)
-    with pytest.raises(LimitExceeded, match=r"peak memory is \d+ MB, above max_memory=50000000"):
+    with pytest.raises(LimitExceeded, match=r"peak memory is [\d.]+ MB, above max_memory=50000000"):
         measure("EAGER", model, [torch.ones(1)], timed=True, warmup=0, max_memory=50e6)
 
 
