@@ -83,6 +83,12 @@ def test_pages_that_are_named_outside_the_manual_exist():
             assert anchor in {"", *anchors}, f"{source} names {page}#{anchor}"
 
 
+def test_the_architecture_names_every_folder_and_only_files_that_exist():
+    package, named = ROOT / "pytest_alma", set(re.findall(r"`(\w+/[\w/.]*)`", read(DOCS / "architecture.md")))
+    assert [path for path in named if not ((package / path).exists() or (ROOT / path).exists())] == []
+    assert {f"{file.parent.name}/" for file in package.glob("*/__init__.py")} - named == set()
+
+
 def test_the_readme_lists_every_guide():
     assert [page.name for page in GUIDES if f"(docs/guides/{page.name})" not in read(ROOT / "README.md")] == []
 
