@@ -109,8 +109,10 @@ class Chooser:
             yield names.looked_up_again(self._scope.function)
 
     def _consider(self, sites: Iterable[Site]) -> None:
-        selection = self._selection
-        for site in [site for site in sites if site not in self._seen]:
+        selection, new = self._selection, [site for site in sites if site not in self._seen]
+        # Many equal layers are each small, and together all of the work.
+        least = min(_LEAST_SHARE, max((site.share for site in new), default=0) / 10)
+        for site in new:
             self._seen.add(site)
             if selection.keeps(site):
                 self._reasons[site.name] = _KEPT
@@ -122,7 +124,7 @@ class Chooser:
                 self._waiting.append(site)
             elif not any(True for one in (site, *below(site)) for _ in one.module.parameters()):
                 self._reasons[site.name] = "it has no weights"
-            elif site.share < _LEAST_SHARE:
+            elif site.share < least:
                 self._reasons[site.name] = f"it takes under {_LEAST_SHARE:.0%} of the time"
             else:
                 self._waiting.append(site)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -162,8 +162,19 @@ def _chosen(subject: Subject, inputs: BuildInputs, *, is_pipeline: bool) -> tupl
 
 
 def _survey(function: Callable[..., Any], calls: Sequence[Call]) -> Recording:
-    calls[0].on(function)  # a first call is slow in other places than the later ones
-    return record(function, calls, wanted=lambda _: False)
+    """With shares by each site's quickest pass, so that neither a first call nor a stall decides what is converted."""
+    passes = [record(function, calls, wanted=lambda _: False) for _ in _few_passes()]
+    whole = min(one.seconds for one in passes) or 1
+    for name, site in passes[-1].sites.items():
+        site.share = min(whole, *(one.sites[name].seconds for one in passes if name in one.sites)) / whole
+    return passes[-1]
+
+
+def _few_passes() -> Iterator[None]:
+    end = clock.now() + _SECONDS_FOR_PASSES
+    for number in range(_PASSES):
+        if number < 2 or clock.now() < end:
+            yield
 
 
 def _require_right_as_a_whole(subject: Subject, inputs: BuildInputs) -> None:
@@ -205,10 +216,7 @@ def _taken(model: nn.Module, calls: Sequence[Call], inputs: BuildInputs) -> list
 def _timed_rows(chooser: Chooser, scope: Scope) -> list[results.Part]:
     """Each part's speed-up in its place, from the quickest of a few passes with and without the parts, in turns."""
     seconds: dict[tuple[str, bool], float] = {}
-    end = clock.now() + _SECONDS_FOR_PASSES
-    for number in range(_PASSES):
-        if number > 1 and clock.now() > end:
-            break
+    for _ in _few_passes():
         with chooser.in_place():
             after = record(scope.function, scope.timed, only=chooser.chosen, wanted=lambda _: False)
         before = record(scope.function, scope.timed, only=chooser.chosen, wanted=lambda _: False)

@@ -16,6 +16,7 @@ from torch import nn
 from ..jobs import trees
 from ..jobs.calls import Call
 from ..system import clock, torch_state
+from ..worker.finishing import finished
 from . import names
 
 MOST_BYTES = 2**30
@@ -150,7 +151,7 @@ class _Recorder:
 
     def run(self, function: Callable[..., Any], call: Call) -> None:
         start = self._now()
-        names.looked_up_again(function)(*call.args, **call.kwargs)
+        finished(names.looked_up_again(function)(*call.args, **call.kwargs))
         self._top.seconds += self._now() - start
 
     def recording(self) -> Recording:

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..errors import UnsupportedInput
 from ..jobs import trees
 from ..jobs.calls import Call
+from ..worker.finishing import finished
 from . import names
 
 FREED = "freed"
@@ -58,7 +59,7 @@ def needless(function: Callable[..., Any], calls: Iterable[Call], parts: Iterabl
             watching.enter_context(names.method_replaced(module, method, partial(uses.within, getattr(module, method))))
         for call in calls:
             with uses:
-                call.on(names.looked_up_again(function))
+                finished(call.on(names.looked_up_again(function)))
     return [name for name, _, _, weight in _parameters(function) if id(weight) in uses.inside - uses.outside]
 
 

@@ -27,7 +27,7 @@ def inputs(ranking: Ranking) -> list[Inputs]:
     """One for the test, or one for each set of rows if they differ, as in a sweep of batch sizes."""
     groups: dict[frozenset[str], list[Row]] = {}
     for row in sorted(ranking.measured, key=lambda row: row.result.batch_size or 0):
-        if row.result.inputs:
+        if any(row.result.inputs):
             groups.setdefault(frozenset(row.result.inputs), []).append(row)
     sizes = [{row.result.batch_size for row in rows} for rows in groups.values()]
     by_size = all(len(each) == 1 for each in sizes) and len(set().union(*sizes) - {None}) == len(groups)
