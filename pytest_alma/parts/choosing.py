@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import count
+from hashlib import sha256
 from typing import Any
 
 import torch
@@ -68,7 +68,6 @@ class Chooser:
         self._reasons: dict[str, str] = {}
         self._waiting: list[Site] = []
         self._seen: set[Site] = set()
-        self._numbers = count(1)
         self._calibration: dict[str, list[Call]] = {}
         self._end = inputs.deadline - _TIME_KEPT_BACK * min(inputs.seconds_left(), 1e9)
 
@@ -209,7 +208,8 @@ class Chooser:
 
     def _built(self, site: Site, plan: Plan, reference: Reference, real: int) -> tuple[Chosen, list[Check]]:
         """With a check for each of the reference's calls. Those after the `real` ones may fail."""
-        plan = replace(plan, folder=f"part-{next(self._numbers)}")
+        described = repr((plan.name, plan.conversion.name, [call.signature() for call in plan.calls]))
+        plan = replace(plan, folder=f"part-{sha256(described.encode()).hexdigest()[:16]}")
         part = plan.build(site.module, self._inputs, **self._tuning(site))
         precisions = (part.report.precision, plan.conversion.precision, models.native_precision(site.module, ()))
         tolerance = max(TOLERANCES.get(one or "", TOLERANCES["fp32"]) for one in (*precisions, "fp32"))

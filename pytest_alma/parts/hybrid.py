@@ -35,7 +35,6 @@ from .part import Part, Plan
 from .recording import Recording, record
 from .selection import Selection
 
-_FILE = "parts.pt"
 _METRICS_CALLS = 4
 _LEAST_HONEST_SHARE = 0.5
 _PASSES, _SECONDS_FOR_PASSES = 5, 1.0
@@ -98,9 +97,10 @@ class Hybrid(Converted):
 
 def convert(subject: Subject, inputs: BuildInputs) -> Converted | None:
     """None if the model is to be converted whole, in the usual way."""
-    settings, stored = inputs.settings, inputs.store.folder / _FILE / _FILE
-    function = models.unwrapped(subject.model)
-    if stored.exists():
+    settings, function = inputs.settings, models.unwrapped(subject.model)
+    # A search's rough probes share the folder, and choose without a check.
+    file = "parts.pt" if settings.check else "unchecked-parts.pt"
+    if (stored := inputs.store.folder / file / file).exists():
         choice: _Choice = pickling.load(stored, inputs.device)
         modules = names.modules_of(function)
         parts = [plan.build(modules[plan.path], inputs) for plan in choice.plans]
@@ -109,7 +109,7 @@ def convert(subject: Subject, inputs: BuildInputs) -> Converted | None:
     if not (is_pipeline or settings.parts or settings.keep):
         return None
     choice, parts = _chosen(subject, inputs, is_pipeline=is_pipeline)
-    inputs.store.artifact(_FILE, partial(pickling.save, choice))
+    inputs.store.artifact(file, partial(pickling.save, choice))
     return Hybrid(function, subject.conversion, choice, parts, inputs) if parts else None
 
 

@@ -33,7 +33,10 @@ def generates(site: Site) -> bool:
 def first(site: Site) -> str | None:
     """The site needs its `calls`."""
     with torch_state.random_state_kept():
-        return _in_its_arguments(site) or _in_its_effects(site) or _state(site)
+        found = _in_its_arguments(site) or _in_its_effects(site) or _state(site)
+    if not found and site.set_outside:
+        return f"each call changes its {units.listed(site.set_outside)}, which a converted copy would not follow"
+    return found
 
 
 def _in_its_arguments(site: Site) -> str | None:

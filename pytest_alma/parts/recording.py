@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -28,6 +29,7 @@ class Site:
 
     `calls` are copies of a few of its `count` calls, from before it ran and after the module's own pre-hooks.
     `inner` holds the sites that it called directly, in the order in which they first ran. `share` includes theirs.
+    `set_outside` names the attributes within the module that other code changed, if all sites were watched.
     """
 
     path: str
@@ -38,6 +40,7 @@ class Site:
     share: float = 0.0
     calls: list[Call] = field(default_factory=list)
     inner: dict[str, Site] = field(default_factory=dict)
+    set_outside: list[str] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -133,6 +136,7 @@ class _Recorder:
         self._sites: dict[str, Site] = {}
         self._samples: dict[Site, _Sample] = {}
         self._running: dict[int, list[Site]] = {}
+        self._changes: dict[nn.Module, list[tuple[str, set[Site]]]] = {}
         self._own_seconds = 0.0
 
     @contextmanager
@@ -147,7 +151,31 @@ class _Recorder:
                     replaced.enter_context(
                         names.method_replaced(module, method, partial(self._see, site, site.function))
                     )
+            if self._only is None:
+                replaced.enter_context(self._noting_changes(modules.values()))
             yield
+
+    @contextmanager
+    def _noting_changes(self, modules: Iterable[nn.Module]) -> Iterator[None]:
+        """Each assignment to a module with the sites that were running, and each write into one of its tensors."""
+        assign = nn.Module.__setattr__
+
+        def noted(module: nn.Module, name: str, value: Any) -> None:
+            if name != "training":
+                self._changes.setdefault(module, []).append((name, set(self._running.get(threading.get_ident(), ()))))
+            assign(module, name, value)
+
+        held = [
+            (module, name, tensor, tensor._version)
+            for module in modules
+            for name, tensor in (*vars(module).items(), *module._buffers.items(), *module._parameters.items())
+            if isinstance(tensor, torch.Tensor) and not nn.parameter.is_lazy(tensor) and not tensor.is_inference()
+        ]
+        with patch.object(nn.Module, "__setattr__", noted):
+            yield
+        for module, name, tensor, version in held:
+            if tensor._version != version:
+                self._changes.setdefault(module, []).append((name, set()))
 
     def run(self, function: Callable[..., Any], call: Call) -> None:
         start = self._now()
@@ -163,6 +191,9 @@ class _Recorder:
             site.inner = {name: inner for name, inner in site.inner.items() if name in sites}
             site.share = min(site.seconds / (self._top.seconds or 1), 1)
             site.calls = self._samples[site].calls() if site in self._samples else []
+            within = site.module.named_modules() if self._changes else ()
+            changes = ((names.joined(path, n), by) for path, one in within for n, by in self._changes.get(one, ()))
+            site.set_outside = list(dict.fromkeys(name for name, running in changes if site not in running))
         return Recording(self._top.inner, sites, self._top.seconds, self._is_complete)
 
     def _see(self, site: Site, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -58,6 +58,22 @@ def test_what_a_graph_would_lose_is_an_obstacle(work, extras, reason):
     assert found.startswith(reason) if reason else found is None
 
 
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [(lambda inner: setattr(inner, "scale", 2.0), "scale"), (lambda inner: inner.layer.bias.mul_(1), "layer.bias")],
+)
+def test_a_module_that_the_pipeline_sets_up_for_each_call_is_no_part(change, name):
+    inner = Doing(lambda self, x, _: self.layer(x))
+
+    def pipeline(x):
+        change(inner.eval())
+        return inner(x)
+
+    with torch.no_grad():
+        site = record(pipeline, [Call((X,), {})]).sites["inner"]
+        assert obstacles.first(site).startswith(f"each call changes its {name},")
+
+
 def test_other_sizes_are_found_for_each_dimension_that_may_vary():
     layer = nn.Linear(16, 4)
 

@@ -245,6 +245,20 @@ def test_openvino_refuses_whole_numbers_that_it_would_round(ship):
         run_snippet(result, ids=kinds + 2**24, kinds=kinds)
 
 
+@pytest.mark.parametrize(("limit_for_one", "is_taken"), [(10**6, True), (200, False)])
+def test_a_decision_on_a_product_of_sizes_is_the_same_for_a_size_of_one(ship, limit_for_one, is_taken):
+    def before(x):
+        x = x.contiguous() if x.shape[0] != 1 else x
+        return x * 2 if x.numel() > (limit_for_one if x.shape[0] == 1 else 10**6) else x
+
+    _, saved = ship("JIT_TRACE", Net(before), LENGTHS, dynamic_shapes=True)
+    if is_taken:
+        assert_right(saved, Net(before), draw(1, 30))
+    else:
+        with pytest.raises(UnsupportedInput):
+            saved(draw(1, 30))
+
+
 def test_a_decision_on_a_size_of_one_is_kept_only_if_it_changes_the_path(ship):
     model = Net(
         before=lambda x: x.clamp(-99, 99) if x.shape[0] == 1 else x,
