@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -103,7 +103,7 @@ class Chooser:
     def in_place(self, others: Iterable[tuple[Site, Callable[..., Any]]] = ()) -> Iterator[Callable[..., Any]]:
         """The user's callable, with the parts that were chosen so far."""
         with ExitStack() as replaced:
-            for site, part in (*((one.site, one.part) for one in self.chosen.values()), *others):
+            for site, part in {**{one.site: one.part for one in self.chosen.values()}, **dict(others)}.items():
                 replaced.enter_context(names.method_replaced(site.module, site.method, part))
             yield names.looked_up_again(self._scope.function)
 
@@ -283,7 +283,7 @@ class Chooser:
             self._calibration = self._recorded(site, self._calibration_calls(128), _CALLS_TO_CALIBRATE)
         return _spread(self._calibration.get(site.name, []), _CALLS_TO_CALIBRATE) or site.calls
 
-    def _recorded(self, site: Site, calls: Sequence[Call], most: int) -> Mapping[str, list[Call]]:
+    def _recorded(self, site: Site, calls: Sequence[Call], most: int) -> dict[str, list[Call]]:
         """One pass also serves the sites that are likely to be next, if their calls fit into memory."""
         heavy = (inner for inner in below(site) if inner.share > site.share / 2)
         for wanted in ({one.name for one in (site, *heavy, *self._waiting)}, {site.name}):

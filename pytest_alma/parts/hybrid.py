@@ -13,7 +13,7 @@ from torch import nn
 
 from .. import results
 from ..checking.capture import frozen
-from ..checking.outputs import snapshots
+from ..checking.outputs import padding, snapshots
 from ..checking.outputs.reference import Reference
 from ..conversions.chain import Conversion, coarsest
 from ..errors import ConversionError, OutputMismatch, ran_out_of_memory
@@ -194,12 +194,13 @@ def _require_right_as_a_whole(subject: Subject, inputs: BuildInputs) -> None:
 
 
 def _further_calls(subject: Subject, inputs: BuildInputs) -> list[Call]:
-    """Some of the metric's, and one with another number of samples, which may take another path through a part."""
+    """Some of the metric's, and ours with other rows or padding, for which a part may get another kind of call."""
     examples, first = subject.examples(), subject.workload.calls[0]
     found = [examples[at] for at in sampling.spread(list(map(sampling.size_of, examples)), _METRICS_CALLS)]
     ours = subject.workload.calls[len(subject.workload.timed) :]
     if rows := first.batch_size():
         ours.append(first.take(np.zeros(1 if rows > 1 else 2, int)))
+    ours += filter(None, [padding.with_other_mask(first, models.unwrapped(subject.model))])
     return [*(call.to(inputs.device) for call in found), *_taken(subject.model, ours, inputs)]
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from ..conversions.chain import Conversion
+from ..conversions.step import Form
 from ..errors import ConversionError, one_line
 from ..jobs import trees
 from ..jobs.calls import Call
@@ -88,6 +89,8 @@ class _ConvertedPart:
         self.guards = [guard for context in contexts for guard in context.guards]
         self.waits = [context.synchronize for context in contexts if context.synchronize]
         self._run = stand_ins.with_outputs_in(self.returns, self._converted)
+        if any(step.produces is Form.FINISHED and not step.fixes_shapes for step in plan.conversion.steps):
+            self._run = _outside_inference_mode(self._run)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = in_one_form(Call(args, kwargs), self._parameters)
@@ -144,6 +147,17 @@ def in_one_form(call: Call, parameters: Sequence[inspect.Parameter]) -> Call:
     declared = {one.name: given.pop(one.name) for one in parameters if one.name in given}
     defaults = {one.name: one.default for one in parameters}
     return Call(args, {name: one for name, one in declared.items() if not _is_same(one, defaults[name])} | given)
+
+
+def _outside_inference_mode(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """For a pipeline's inference tensors, torch.compile would make other code than the one that was checked."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch.inference_mode(False), torch.no_grad():
+            args, kwargs = trees.map_tensors(lambda one: one.clone() if one.is_inference() else one, (args, kwargs))
+            return compiled(*args, **kwargs)
+
+    return call
 
 
 def _is_same(value: Any, default: Any) -> bool:

@@ -50,6 +50,16 @@ def with_other_padding(call: Call, model: Callable[..., Any], shown: torch.Tenso
     return call.map_tensors(lambda tensor: changed if tensor is tokens else tensor)
 
 
+def with_other_mask(call: Call, model: Callable[..., Any]) -> Call | None:
+    """The call with nothing hidden, or with one position hidden if nothing was. None if it has no mask."""
+    mask = _by_name(call, model).get(_MASK)
+    if mask is None or mask.ndim != 2:
+        return None
+    other = torch.ones_like(mask)
+    other[0, -1] = not mask.all()
+    return call.map_tensors(lambda tensor: other if tensor is mask else tensor)
+
+
 def lined_up(before: Snapshot, after: Snapshot, shown: torch.Tensor) -> Axes:
     """From the outputs with the given padding, and with other padding."""
     found = {}
