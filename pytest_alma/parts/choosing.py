@@ -93,7 +93,7 @@ class Chooser:
             first = next(iter(self.failures.values()))
             raise type(first)(text) from first
         if _CACHE in self._reasons.values():
-            raise Unavailable(f"{text}. alma.generate converts a model that generates text")
+            raise Unavailable(f"{text}. alma.generate converts a language model whose input is text")
         raise ConversionError(text)
 
     def rows(self) -> list[results.Part]:
