@@ -25,7 +25,7 @@ _CLEAR = {
 def value_of(name: str, result: Result) -> float | None:
     if name == "conversion_time":
         return result.conversion_time or None  # eager converts nothing
-    return GATED[name].figure.of(result)
+    return GATED[name].of(result)
 
 
 def from_values(name: str, before: float | None, after: float | None, limit: float | None) -> FigureChange | None:

@@ -47,7 +47,7 @@ def judged(
     else:
         if len(set(runs)) == 1 or _stands_out(other, runs, _LAST_ALARMS / items):
             return _explained(found, settings)
-    low, high = (GATED["metric"].figure.show(value) for value in (min(runs), max(runs)))
+    low, high = (GATED["metric"].show(value) for value in (min(runs), max(runs)))
     reason = f"but runs of one commit gave {low} to {high}. Seed the test to gate it"
     if any("metric" in (one.gate_on or {}) for one in settings):
         return replace(found, outcome="inconclusive", reason=reason)

@@ -11,6 +11,7 @@ from ..processes import log
 from ..processes.pool import Pool
 from ..processes.timing_lock import HOST
 from ..results import Result, results_file
+from ..scenarios import DEFAULT
 from ..session import limits
 from ..session.outcome import ended_as, without_file
 from ..session.session import Session
@@ -124,7 +125,7 @@ class Runner:
             benchmark.place()
         except Unavailable as error:
             # Only the call shows what the test is for. A wide selector must not demand an engine that it will not use.
-            if error.fixable and "inference" not in benchmark.case.conversion.scenarios:
+            if error.fixable and not benchmark.case.conversion.suits(DEFAULT):
                 return
             # Under --alma-strict it fails in the call phase instead, where the user's own skips have had their say.
             if benchmark.fails_for_lack(error):

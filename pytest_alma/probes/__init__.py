@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
+from importlib import import_module
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 if TYPE_CHECKING:
@@ -45,3 +46,9 @@ class Probe(Generic[Found]):
 
     def of(self, side: Measurement) -> Found | None:
         return side.found.get(self)
+
+
+def of_figure(name: str) -> Probe[float]:
+    """That of a figure which `is_probed`."""
+    probe: Probe[float] = import_module(f".{name}", __package__).PROBE
+    return probe

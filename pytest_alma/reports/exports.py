@@ -94,6 +94,7 @@ def _measures(result: Result) -> dict[str, dict[str, float]]:
             measures[name] = {"value": value * scale}
             if bounds := figure.interval_of(result):
                 measures[name] |= {"lower_value": bounds.low * scale, "upper_value": bounds.high * scale}
+    measures |= {name.replace("_", "-"): {"value": value} for name, value in result.probed.items()}
     for name, phase in result.phases.items():
         measures[f"latency-{name}"] = {"value": phase.latency.p50 * _NANOSECONDS}
     if (change := columns.metric_change(result)) is not None:

@@ -37,7 +37,7 @@ class Table(NamedTuple):
 
 
 def below(ranking: Ranking) -> list[Table]:
-    found = (_by_phase(ranking.measured), _by_part(ranking.measured), _on_ranks(ranking.timed))
+    found = (_by_phase(ranking.measured), _by_part(ranking.measured), _on_ranks(ranking.timed), _probed(ranking.timed))
     return [table for table in found if table.headings]
 
 
@@ -65,7 +65,7 @@ def scaling(result: Result) -> dict[str, str]:
 
 def memory_per_rank(result: Result) -> list[int | None]:
     """That of the device which holds the model."""
-    return [getattr(rank, figures.memory_on(result.device).path) for rank in result.ranks]
+    return [getattr(rank, figures.memory_on(result.device).name) for rank in result.ranks]
 
 
 def _by_phase(rows: Sequence[Row]) -> Table:
@@ -108,6 +108,12 @@ def _part_cells(row: Row, part: Part) -> list[str]:
     other = "" if part.conversion == row.result.conversion else f" ({part.conversion})"
     own = optional(units.ratio, part.speedup), optional(units.error, part.output_error)
     return [f"{row.label}: {part.name}{other}", units.share(part.share), *own]
+
+
+def _probed(rows: Sequence[Row]) -> Table:
+    shown = [one for one in figures.PROBED.values() if any(one.name in row.result.probed for row in rows)]
+    body = [[row.label, *(optional(one.show, one.of(row.result)) for one in shown)] for row in rows]
+    return Table("other figures", [one.label for one in shown], body, "")
 
 
 def _on_ranks(rows: Sequence[Row]) -> Table:

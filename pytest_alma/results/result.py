@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from ..scenarios import spec_of
+from . import figures
 from .cautions import WARNINGS, Caution, from_words
 
 Status = Literal["success", "failed", "error", "skipped"]
@@ -287,12 +288,21 @@ class Result:
 
     parts: tuple[Part, ...] = ()
 
+    probed: dict[str, float] = field(default_factory=dict)
+
     def __post_init__(self) -> None:
         """`notes` and `warnings` are the words of `cautions`. Baselines and the first release stored only those."""
         found = tuple(dict.fromkeys(self.cautions)) or from_words(self.warnings, self.notes)
         object.__setattr__(self, "cautions", found)
         object.__setattr__(self, "warnings", tuple(one.text for one in found if one.kind in WARNINGS))
         object.__setattr__(self, "notes", tuple(one.text for one in found if one.kind not in WARNINGS))
+
+    if not TYPE_CHECKING:  # or any misspelt field would pass
+
+        def __getattr__(self, name: str) -> float | None:
+            if name not in figures.PROBED:
+                raise AttributeError(f"'Result' object has no attribute {name!r}")
+            return self.probed.get(name)
 
     def __repr__(self) -> str:
         figure = "" if self.throughput is None else f", {self.throughput:.4g} {counted_in(self)}/s"

@@ -55,7 +55,7 @@ def explain(failed: Measurement, experiment: Experiment, bench: Bench) -> Explan
     is_later = check is not None and not check.mismatch
     if not (error and is_fault) or is_later or ran_out_of_memory(error) or experiment.conversion.is_eager:
         return Explanation()
-    if job.has_ranks or job.scenario == "generation":
+    if job.has_ranks or job.spec.generates:
         return Explanation()
     adviser = _Adviser(job, experiment, bench, _SHARE_OF_TIMEOUT * bench.deadline.timeout)
     fault, setting = adviser.about(_failure(error, check))
@@ -65,7 +65,7 @@ def explain(failed: Measurement, experiment: Experiment, bench: Bench) -> Explan
 
 def relative_with_a_file(job: Job, experiment: Experiment, bench: Bench) -> str | None:
     """For a conversion that cannot be saved, the most similar one that can, if that takes this model."""
-    name = relatives.nearest(experiment.conversion, job.device, generates=job.scenario == "generation")
+    name = relatives.nearest(experiment.conversion, job.device, generates=job.spec.generates)
     if name is None or job.has_ranks:
         return None
     adviser = _Adviser(job, experiment, bench, _SECONDS_FOR_A_HINT)
@@ -82,7 +82,7 @@ class _Adviser:
     def about(self, failure: Failure) -> tuple[Fault | None, str | None]:
         """A module is named if the failure goes away once it is kept, with any others that are at fault too."""
         first = finding = self._located(failure, [])
-        if self._job.scenario == "training":
+        if self._job.spec.trains:
             return first.fault, None
         kept, faults = list[str](), list[Fault]()
         while (fault := finding.fault) and fault.name and len(faults) < _MOST_FAULTS:

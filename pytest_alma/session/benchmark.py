@@ -51,7 +51,7 @@ class Benchmark:
     def measured(self, job: Job) -> Standing:
         if job.settings.batch_size != "auto":
             return self._against_limits(job)
-        size, reason = batch_search.search(partial(self._probe, job), job.settings, trains=job.scenario == "training")
+        size, reason = batch_search.search(partial(self._probe, job), job.settings, trains=job.spec.trains)
         while True:
             standing = self._against_limits(job.with_settings(batch_size=size))
             # A probe is too brief to see the rare slow calls that a full measurement does.

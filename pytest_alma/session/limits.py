@@ -19,6 +19,7 @@ def missed(result: Result, settings: Settings) -> LimitExceeded | None:
     """One error that names every missed limit."""
     too_slow = _misses([figures.THROUGHPUT, figures.SPEEDUP], result, settings)
     others = budget_misses(result, settings) + quality_misses(result, settings)
+    others += _misses([figure for figure in figures.PROBED.values() if figure.limit], result, settings)
     if not too_slow and not others:
         return None
     return (ThroughputRegression if too_slow else LimitExceeded)("; ".join(too_slow + others))

@@ -12,13 +12,14 @@ from ..measure.arrivals import figures as arrivals
 from ..measure.measurement import Measurement, Timing
 from ..measure.measuring import Bench, measure
 from ..measure.stability import Rule, UntilStable
-from ..probes import Probe, communication
+from ..probes import Probe, communication, of_figure
 from ..probes.communication import COMMUNICATION
 from ..probes.files import MODEL_FILES
 from ..probes.memory import MEMORY
 from ..probes.metric import METRIC
 from ..results import Latency, Phase, cautions, statistics
 from ..results.cautions import Caution
+from ..results.figures import PROBED
 from ..system import machine
 
 _NOT_FIGURES = ("device_allocator", "exceeds_threads", "notes", "cautions")
@@ -50,6 +51,8 @@ class Trial:
         """In fresh workers. The unconverted model gets one if the trial is `paired` and has a use for it."""
         checked = job.settings.check
         wanted = {*probes, *([MEMORY] if timed else [])}
+        if timed and not job.is_rough:
+            wanted.update(map(of_figure, PROBED))
         if paired and job.has_metric:
             wanted.add(METRIC)
         if job.saves:
@@ -83,6 +86,7 @@ class Trial:
             **self._memory(),
             **self._quality(),
             **communication.figures(self.candidate, self.one_rank),
+            "probed": {name: one for name in PROBED if (one := of_figure(name).of(self.candidate)) is not None},
             "threads": job.threads_per_process,
             "cold_cache": job.settings.cold_cache,
             "output_error": check.error if check else None,

@@ -36,9 +36,6 @@ _Part = tuple[SavedForm, Context, list[Call]]
 
 def draft(job: Job, conversion: Conversion, converted: Converted, calls: Sequence[Call]) -> ModelFiles:
     """`calls` are the user's own."""
-    if job.scenario == "training":
-        return ModelFiles(None, "not saved: a training item times steps on a copy, and gives no model to deploy")
-
     original = partial(loading.fresh_model, job, calls=calls)
     return attempt(job, partial(write, conversion, original, converted, calls))
 

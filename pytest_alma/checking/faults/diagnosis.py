@@ -78,7 +78,7 @@ class Diagnosis:
     def _first(self, *experiments: Callable[[], str | None]) -> str | None:
         if self._job.rank and self._job.settings.processes > 1:
             return None  # the other ranks would not join in
-        for experiment in experiments if self._steps and self._job.scenario != "training" else ():
+        for experiment in experiments if self._steps and not self._job.spec.trains else ():
             with suppress(Exception):  # an experiment that fails shows nothing
                 if cause := experiment():
                     return cause

@@ -31,7 +31,7 @@ _MOST_CLUES, _MOST_CONTROLS, _MOST_CALLS = 3, 3, 8
 
 def locate(loaded: LoadedModel, failure: Failure, seconds: float) -> Finding:
     """Modules that the job keeps are left out."""
-    if loaded.job.scenario == "training":
+    if loaded.job.spec.trains:
         return Finding(recomputation.fault_in(loaded))
     with suppress(OutOfTime):
         return _Search(loaded, failure, seconds).finding()

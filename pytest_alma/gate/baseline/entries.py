@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...results import Result, cautions, results_file, texts
+from ...scenarios import DEFAULT
 from ...system import atomic
 from ...system.machine import device_type
 from .. import causes
@@ -37,6 +38,7 @@ _OPTIONAL = (
     "processes",
     "eager_threads",
     "scaling_efficiency",
+    "probed",
 )
 _HOST_FIELDS = ("cpu", "architecture", "system")
 
@@ -125,7 +127,8 @@ def _entry(result: Result) -> dict[str, Any]:
         fields["arrivals"] = _rounded(fields["arrivals"] | {"runs": list(map(_rounded, reported))})
     for name in ("time_to_first_token", "time_per_token"):
         fields[name] = fields[name] and _rounded({part: fields[name][part] for part in ("mean", "p50", "p90", "p99")})
-    fields["scenario"] = None if result.scenario == "inference" else result.scenario
+    fields["scenario"] = None if result.scenario == DEFAULT.name else result.scenario
+    fields["probed"] = _rounded(result.probed) or None
     exact = {name: fields[name] for name in _OPTIONAL if fields[name] is not None}
     if (found := result.comparison) and found.limits:
         exact["comparison"] = {"reference": "", "max_regression": found.max_regression, "limits": found.limits}

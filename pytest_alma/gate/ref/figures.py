@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from ...errors import AlmaError, one_line
 from ...jobs.job import Job
 from ...measure.measurement import Measurement
-from ...probes import Probe
+from ...probes import Probe, of_figure
 from ...probes.memory import MEMORY
 from ...results import FigureChange, FigureOutcome, Interval, statistics
-from ...results.figures import time_per_call
+from ...results.figures import PROBED, time_per_call
 from ...results.gated import GATED, decisions
 from ...scenarios.generation.token_chunks import CHUNKS, FIRST_TOKENS
 from ...session.judging import Measured
@@ -98,6 +98,7 @@ class OtherFigures:
         per_call = time_per_call(self._measured.result)
         has_few_prompts = "time_to_first_token" in self._open and per_call and per_call.p50 > _LONG_CALL
         timed: dict[Probe[Any], object] = {FIRST_TOKENS: has_few_prompts, CHUNKS: self._decodes_for_long()}
+        timed |= {of_figure(name): name in (self._open if self._seen else self._limits) for name in PROBED}
         return [*self._untimed_probes(), *(probe for probe, wanted in timed.items() if wanted)]
 
     def _decodes_for_long(self) -> bool:
@@ -136,8 +137,8 @@ class OtherFigures:
 
     def conclude(self) -> tuple[FigureChange, ...]:
         first, found = self._seen[0], dict(self._found)
-        for name in (*_EXACT, *(name for name in _MEMORIES if name not in found)):
-            after, before = (_value(name, side) for side in (first if name in _EXACT else self._seen[1]))
+        for name in [name for name in (*_EXACT, *_MEMORIES, *PROBED) if name in GATED and name not in found]:
+            after, before = (_value(name, side) for side in (self._seen[1] if name in _MEMORIES else first))
             found[name] = figures.from_values(name, before, after, self._limits.get(name))
         if seen := DRIFT.of(first.reference):
             found["outputs"] = self._outputs(seen)
@@ -221,5 +222,5 @@ def _value(name: str, side: Measurement) -> float | None:
     if name in _MEMORIES:
         memory = MEMORY.of(side)
         return (memory.host if name == "peak_memory" else memory.device) if memory else None
-    value: float | None = getattr(side.facts, name)
+    value: float | None = of_figure(name).of(side) if name in PROBED else getattr(side.facts, name)
     return value

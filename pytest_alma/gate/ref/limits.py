@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ...results import Comparison
+from ...results.figures import PROBED
 from ...results.gated import GATED
 from ...settings import Settings
 from .. import metric
@@ -20,6 +21,7 @@ METRIC_REMOVED = "metric removed"
 _STORED = ("max_regression", "max_metric_drop")
 # An item's own limits on what the gate does not compare by default, each with the sign of a looser value.
 _OWN = {"tolerance": 1, "max_memory": 1, "min_metric": -1, "min_token_agreement": -1}
+_OWN |= {one.limit: -1 if one.higher_is_better else 1 for one in PROBED.values() if one.limit}
 
 
 def under(before: Settings, measured: Measured, blank: Comparison, *, had_metric: bool) -> tuple[Measured, Comparison]:

@@ -1,17 +1,44 @@
 """A scenario is one folder."""
 
+import ast
 import csv
 import io
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from report_samples import paired
 
+import pytest_alma
 from pytest_alma.reports import outputs, terminal
 from pytest_alma.reports.contents import Contents
 from pytest_alma.results import Latency, Phase, results_file
+from pytest_alma.scenarios import SPECS
+
+ROOT = Path(pytest_alma.__file__).parent
+
+
+def files_with(is_telling):
+    files = [file for file in ROOT.rglob("*.py") if "scenarios" not in file.relative_to(ROOT).parts]
+    found = (file for file in files if any(map(is_telling, ast.walk(ast.parse(file.read_text())))))
+    return {file.relative_to(ROOT).as_posix() for file in found}
+
+
+def test_nothing_outside_its_folder_spells_its_name():
+    found = files_with(lambda node: isinstance(node, ast.Constant) and node.value in SPECS)
+    # Stored formats: the default of an older result, and a key of a saved model's manifest.
+    assert {file for file in found if not file.startswith("saved/")} == {"results/result.py"}
+
+
+def test_nothing_outside_its_folder_compares_its_spec():
+    def compares(node):
+        words = re.findall(r"\w+", ast.unparse(node)) if isinstance(node, ast.Compare) else ()
+        return any(name.upper() in words for name in SPECS)
+
+    assert not files_with(compares)
 
 
 def test_the_specs_need_no_torch():
