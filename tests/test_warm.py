@@ -9,8 +9,9 @@ import pytest
 import warm
 
 DESCRIBE = """
-import json, os, sys
-seen = [os.getppid(), os.getsid(0) == os.getpid(), os.getcwd(), os.environ["GIVEN"], sys.argv, sys.path, input()]
+import json, os, sys, tempfile
+path = [entry for entry in sys.path if not entry.startswith(os.path.join(tempfile.gettempdir(), "tmp"))]  # torch 2.9's
+seen = [os.getppid(), os.getsid(0) == os.getpid(), os.getcwd(), os.environ["GIVEN"], sys.argv, path, input()]
 print(json.dumps([__name__, *seen]))
 print("torch" in sys.modules, file=sys.stderr)
 sys.exit(3)

@@ -236,7 +236,7 @@ def test_the_users_objects_and_state_are_the_same_afterwards(measure, isolate):
         DataLoader(TensorDataset(data), 4, shuffle=True),
         timed=True,
         isolate=isolate,
-        threads=3,
+        threads=2 if torch.get_num_threads() == 1 else 1,
         warmup=1,
     )
     measure("EAGER", model, [data], timed=True, isolate=isolate)

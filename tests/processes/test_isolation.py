@@ -120,7 +120,7 @@ def test_a_disk_that_fills_up_is_named(measure, pool, isolate):
 
 def test_workers_run_threaded_ops_after_the_parent_has(measure):
     torch.ones(512, 512) @ torch.ones(512, 512)
-    assert measure("JIT_TRACE", lambda x: x @ x, [torch.ones(512, 512)], threads=2, timed=True).throughput
+    assert measure("JIT_TRACE", lambda x: x @ x, [torch.ones(512, 512)], threads=2, timed=True, warmup=1).throughput
 
 
 def test_a_dead_fork_server_is_replaced(measure, pool):
