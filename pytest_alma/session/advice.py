@@ -127,7 +127,7 @@ class _Adviser:
 
     def _located(self, failure: Failure, kept: list[str]) -> Finding:
         job = self._job.with_settings(keep=(*(self._job.settings.keep or ()), *kept) or None)
-        with suppress(AlmaError):
+        with suppress(Exception):  # nothing may replace the error that is being explained
             return self._in_a_worker(job, _locate, failure)
         return Finding()
 

@@ -27,6 +27,11 @@ class Overflows(nn.Module):
         return large * large.pow(2).mean(-1, keepdim=True).rsqrt()
 
 
+class Masks(nn.Module):
+    def forward(self, x):
+        return x.masked_fill(x < 0, -1e9).softmax(-1)
+
+
 class Scans(nn.Module):
     def forward(self, x):
         return x.cummax(-1).values
@@ -117,6 +122,7 @@ def holds_a_mark(model):
     ("name", "kind", "inside", "words", "cause"),
     [
         ("FP16+EAGER", Overflows, "", "pow(2)", "its pow gives .* beyond float16's range"),
+        ("FP16+EAGER", Masks, "", "-1e9", "a number in it is beyond float16's range"),
         ("ONNX_CPU", Scans, "", "cummax", "ONNX_CPU cannot take its operator cummax"),
         ("EXPORT+EAGER", Branches, "", "if x.sum()", "it branches on a tensor's values"),
         ("ONNX_INT8_DYNAMIC", Outlying, ".layer", "self.layer(x", "the input of its linear has an outlier .* int8"),

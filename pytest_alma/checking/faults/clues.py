@@ -66,6 +66,11 @@ def gather(sites: Iterable[Site], run: Callable[[], object], suspicion: Suspicio
     return watcher.clues
 
 
+def in_the_message(failure: Failure) -> str | None:
+    """torch refuses a constant that float16 cannot hold, such as the -1e9 of a mask."""
+    return "a number in it is beyond float16's range" if "Half without overflow" in failure.message else None
+
+
 class _Watcher(TorchFunctionMode):
     def __init__(self, suspicion: Suspicion) -> None:
         super().__init__()

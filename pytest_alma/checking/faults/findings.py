@@ -38,7 +38,7 @@ class Fault:
 
 @dataclass(frozen=True)
 class Finding:
-    """`has_parts` says that some module within the model converts rightly."""
+    """`has_parts` says that the model runs modules that could be converted in its place."""
 
     fault: Fault | None = None
     has_parts: bool = False

@@ -62,10 +62,7 @@ class _Search:
         own = found.pop(self._root, None) if self._root else None
         if self._loaded.job.settings.parts or not (self._selection.is_open and self._given[0].tensors()):
             own = None  # the code around the parts was not converted
-        site = self._by_clues(found)
-        # A message that names the model's own line or operator needs no experiment.
-        if site is None and not (own and own.is_origin and not self._failure.is_mismatch):
-            site = self._within(self._top, 1)
+        site = self._by_clues(found) or self._within(self._top, 1)
         if site is None:
             is_own = self._root and own and own.is_origin
             fault = self._fault(self._root, own) if self._root and is_own else None
@@ -154,7 +151,7 @@ class _Search:
             site.path,
             type(site.module).__name__,
             str(line) if line else None,
-            clue.cause if clue else None,
+            (clue.cause if clue else None) or clues.in_the_message(self._failure),
             is_certain=bool(clue and clue.is_origin),
             alike=glob if alike and is_kind else None,
             weight=own / (total or 1),
