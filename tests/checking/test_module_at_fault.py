@@ -236,7 +236,7 @@ def test_no_relative_is_recommended_that_cannot_take_the_model(measure, tmp_path
 
 class Reads(nn.Module):
     def forward(self, x):
-        return x * x.max().item()
+        return x * float(x.max())
 
 
 def test_a_graph_is_shown_only_with_v(measure):
