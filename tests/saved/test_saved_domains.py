@@ -11,6 +11,7 @@ from torch import nn
 
 import pytest_alma
 from pytest_alma import ConversionError, UnsupportedInput
+from pytest_alma.checking.capture import guards
 from pytest_alma.saved import domain
 
 slow = pytest.mark.slow
@@ -336,3 +337,13 @@ def test_a_text_is_stored_as_its_digest_and_still_tells_calls_apart(ship):
 def test_a_condition_in_a_manifest_can_hold_only_arithmetic(test):
     with pytest.raises(ValueError, match="no condition on sizes"):
         domain.predicate(test)
+
+
+def test_a_decision_is_known_again_in_another_spelling():
+    def form(test):
+        return guards.normal_form(test, {"x.shape[0]": 1})
+
+    general = form("64 * x.shape[0] * (1 + (-1 + x.shape[2]) // 2) <= 2048")
+    assert form("2 * (32 + 32 * ((-1 + x.shape[2]) // 2)) <= 2048") == general
+    assert form("2 * (32 + 32 * ((-1 + x.shape[2]) // 2)) <= 2047") != general
+    assert form("2 * (32 + 32 * ((-1 + x.shape[2]) // 2)) < 2048") != general

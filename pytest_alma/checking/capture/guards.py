@@ -74,6 +74,16 @@ def only_excludes_one(test: str) -> bool:
     return bool(_ONLY_EXCLUDES_ONE.fullmatch(test))
 
 
+def normal_form(test: str, fixed: Mapping[str, int]) -> object:
+    """Equal for two comparisons that are the same at these sizes, however their products are spelt."""
+    sides = re.fullmatch(r"([\w.\[\]()*/%+ -]+) ([<>]=?|[=!]=) ([\w.\[\]()*/%+ -]+)", test)
+    if sides is None or re.search(r"\w\(| (and|or|if|not) ", test):
+        return test
+    difference = f"({sides[1]}) - ({sides[3]})"
+    plain = re.sub(r"(\w+)\.shape\[(\d+)\]", lambda size: str(fixed.get(size[0], f"{size[1]}_{size[2]}")), difference)
+    return sides[2], sympy.expand(sympy.sympify(plain))
+
+
 def pinned(sizes: Iterable[tuple[str, int, int]]) -> list[str]:
     """The tests that hold each (input, axis) at a size."""
     return [f"{name}.shape[{axis}] == {size}" for name, axis, size in sizes]

@@ -170,16 +170,12 @@ class _Finder:
     def _has_same_path(self, sizes: Sizes) -> bool:
         with suppress(Exception):  # a model that cannot be traced keeps its conditions
             other = self._traced(self._prober.call(sizes), self._changed(sizes))
+            fixed = {f"{self._names[at]}.shape[{axis}]": sizes[at, axis] for at, axis in self._changed(sizes)}
+            known = {guards.normal_form(test, fixed) for test in self._trace.decided}
+            further = (test for test in other.decided if guards.normal_form(test, fixed) not in known)
             # Those against a size of 1 are tried where all sizes are small.
-            further = other.decided - self._trace.decided - self._without_factors_of_one(sizes)
             return other.path == self._trace.path and all(map(guards.only_excludes_one, further))
         return False
-
-    def _without_factors_of_one(self, sizes: Sizes) -> set[str]:
-        """The trace's decisions, as they read where these sizes of 1 have dropped out of their products."""
-        ones = "|".join(re.escape(f"{self._names[at]}.shape[{axis}]") for at, axis in sizes if sizes[at, axis] == 1)
-        factor = rf" \* (?:{ones})(?! \*\*)|(?:^|(?<=\()|(?<=[+<>=] ))(?:{ones}) \* "
-        return {re.sub(factor, "", test) for test in self._trace.decided} if ones else set()
 
     @cached_property
     def _trace(self) -> Trace:
