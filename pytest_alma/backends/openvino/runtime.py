@@ -115,10 +115,12 @@ def _save(graph: Graph, context: Context, path: Path) -> None:
     def build() -> None:
         with patch.dict(os.environ, NO_TELEMETRY), _explained():
             model = openvino.convert_model(program)
+        _mask_by_adding(model)
         _describe_inputs(model, graph, program.graph_signature.user_inputs)
         openvino.save_model(model, path, compress_to_fp16=False)
 
-    build_cache.reuse_or_build(context, build_cache.key_of(program, path.name, openvino.__version__), path, build)
+    key = build_cache.key_of(program, path.name, openvino.__version__, _mask_by_adding.__name__)
+    build_cache.reuse_or_build(context, key, path, build)
 
 
 @contextmanager
@@ -131,6 +133,15 @@ def _explained() -> Iterator[None]:
         causes = [line[3:] for line in lines if line.startswith("-- ")]
         causes = causes or [line for line in lines if not line.endswith(":")][:1]
         raise ConversionError(f"{_RUNTIME} failed: {'; '.join(causes)[:300] or one_line(error)}") from error
+
+
+def _mask_by_adding(model: Any) -> None:
+    """A boolean mask gives NaN for a position that sees no other, as left padding does, and that spreads to all."""
+    for node in model.get_ops():
+        given = node.input_values() if node.get_type_name() == "ScaledDotProductAttention" else []
+        if len(given) > 3 and given[3].get_element_type() == openvino.Type.boolean:
+            added = openvino.opset13.select(given[3], np.float32(0), np.finfo(np.float32).min)
+            node.input(3).replace_source_output(openvino.opset13.convert_like(added, given[0]).output(0))
 
 
 def _describe_inputs(model: Any, graph: Graph, names: tuple[Any, ...]) -> None:

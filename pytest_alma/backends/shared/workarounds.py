@@ -16,6 +16,7 @@ from ...worker.models import without_fused_attention
 
 _SPLIT: Any = torch.Tensor.split
 _INT: Any = torch.Tensor.__int__
+_ATTENTION: Any = torch.nn.functional.scaled_dot_product_attention
 
 
 @contextmanager
@@ -26,7 +27,11 @@ def for_export(*, dynamic: bool) -> Iterator[None]:
 
 @contextmanager
 def for_onnx_tracing(*, dynamic: bool) -> Iterator[None]:
-    with without_fused_attention(), patch.object(torch.Tensor, "split", _split) if dynamic else nullcontext():
+    with (
+        without_fused_attention(),
+        patch.object(torch.nn.functional, "scaled_dot_product_attention", _attention),
+        patch.object(torch.Tensor, "split", _split) if dynamic else nullcontext(),
+    ):
         yield
 
 
@@ -73,6 +78,16 @@ def _max_pool1d(
     given = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
     pairs = [[first, *([size] if isinstance(size, int) else size)] for first, size in given]
     return torch.max_pool2d(x.unsqueeze(-2), pairs[0], pairs[1], pairs[2], pairs[3], ceil_mode).squeeze(-2)
+
+
+def _attention(query: Any, key: Any, value: Any, *args: Any, enable_gqa: bool = False, **kwargs: Any) -> Any:
+    """The tracing exporter lacks grouped-query attention, so each group's keys and values are repeated."""
+
+    def for_each_head(shared: torch.Tensor) -> torch.Tensor:
+        heads, groups = (_INT(torch.as_tensor(one.size(-3))) for one in (query, shared))
+        return shared.index_select(-3, torch.arange(heads, device=shared.device) // (heads // groups))
+
+    return _ATTENTION(query, *(map(for_each_head, (key, value)) if enable_gqa else (key, value)), *args, **kwargs)
 
 
 def _split(tensor: torch.Tensor, split_size: Any, dim: int = 0) -> Sequence[torch.Tensor]:

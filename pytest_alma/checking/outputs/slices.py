@@ -94,7 +94,9 @@ def _flattened(
     got, wanted = (x.movedim(axis, 0)[wrong].reshape(int(wrong.sum()), -1) for x in (actual, expected))
     flat = torch.zeros_like(wrong)
     if got.shape[1] > 1:
-        flat[wrong] = (got.amin(1) == got.amax(1)) & ((wanted != 0).double().mean(1) > 0.75)
+        # A batch of equal rows has constant slices to begin with.
+        is_lost = (wanted.amin(1) != wanted.amax(1)) | (got[:, 0] == 0)
+        flat[wrong] = (got.amin(1) == got.amax(1)) & is_lost & ((wanted != 0).double().mean(1) > 0.75)
     # Where many slices are damaged by degrees, these are only the faintest of them.
     by_degrees = int((damaged & ~flat).sum()) > max(2, int(flat.sum()))
     by_chance = got.shape[1] < _FEWEST_VALUES and bool((expected == 0).any())
