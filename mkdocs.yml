@@ -53,6 +53,7 @@ nav:
       - guides/gate-pull-requests.md
       - guides/sentence-transformers.md
       - guides/diffusers.md
+      - guides/whisper.md
       - guides/language-models.md
       - guides/training.md
       - guides/size-a-deployment.md

@@ -48,6 +48,7 @@ def test_each_extra_installs_what_its_steps_ask_for_in_the_tested_range():
         ("test_sentiment.py", ["--alma-select=EAGER,OPENVINO_INT8", "--alma-save=models"], 2),
         ("test_encoder.py", ["--alma-select=EAGER,OPENVINO_INT8", "--alma-save=models"], 2),
         ("test_diffusion.py", ["--alma-select=ONNX_CPU", "--alma-save=models"], 1),
+        ("test_whisper.py", ["--alma-select=EAGER"], 1),
         ("test_resnet.py", ["--alma-select=EAGER,ONNX_CPU"], 2),
         ("test_train.py", ["--alma-select=EAGER,ACTIVATION_CHECKPOINTING"], 2),
         ("test_generate.py", ["--alma-select=CTRANSLATE2_INT8"], 1),

@@ -40,8 +40,12 @@ def label(key: Any) -> str:
     return f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]"
 
 
-def tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for _, leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
+def tensors(tree: Any, _above: tuple[int, ...] = ()) -> list[torch.Tensor]:
+    """In the order of `leaves`, whose paths would cost a decoder's step more than all the rest."""
+    if isinstance(tree, torch.Tensor):
+        return [tree]
+    children, above = None if id(tree) in _above else children_of(tree), (*_above, id(tree))
+    return [tensor for child in children.values() for tensor in tensors(child, above)] if children else []
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, _above: Mapping[int, Any] | None = None) -> Any:
@@ -67,6 +71,11 @@ def with_tensors(tree: Any, replacements: Iterable[Any]) -> Any:
     """The tree with its tensors replaced, in the order that `tensors` gives them."""
     remaining = iter(replacements)
     return map_tensors(lambda _: next(remaining), tree)
+
+
+def with_children(node: Any, children: dict[Any, Any]) -> Any:
+    """A new container like this one, which holds these in place of what `children_of` gives."""
+    return _filled(_to_fill(node), children)
 
 
 def clone(tree: Any) -> Any:
@@ -115,6 +124,8 @@ def _with_narrow_gaps(tensor: torch.Tensor) -> torch.Tensor:
 
 def children_of(node: Any) -> dict[Any, Any] | None:
     """None for a leaf."""
+    if type(node) is tuple:  # the commonest container, spared the tests below
+        return dict(enumerate(node))
     if is_array(node) or callable(node) or isinstance(node, Enum | ModuleType | str | int | float):
         return None
     if isinstance(node, Mapping):

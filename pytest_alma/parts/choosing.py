@@ -16,14 +16,14 @@ from ..checking import coarse
 from ..checking.outputs.reference import Reference, badness
 from ..conversions.chain import Conversion
 from ..conversions.step import TOLERANCES
-from ..errors import ConversionError, OutputMismatch, Unavailable, UsageError, one_line, ran_out_of_memory
+from ..errors import ConversionError, OutputMismatch, UsageError, one_line, ran_out_of_memory
 from ..jobs.calls import Call
 from ..probes.metric.examples import Examples
 from ..system import clock
-from ..worker import binding, converting, models
+from ..worker import binding, converting, models, workload
 from ..worker.context import BuildInputs
 from ..worker.observations import Check
-from . import names, obstacles, sizes
+from . import caches, names, obstacles, sizes
 from .part import Part, Plan, WholeCall, in_one_form
 from .recording import Recording, Site, record
 from .selection import Selection, below
@@ -33,7 +33,6 @@ _LEAST_SHARE = 0.01
 # Of the item's time, for the check, the timing and the metric.
 _TIME_KEPT_BACK = 0.35
 _CALLS_RECORDED, _CALLS_CHECKED, _CALLS_TO_CALIBRATE, _CALLS_TO_TUNE = 16, 4, 32, 8
-_CACHE = "it updates a key-value cache, which a converted part cannot do"
 _KEPT = "keep leaves it as it is"
 
 
@@ -92,8 +91,6 @@ class Chooser:
         if self.failures:
             first = next(iter(self.failures.values()))
             raise type(first)(text) from first
-        if _CACHE in self._reasons.values():
-            raise Unavailable(f"{text}. alma.generate converts a language model whose input is text")
         raise ConversionError(text)
 
     def rows(self) -> list[results.Part]:
@@ -102,8 +99,9 @@ class Chooser:
     @contextmanager
     def in_place(self, others: Iterable[tuple[Site, Callable[..., Any]]] = ()) -> Iterator[Callable[..., Any]]:
         """The user's callable, with the parts that were chosen so far."""
+        parts: dict[Site, Callable[..., Any]] = {one.site: one.part for one in self.chosen.values()}
         with ExitStack() as replaced:
-            for site, part in {**{one.site: one.part for one in self.chosen.values()}, **dict(others)}.items():
+            for site, part in (parts | dict(others)).items():
                 replaced.enter_context(names.method_replaced(site.module, site.method, part))
             yield names.looked_up_again(self._scope.function)
 
@@ -134,9 +132,12 @@ class Chooser:
             self._reasons[site.name] = "there was no time to convert it; raise timeout"
         elif obstacles.generates(site):
             self._descend(site, "it generates in a loop, which no graph can hold")
-        elif obstacles.takes_a_cache(self._with_calls(site)):
-            self._reasons[site.name] = _CACHE
-        elif reason := obstacles.first(site):
+        elif obstacles.wraps_a_decoder(site):
+            self._descend(site, "it only leads to the decoder")
+        elif site.has_cache and (reason := self._against_its_cache(site)):
+            # Inside it there are only single layers, which a step is too short to cross into.
+            self._reasons[site.name] = reason
+        elif not site.has_cache and (reason := obstacles.first(self._with_calls(site))):
             self._descend(site, reason)
         else:
             try:
@@ -145,12 +146,22 @@ class Chooser:
                 if not may_give_way or ran_out_of_memory(error):
                     error.args = (f"{site.name}: {error}",)
                     raise
-                self.failures[site.name] = error
-                self._consider(site.inner.values())
+                self._give_way(site, error)
         site.calls = []
+
+    def _against_its_cache(self, site: Site) -> str | None:
+        conversion = self._selection.conversion_of(site)
+        if conversion and (static := converting.without_dynamic_shapes(conversion.steps)):
+            return f"its key-value cache grows, and {static[0]} has no dynamic shapes"
+        return obstacles.first(self._with_calls(site))
 
     def _may_give_way(self, site: Site) -> bool:
         return self._selection.is_auto and self._selection.pattern_of(site) is None
+
+    def _give_way(self, site: Site, failure: ConversionError | OutputMismatch) -> None:
+        self.failures[site.name] = failure
+        if not site.has_cache:
+            self._consider(site.inner.values())
 
     def _descend(self, site: Site, reason: str) -> None:
         self._reasons[site.name] = reason
@@ -170,8 +181,7 @@ class Chooser:
             mismatch = reference.check(hybrid, tolerance).mismatch
         if mismatch:
             site = self.chosen.pop(max(rounded, key=lambda one: one.error or 0).site.name).site
-            self.failures[site.name] = OutputMismatch(f"with it converted, the whole call's {mismatch}")
-            self._consider(site.inner.values())
+            self._give_way(site, OutputMismatch(f"with it converted, the whole call's {mismatch}"))
         return bool(mismatch)
 
     def _converted(self, site: Site, *, must_be_right: bool) -> Chosen:
@@ -179,15 +189,16 @@ class Chooser:
         assert conversion is not None
         calibration = _uniform(site, self._calibration_of(site)) if conversion.calibrates else []
         recorded = _uniform(site, site.calls)
+        function = caches.around(caches.as_graph(site.module, site.method)) if site.has_cache else site.function
         is_graph = any(step.fixes_shapes for step in conversion.steps)
         if is_graph and not converting.without_dynamic_shapes(conversion.steps):
             calls = Examples([*recorded, *calibration]).calls()
-            invented = sizes.others(site.function, calls)
+            invented = sizes.others(function, calls, is_decoder=site.has_cache)
         else:
             calls, invented = list({call.signature(): call for call in recorded[::-1]}.values())[::-1], []
-        plan = Plan(site.name, site.path, site.method, conversion, "", calls, calibration)
-        real = [*calls[:_CALLS_CHECKED], *_spread(recorded[1:], _CALLS_CHECKED)]
-        reference, wanted = Reference(site.function, [*real, *invented]), list(invented)
+        plan = Plan(site.name, site.path, site.method, conversion, "", calls, calibration, site.has_cache)
+        real = [*calls[:_CALLS_CHECKED], *_of_each_kind(recorded[1:], _CALLS_CHECKED)]
+        reference, wanted = Reference(function, [*real, *invented]), list(invented)
         while True:
             try:
                 chosen, checks = self._built(site, replace(plan, calls=[*calls, *invented]), reference, len(real))
@@ -236,9 +247,12 @@ class Chooser:
         def with_candidate(answer: Callable[[Call], Any]) -> Any:
             original = site.function
 
+            def graph(*args: Any, **kwargs: Any) -> Any:
+                return answer(in_one_form(Call(args, kwargs), parameters))
+
             def part(*args: Any, **kwargs: Any) -> Any:
                 with suppress(UsageError):  # another kind of call, which has a graph of its own
-                    return answer(in_one_form(Call(args, kwargs), parameters))
+                    return (caches.around(graph) if site.has_cache else graph)(*args, **kwargs)
                 return original(*args, **kwargs)
 
             return self.in_place([(site, part)])
@@ -256,7 +270,8 @@ class Chooser:
             limit = quality.limit + (1 - share) * max(quality.reference - quality.limit, 0)
             quality = replace(quality, limit=limit, score=partial(score, quality.score))
         seconds = self._inputs.seconds_left() * site.share / ((site.share + to_come) or 1)
-        return {"quality": quality, "brief": WholeCall(check, share), "deadline": clock.now() + seconds}
+        once_a_token = any(one.has_cache and one.count <= site.count for one in self._survey.sites.values())
+        return {"quality": quality, "brief": WholeCall(check, share, once_a_token), "deadline": clock.now() + seconds}
 
     @cached_property
     def _whole(self) -> Reference:
@@ -281,7 +296,7 @@ class Chooser:
     def _calibration_of(self, site: Site) -> list[Call]:
         if site.name not in self._calibration:
             self._calibration = self._recorded(site, self._calibration_calls(128), _CALLS_TO_CALIBRATE)
-        return _spread(self._calibration.get(site.name, []), _CALLS_TO_CALIBRATE) or site.calls
+        return _of_each_kind(self._calibration.get(site.name, []), _CALLS_TO_CALIBRATE) or site.calls
 
     def _recorded(self, site: Site, calls: Sequence[Call], most: int) -> dict[str, list[Call]]:
         """One pass also serves the sites that are likely to be next, if their calls fit into memory."""
@@ -301,7 +316,7 @@ class Chooser:
             failure = self.failures.get(site.name)
             reason = self._reason(site)
             # Where nothing inside came out better, one row says it all.
-            if reason and all(row.conversion == "EAGER" and row.reason not in (_KEPT, _CACHE) for row in inner):
+            if reason and not any(map(self._stands_out, inner)):
                 share, inner, is_notable = site.share, [], bool(failure) or reason == _KEPT
                 if not failure:  # it only led to those that failed
                     reason = next((self._reason(one) for one in below(site) if one.name in self.failures), reason)
@@ -313,6 +328,9 @@ class Chooser:
                 yield results.Part(site.name, "EAGER", share, reason=reason)
             yield from inner
 
+    def _stands_out(self, row: results.Part) -> bool:
+        return row.conversion != "EAGER" or row.reason == _KEPT or self._survey.sites[row.name].has_cache
+
     def _reason(self, site: Site) -> str | None:
         failure = self.failures.get(site.name)
         return str(failure).partition("\n")[0] if failure else self._reasons.get(site.name)
@@ -321,7 +339,13 @@ class Chooser:
 def _uniform(site: Site, calls: Sequence[Call]) -> list[Call]:
     """Contiguous too, so that no step takes the strides of one call for those of all."""
     parameters = binding.parameters_of(site.function)
-    return [in_one_form(call.clone().map_tensors(torch.Tensor.contiguous), parameters) for call in calls]
+    copies = (caches.as_tensors(caches.kept(call)) for call in calls)
+    return [in_one_form(call.map_tensors(torch.Tensor.contiguous), parameters) for call in copies]
+
+
+def _of_each_kind(calls: Sequence[Call], most: int) -> list[Call]:
+    kinds = workload.group(calls, lambda call: call.signature(sizes=False))
+    return [call for kind in kinds for call in _spread([calls[position] for position in kind], most)]
 
 
 def _spread(calls: Sequence[Call], most: int) -> list[Call]:

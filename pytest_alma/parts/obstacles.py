@@ -9,21 +9,28 @@ from typing import Any
 
 import torch
 
+from ..checking.outputs import comparing
+from ..errors import UnsupportedInput, one_line
 from ..jobs import trees
 from ..jobs.calls import Call
 from ..results import units
 from ..system import torch_state
 from ..worker import workload
 from ..worker.runnable import differ
+from . import caches
 from .recording import Site
 from .selection import below
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
 _MOST_KINDS = 8
+_SAME = 1e-5
 
 
-def takes_a_cache(site: Site) -> bool:
-    return any(map(_is_cache, (one for call in site.calls for one in _objects((call.args, call.kwargs)))))
+def wraps_a_decoder(site: Site) -> bool:
+    """Around a decoder lie only its head, which is a part of its own, and perhaps an encoder that others call too."""
+    return site.has_cache and any(
+        one.has_cache and hasattr(one.module, "base_model_prefix") for one in site.inner.values()
+    )
 
 
 def generates(site: Site) -> bool:
@@ -33,10 +40,36 @@ def generates(site: Site) -> bool:
 def first(site: Site) -> str | None:
     """The site needs its `calls`."""
     with torch_state.random_state_kept():
-        found = _in_its_arguments(site) or _in_its_effects(site) or _state(site)
+        if site.has_cache and (found := _in_its_cache(site)):
+            return found
+        graph = _on_tensors(site) if site.has_cache else site
+        found = _in_its_arguments(graph) or _in_its_effects(graph) or _state(graph)
     if not found and site.set_outside:
         return f"each call changes its {units.listed(site.set_outside)}, which a converted copy would not follow"
     return found
+
+
+def _on_tensors(site: Site) -> Site:
+    graph, calls = caches.as_graph(site.module, site.method), list(map(caches.as_tensors, site.calls))
+    return dataclasses.replace(site, module=graph, method="forward", calls=calls)
+
+
+def _in_its_cache(site: Site) -> str | None:
+    """With the cache as tensors, each kind of call has to give the same outputs and leave the same cache."""
+    through_tensors = caches.around(caches.as_graph(site.module, site.method))
+    try:
+        kinds = {caches.as_tensors(call).signature(sizes=False): call for call in site.calls}
+        for call in (call for call in kinds.values() if caches.given_to(call) is not None):
+            if caches.entries_in(expected := caches.unfolded(call.on(site.function))) is None:
+                return "it updates a key-value cache and does not return it, as a whole decoder does"
+            actual = caches.unfolded(call.on(through_tensors))
+            if comparing.compare([(comparing.snapshot(actual), comparing.snapshot(expected))], _SAME).mismatch:
+                return "it does more with its key-value cache than to add entries"
+    except UnsupportedInput as refusal:
+        return str(refusal)
+    except Exception as error:
+        return f"it cannot run with its key-value cache as tensors: {one_line(error)}"
+    return None
 
 
 def _in_its_arguments(site: Site) -> str | None:
@@ -65,7 +98,7 @@ def _in_its_effects(site: Site) -> str | None:
     if not torch.equal(numbers, torch.get_rng_state()):
         return "it draws random numbers"
     for one in _objects(outputs):
-        if not _is_cache(one):  # many models return one that nobody asked for
+        if not caches.is_cache(one):  # many models return one that nobody asked for
             return f"it returns a {type(one).__name__}, which is no tensor"
     return None if trees.tensors(outputs) else "it returns no tensor"
 
@@ -101,7 +134,3 @@ def _objects(node: Any) -> Iterator[Any]:
             yield from _objects(child)
     elif not isinstance(node, torch.Tensor) and type(node) not in _PLAIN:
         yield node
-
-
-def _is_cache(value: Any) -> bool:
-    return hasattr(value, "get_seq_length")

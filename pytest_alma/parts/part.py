@@ -22,7 +22,7 @@ from ..worker.context import BuildInputs
 from ..worker.observations import BuildReport, Check
 from ..worker.runnable import verified
 from ..worker.timing.timers import Request
-from . import stand_ins
+from . import caches, stand_ins
 
 _Parameter = inspect.Parameter
 
@@ -48,7 +48,7 @@ class Part(Protocol):
 class Plan:
     """How the first worker converted a part, so that later ones do the same and find its builds in `folder`.
 
-    A part with its own way of converting has a subclass.
+    If it `has_cache`, the `calls` hold the cache as tensors.
     """
 
     name: str
@@ -58,6 +58,7 @@ class Plan:
     folder: str
     calls: Sequence[Call]
     calibration: Sequence[Call] = ()
+    has_cache: bool = False
 
     def build(self, module: nn.Module, whole: BuildInputs, **tuning: Any) -> Part:
         """`module` stays as it is. `tuning` are further fields of the part's `BuildInputs`."""
@@ -66,10 +67,14 @@ class Plan:
 
 @dataclass(frozen=True)
 class WholeCall:
-    """Tells a step that tunes a part how the user's call fares with it. It may use `share` of the error budget."""
+    """Tells a step that tunes a part how the user's call fares with it. It may use `share` of the error budget.
+
+    A part that runs `once_a_token` spends its time on reading its weights, and not on arithmetic.
+    """
 
     check: Callable[[Callable[[Call], Any], float], Check]
     share: float
+    once_a_token: bool
 
 
 class _ConvertedPart:
@@ -91,8 +96,12 @@ class _ConvertedPart:
         self._run = stand_ins.with_outputs_in(self.returns, self._converted)
         if any(step.produces is Form.FINISHED and not step.fixes_shapes for step in plan.conversion.steps):
             self._run = _outside_inference_mode(self._run)
+        self._call = caches.around(self._on_tensors) if plan.has_cache else self._on_tensors
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def _on_tensors(self, /, *args: Any, **kwargs: Any) -> Any:
         call = in_one_form(Call(args, kwargs), self._parameters)
         if (signature := call.signature()) not in self._suitable:
             self._require_suitable(call, signature)
@@ -106,13 +115,15 @@ class _ConvertedPart:
 
     def _method_of(self, module: nn.Module) -> Any:
         twin = stand_ins.own_copy(module)
+        if self._plan.has_cache:
+            return caches.as_graph(twin, self._plan.method)
         return twin if self._plan.method == "forward" else getattr(twin, self._plan.method)
 
     def _inputs(self, whole: BuildInputs, resources: ExitStack, tuning: dict[str, Any]) -> BuildInputs:
         plan = self._plan
         dynamic = whole.settings.dynamic_shapes or len({call.signature() for call in plan.calls}) > 1
         own = {"steps": plan.conversion.steps, "calibration": plan.calibration, "resources": resources, **tuning}
-        inputs = whole.for_calls(plan.folder, plan.calls, dynamic=dynamic, saves=whole.saves, **own)
+        inputs = whole.for_calls(plan.folder, plan.calls, dynamic=dynamic, saves=whole.saves, is_part=True, **own)
         return replace(inputs, settings=replace(inputs.settings, outputs=None))
 
     def _verified_types(self) -> list[torch.dtype]:

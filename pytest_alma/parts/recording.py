@@ -18,7 +18,7 @@ from ..jobs import trees
 from ..jobs.calls import Call
 from ..system import clock, torch_state
 from ..worker.finishing import finished
-from . import names
+from . import caches, names
 
 MOST_BYTES = 2**30
 
@@ -29,6 +29,7 @@ class Site:
 
     `calls` are copies of a few of its `count` calls, from before it ran and after the module's own pre-hooks.
     `inner` holds the sites that it called directly, in the order in which they first ran. `share` includes theirs.
+    It `has_cache` if some call gave it a key-value cache.
     `set_outside` names the attributes within the module that other code changed, if all sites were watched.
     """
 
@@ -38,6 +39,7 @@ class Site:
     count: int = 0
     seconds: float = 0.0
     share: float = 0.0
+    has_cache: bool = False
     calls: list[Call] = field(default_factory=list)
     inner: dict[str, Site] = field(default_factory=dict)
     set_outside: list[str] = field(default_factory=list)
@@ -104,7 +106,7 @@ class _Sample:
         new = [(table, key) for table, key in keys if key not in table and len(table) < self._most]
         is_due = self._seen % self._stride == 0
         if new or is_due:
-            kept = self._seen, call.clone()
+            kept = self._seen, caches.kept(call)
             for table, key in new:
                 table[key] = kept
             if is_due:
@@ -123,7 +125,9 @@ class _Sample:
         return [kept[number] for number in sorted(kept)]
 
     def size(self) -> int:
-        return sum(tensor.numel() * tensor.element_size() for call in self.calls() for tensor in call.tensors())
+        return sum(
+            {id(one): one.numel() * one.element_size() for call in self.calls() for one in call.tensors()}.values()
+        )
 
 
 class _Recorder:
@@ -134,7 +138,7 @@ class _Recorder:
         self._wanted, self._most_calls, self._room = wanted, most_calls, most_bytes
         self._top = Site("", nn.Module(), "")
         self._sites: dict[str, Site] = {}
-        self._samples: dict[Site, _Sample] = {}
+        self._samples: dict[Site, dict[bool, _Sample]] = {}
         self._running: dict[int, list[Site]] = {}
         self._changes: dict[nn.Module, list[tuple[str, set[Site]]]] = {}
         self._own_seconds = 0.0
@@ -190,7 +194,7 @@ class _Recorder:
         for site in (self._top, *sites.values()):
             site.inner = {name: inner for name, inner in site.inner.items() if name in sites}
             site.share = min(site.seconds / (self._top.seconds or 1), 1)
-            site.calls = self._samples[site].calls() if site in self._samples else []
+            site.calls = [call for sample in self._samples.get(site, {}).values() for call in sample.calls()]
             within = site.module.named_modules() if self._changes else ()
             changes = ((names.joined(path, n), by) for path, one in within for n, by in self._changes.get(one, ()))
             site.set_outside = list(dict.fromkeys(name for name, running in changes if site not in running))
@@ -204,10 +208,14 @@ class _Recorder:
             return function(*args, **kwargs)
         running[-1].inner[site.name] = self._sites[site.name] = site
         site.count += 1
+        cache = caches.given_to(Call(args, kwargs))
+        site.has_cache |= cache is not None
         if self._wanted(site) and self._room <= 0:
             self._is_complete = False
         elif self._wanted(site):
-            sample = self._samples.setdefault(site, _Sample(self._most_calls))
+            # A decoder's first steps are few among its later ones, and have a graph of their own to calibrate.
+            is_later = cache is not None and bool(cache.get_seq_length())
+            sample = self._samples.setdefault(site, {}).setdefault(is_later, _Sample(self._most_calls))
             self._room += sample.size()
             sample.offer(Call(args, kwargs))
             self._room -= sample.size()

@@ -77,7 +77,7 @@ def _placed(folder: Path, plan: Plan, part: Part, device: torch.device) -> Build
     takes = " and ".join(f"{one.shapes}{one.domain or ''}" for one in own.builds if one.arguments is not None)
     returns = list(map(structures.type_name, part.returns))
     options = {"name": plan.name, "module": plan.path, "method": plan.method, "returns": returns, "takes": takes}
-    return Build(f"{folder.name}/{manifest.FILE}", (), (), options)
+    return Build(f"{folder.name}/{manifest.FILE}", (), (), options | {"has_cache": plan.has_cache})
 
 
 def _require_same_outputs(folder: Path, original: Any, hybrid: Hybrid, calls: Sequence[Call]) -> None:

@@ -6,27 +6,54 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
 from typing import Any
 
+import torch
+
 from ..checking.domain.probing import Axis, resized
-from ..jobs import trees
+from ..jobs import sampling, trees
 from ..jobs.calls import Call
 from ..worker import workload
+from . import caches
 
 _LEAST_HALVED = 16
 # Among more dimensions of one size, only the likeliest subsets are tried.
 _MOST_COMBINED = 6
 
 
-def others(function: Callable[..., Any], calls: Sequence[Call]) -> list[Call]:
+def others(function: Callable[..., Any], calls: Sequence[Call], *, is_decoder: bool = False) -> list[Call]:
     """Calls that the unconverted function takes, and that vary each further dimension that it lets vary."""
     kinds = workload.group(calls, lambda call: call.signature(sizes=False))
-    return [call for kind in kinds for call in _varied(function, [calls[position] for position in kind])]
+    vary = _of_a_decoder if is_decoder else _varied
+    return [call for kind in kinds for call in vary(function, [calls[position] for position in kind])]
 
 
-def _varied(function: Callable[..., Any], calls: Sequence[Call]) -> Iterator[Call]:
+def _of_a_decoder(function: Callable[..., Any], calls: Sequence[Call]) -> Iterator[Call]:
+    """A step of one token stays so, since attention takes another path for it. A cache's tensors vary together."""
+    call = max(calls, key=sampling.size_of)
+    entries, tensors = caches.entries_in(call), call.tensors()
+    if entries is None or not (own := trees.tensors(entries.own)):
+        yield from _varied(function, calls, least=2)
+        return
+    cached = {id(tensor) for tensor in trees.tensors(entries)}
+
+    def lengths(layers: Sequence[torch.Tensor], ahead: int) -> list[Axis]:
+        """With those of a mask or the encoder's output, which may be `ahead` of the cache by the new token."""
+        found = [(at, 2) for at, one in enumerate(tensors) if any(one is held for held in layers)]
+        wanted = [(layer.shape[2] + ahead,) for layer in layers[:1]]
+        return found + [(at, 1) for at, one in enumerate(tensors) if id(one) not in cached and one.shape[1:2] in wanted]
+
+    batch = [(at, 0) for at, one in enumerate(tensors) if one.shape[:1] == own[0].shape[:1]]
+    for axes in filter(None, (batch, lengths(own, 1), lengths(trees.tensors(entries.cross), 0))):
+        if len({one.tensors()[axes[0][0]].shape[axes[0][1]] for one in calls}) == 1:
+            other = _taken(function, call, {(at, axis): tensors[at].shape[axis] + 1 for at, axis in axes})
+            yield from filter(None, [other])
+
+
+def _varied(function: Callable[..., Any], calls: Sequence[Call], least: int = 1) -> Iterator[Call]:
+    """Beyond the first dimension, a size under `least` stays as it is."""
     by_size: dict[int, list[Axis]] = {}
     for position, same in enumerate(zip(*(call.tensors() for call in calls), strict=True)):
         for axis, sizes in enumerate(zip(*(tensor.shape for tensor in same), strict=True)):
-            if len(set(sizes)) == 1 and sizes[0]:
+            if len(set(sizes)) == 1 and sizes[0] >= (least if axis else 1):
                 by_size.setdefault(sizes[0], []).append((position, axis))
     for size, axes in by_size.items():
         fixed = set(axes)

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ..errors import UnsupportedInput, UsageError
-from ..parts import names, stand_ins, weights
+from ..parts import caches, names, stand_ins, weights
 from ..results import units
 from . import manifest as manifests
 from . import structures
@@ -45,7 +45,8 @@ def opened(folder: Path, manifest: Manifest, given: Any, open_part: Callable[[Pa
     def module_for(own: Path, build: Build) -> nn.Module | None:
         if not modules or not manifests.read(own).file_format.only_weights:
             return None
-        return stand_ins.own_copy(modules[build.options["module"]])
+        twin = stand_ins.own_copy(modules[build.options["module"]])
+        return caches.as_graph(twin, build.options["method"]) if build.options["has_cache"] else twin
 
     pairs = zip(folders(folder, manifest), manifest.builds, strict=True)
     return [open_part(own, module_for(own, build)) for own, build in pairs]
@@ -74,6 +75,7 @@ def installed(folder: Path, manifest: Manifest, given: Any, open_part: Callable[
 
 def _stand_in(build: Build, part: nn.Module) -> Callable[..., Any]:
     run = stand_ins.with_outputs_in(list(map(structures.type_named, build.options["returns"])), part.forward)
+    run = caches.around(run) if build.options["has_cache"] else run
 
     def call(*args: Any, **kwargs: Any) -> Any:
         try:

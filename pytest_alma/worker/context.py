@@ -43,7 +43,7 @@ class BuildInputs:
     """All that converting one module needs besides the module. Without `calibration`, the `calls` calibrate.
 
     `resources` are released with the model. A step that tunes aims at `quality`, and ends by `deadline`.
-    `brief` is what the scenario tells the steps that know it.
+    `brief` is what the scenario tells the steps that know it. If it `is_part`, other work runs between its calls.
     """
 
     steps: Sequence[Step]
@@ -57,6 +57,7 @@ class BuildInputs:
     deadline: float = math.inf
     quality: Quality | None = None
     brief: object = None
+    is_part: bool = False
 
     @classmethod
     def of(cls, job: Job, steps: Sequence[Step], calls: Sequence[Call], resources: ExitStack) -> BuildInputs:

@@ -122,8 +122,6 @@ def test_limits_and_callers(generate):
 def test_what_cannot_generate_says_so(generate, measure):
     with pytest.raises(Unavailable, match="ONNX_CPU cannot generate text"):
         generate("ONNX_CPU", zoo.llama())
-    with pytest.raises(Unavailable, match=r"JIT_TRACE could convert no part.*key-value cache.*alma\.generate"):
-        measure("JIT_TRACE", zoo.llama().generate, [torch.tensor([[3, 4]])])
     with pytest.raises(Unavailable, match=r"it is for alma\.generate"):
         measure("STATIC_CACHE", *zoo.cnn())
     with pytest.raises(UsageError, match="do not fit the model's 64 positions"):

@@ -19,6 +19,8 @@ from . import sessions
 
 def form_of(source: Path, context: Context, disabled: Sequence[str], *, in_float32: bool) -> SavedForm:
     options = {"threads": context.threads, "disabled_optimizers": list(disabled), "tf32": context.settings.tf32}
+    if context.inputs.is_part:
+        options["is_part"] = True
     return SavedForm("onnx", partial(write, source), options, in_float32=in_float32)
 
 
@@ -52,8 +54,11 @@ def write(source: Path, path: Path, names: Names) -> list[str]:
 def open_file(path: Path, opening: Opening) -> Runner:
     assert opening.names is not None
     options, device = opening.options, opening.device
-    disabled, exact = options["disabled_optimizers"], options.get("exact_sums", False)
-    session = sessions.session_on(device, path, opening.thread_count, options["tf32"], disabled, exact_sums=exact)
+    disabled, flags = (
+        options["disabled_optimizers"],
+        {name: options.get(name, False) for name in ("exact_sums", "is_part")},
+    )
+    session = sessions.session_on(device, path, opening.thread_count, options["tf32"], disabled, **flags)
     return sessions.runner(session, device, opening.names.inputs)
 
 

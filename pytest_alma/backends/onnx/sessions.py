@@ -93,7 +93,8 @@ def require_heavy_work_on(provider: str, session: Any, context: Context) -> None
 
 def open_file(path: Path, context: Context, disabled: Sequence[str] = (), *, profile: Path | None = None) -> Any:
     """`disabled` names graph optimisers."""
-    session = session_on(context.device, path, context.threads, context.settings.tf32, disabled, profile)
+    tf32, is_part = context.settings.tf32, context.inputs.is_part
+    session = session_on(context.device, path, context.threads, tf32, disabled, profile, is_part=is_part)
     if context.device.type == "cuda":
         require_heavy_work_on(_CUDA, session, context)
     return session
@@ -108,6 +109,7 @@ def session_on(
     profile: Path | None = None,
     *,
     exact_sums: bool = False,
+    is_part: bool = False,
 ) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
@@ -115,6 +117,8 @@ def session_on(
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     # Only where sums of 8-bit products can overflow does this change the kernels.
     options.add_session_config_entry("session.x64quantprecision", str(int(exact_sums)))
+    # Each session has its own threads, which would go on spinning on the cores that the next part needs.
+    options.add_session_config_entry("session.force_spinning_stop", str(int(is_part)))
     if profile:
         options.enable_profiling, options.profile_file_prefix = True, str(profile)
     provider, settings = _CPU, {}

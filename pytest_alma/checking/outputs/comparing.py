@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from difflib import SequenceMatcher
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ import torch
 from ...conversions.step import TOLERANCES
 from ...results.units import listed
 from ...worker.observations import Check
+from ..coarse import AS_GOOD_AS_LOST
 from . import slices
 from .snapshots import PIXELS, Snapshot, snapshot
 
@@ -73,6 +75,8 @@ def _judged(name: str, actual: Any, expected: Any, tolerance: float) -> Check:
     def failed(error: float | None, text: str) -> Check:
         return Check(error, f"{name} {text}", worst_output=name)
 
+    if (edits := _share_of_edits(actual, expected, tolerance)) and edits <= tolerance:
+        return Check(edits, worst_output=name)
     if not (isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor)):
         same = type(actual) is type(expected) and actual == expected
         return Check(0.0) if same else failed(None, f"is {actual!r:.60}, not {expected!r:.60}")
@@ -98,6 +102,22 @@ def _judged(name: str, actual: Any, expected: Any, tolerance: float) -> Check:
         return failed(damage.error, f"{damage.text}, although its error as a whole is only {error:.2g}")
     notes = (f"{name} has NaN in the unconverted model too",) if _wide(expected).isnan().any() else ()
     return Check(error, notes=notes, worst_output=name if error else None)
+
+
+def _share_of_edits(actual: Any, expected: Any, tolerance: float) -> float | None:
+    """Rounding can change a generated word, and so move all that follow. Ids may move only if a metric judges them."""
+    pair = actual, expected
+    if all(isinstance(one, str) for one in pair) and tolerance > TOLERANCES["fp32"]:
+        got, wanted = (text.split(" ") for text in pair)
+    elif tolerance >= AS_GOOD_AS_LOST and all(map(_holds_token_ids, pair)) and actual.shape[1] != expected.shape[1]:
+        got, wanted = ([(row, one) for row, ids in enumerate(side.tolist()) for one in ids] for side in pair)
+    else:
+        return None
+    return 1 - SequenceMatcher(None, got, wanted, autojunk=False).ratio()
+
+
+def _holds_token_ids(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype is torch.int64 and value.ndim == 2 and not value.is_sparse
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:

@@ -28,6 +28,10 @@ def quantizable(model: Any) -> list[Any]:
     return [node for node in model.get_ordered_ops() if node.get_type_name() in QUANTIZABLE and _has_weights(node)]
 
 
+def is_linear(node: Any) -> bool:
+    return bool(node.get_type_name() == "MatMul" and source_of(node, 1).data.ndim == 2)
+
+
 def count(model: Any) -> int:
     """With those that stay in float in any case."""
     constants, found = set(), 0

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from ....parts.part import WholeCall
 from ....worker.context import Context
 from ...shared import graphs
 from ...shared.graphs import Graph, Runner
@@ -49,21 +50,28 @@ def convert(model: nn.Module, context: Context, **properties: Any) -> Runner:
     # The hint would otherwise follow a half-precision model, which the tuning did not.
     properties = {"INFERENCE_PRECISION_HINT": "f32", **properties}
     totals: list[int] = []
+    files: list[Path] = []
 
     def file_of(graph: Graph, context: Context) -> Path:
         source = openvino.Core().read_model(runtime.file_of(graph, context))
         totals.append(layers.count(source))
-        return tuned_file("tuned-int8.xml", graph, context, lambda: _makers(source, graph, context, properties))
+        files.append(tuned_file("tuned-int8.xml", graph, context, lambda: _makers(source, graph, context, properties)))
+        return files[0]
 
-    whole = graphs.whole(model, context)
-    return runtime.runner(whole, context, properties, file_of, lambda built: _record_kernels(built, totals[0], context))
+    def inspect(compiled: Any) -> None:
+        operators = {node.get_type_name() for node in openvino.Core().read_model(files[0]).get_ops()}
+        _record_kernels(compiled, totals[0], context, only_weights=variants.ROUNDING not in operators)
+
+    return runtime.runner(graphs.whole(model, context), context, properties, file_of, inspect)
 
 
 class _Quantization:
-    def __init__(self, quantized: Any, names: Mapping[str, str], load: Callable[[Any], Runner]) -> None:
-        """`names` has the user's name for each of OpenVINO's layers."""
+    def __init__(
+        self, variant: Callable[[set[str]], Any], names: Mapping[str, str], load: Callable[[Any], Runner]
+    ) -> None:
+        """`variant` makes the model with some of OpenVINO's layers in int8. `names` has the user's name for each."""
         self.layers: Sequence[str] = list(names.values())
-        self._quantized, self._nodes, self._load = quantized, list(names), load
+        self._variant, self._nodes, self._load = variant, list(names), load
 
     def runner(self, in_float: Collection[int]) -> Runner:
         return self._load(self._model(in_float))
@@ -72,8 +80,7 @@ class _Quantization:
         openvino.save_model(self._model(in_float), path, compress_to_fp16=False)
 
     def _model(self, in_float: Collection[int]) -> Any:
-        in_int8 = {name for index, name in enumerate(self._nodes) if index not in in_float}
-        return variants.with_only(self._quantized, set(self._nodes), in_int8)
+        return self._variant({name for index, name in enumerate(self._nodes) if index not in in_float})
 
 
 def _makers(
@@ -91,8 +98,14 @@ def _makers(
         return runtime.per_thread(openvino.Core().compile_model(model, "CPU", settings))
 
     def make(scheme: _Scheme) -> _Quantization:
-        return _Quantization(_quantized(source, names, scheme, context), names, load)
+        return _Quantization(
+            partial(variants.with_only, _quantized(source, names, scheme, context), names), names, load
+        )
 
+    # For one token, rounding the activations gains no time and costs the most quality.
+    whole = context.brief(WholeCall)
+    if whole and whole.once_a_token and all(map(layers.is_linear, found)):
+        return [partial(_Quantization, partial(variants.with_int8_weights, source), names, load)]
     return [partial(make, scheme) for scheme in _schemes(source, found, graph)]
 
 
@@ -134,10 +147,16 @@ def _quantized(source: Any, names: Collection[str], scheme: _Scheme, context: Co
     )
 
 
-def _record_kernels(compiled: Any, total: int, context: Context) -> None:
-    converted = sum(map(_int8_layers_in, compiled.get_runtime_model().get_ops()))
-    evidence = report_kernels(context, "OpenVINO", converted, total)
+def _record_kernels(compiled: Any, total: int, context: Context, *, only_weights: bool) -> None:
+    count = _reads_int8_weights if only_weights else _int8_layers_in
+    evidence = report_kernels(context, "OpenVINO", sum(map(count, compiled.get_runtime_model().get_ops())), total)
     context.verify(lambda _: evidence)
+    if only_weights:
+        context.note("only the weights are int8, since it runs once for each token")
+
+
+def _reads_int8_weights(kernel: Any) -> int:
+    return int(_described(kernel)[0].startswith("FullyConnected") and _is_int8_weight(kernel.input_value(1)))
 
 
 def _int8_layers_in(kernel: Any) -> int:

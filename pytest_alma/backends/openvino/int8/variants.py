@@ -10,7 +10,7 @@ import numpy as np
 from ...shared.processor import sums_can_overflow
 from .layers import operators, readers_of, source_of
 
-_ROUNDING = "FakeQuantize"
+ROUNDING = "FakeQuantize"
 # The plugin takes this order for a change of layout, for which it has a fast kernel.
 _CHANNELS_FIRST = [0, 3, 1, 2]
 
@@ -20,12 +20,26 @@ def with_only(quantized: Any, layers: Collection[str], in_int8: Collection[str])
     model = quantized.clone()
     _remove_unneeded_rounding(model, layers, in_int8)
     for node in model.get_ordered_ops():
-        if node.get_friendly_name() in in_int8 and source_of(node, 1).get_type_name() == _ROUNDING:
+        if node.get_friendly_name() in in_int8 and source_of(node, 1).get_type_name() == ROUNDING:
             integers, scales = _integers(source_of(node, 1))
             if _is_faster_as_convolution(node, scales):
                 _replace_by_convolution(node, _weights(integers[..., None, None], scales[..., None, None]))
             else:
                 node.input(1).replace_source_output(_weights(integers, scales).output(0))
+    model.validate_nodes_and_infer_types()
+    return model
+
+
+def with_int8_weights(source: Any, in_int8: Collection[str]) -> Any:
+    """A copy of the float model in which these matmuls keep their weights as integers, with a scale for each output."""
+    model = source.clone()
+    for node in model.get_ordered_ops():
+        if node.get_friendly_name() in in_int8:
+            weight = source_of(node, 1).data
+            largest = np.abs(weight).max(-1 if node.get_attributes()["transpose_b"] else -2, keepdims=True)
+            scales = np.where(largest > 0, largest / 127, 1).astype(np.float32)
+            integers = np.rint(weight / scales).astype(np.int8)
+            node.input(1).replace_source_output(_weights(integers, scales).output(0))
     model.validate_nodes_and_infer_types()
     return model
 
@@ -41,7 +55,7 @@ def _remove_unneeded_rounding(model: Any, layers: Collection[str], in_int8: Coll
             direct[key] = after_one[key] = node.get_friendly_name() in in_int8
             continue
         leads_to_int8 = any(direct.get(reader) for _, reader in readers)
-        if kind != _ROUNDING:
+        if kind != ROUNDING:
             direct[key], after_one[key] = leads_to_int8, any(after_one.get(reader) for _, reader in readers)
             continue
         direct[key], after_one[key] = False, leads_to_int8
