@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from ..results import Comparison, Result
+from ..results.units import listed
 from .baseline.verdicts import staleness
 from .stopping import WATCHED_CALLS
 
@@ -115,11 +116,6 @@ class Outcome:
     def _excuse(self, nodeid: str) -> str:
         source = self.acceptance_of(nodeid)
         return f" (accepted by {source})" if source else ""
-
-
-def listed(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_REASONS
-    return ", ".join(names[:_MOST_REASONS]) + (f" and {more} more" if more > 0 else "")
 
 
 def _why_none(results: Sequence[Result], lost: Mapping[str, str]) -> str:

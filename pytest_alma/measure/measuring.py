@@ -106,8 +106,7 @@ def _load(sides: Sequence[_Side], checked: bool) -> None:
 
 def _convert_at_once(sides: Sequence[_Side], deadline: Deadline) -> None:
     deadline.phase = "converting"
-    left = deadline.timeout - deadline.elapsed
-    for side, answer in [(side, side.worker.start(Side.convert, left)) for side in sides]:
+    for side, answer in [(side, side.worker.start(Side.convert, deadline.left)) for side in sides]:
         side.add(facts=answer())
         side.worker.pause()
 
@@ -118,7 +117,7 @@ def _convert(sides: Sequence[_Side], deadline: Deadline, checked: bool) -> None:
     for side in sorted(sides, key=lambda side: side is not reference):
         deadline.phase = "running the unconverted model" if side.worker.job.unconverted else "converting"
         if side.seen.facts is None:
-            side.add(facts=side.worker.ask(Side.convert, deadline.timeout - deadline.elapsed))
+            side.add(facts=side.worker.ask(Side.convert, deadline.left))
         if checked and side is reference and len(sides) > 1:
             side.worker.ask(Side.expect)
         elif checked and side.worker.job.settings.check:

@@ -109,7 +109,7 @@ class Runner:
             saving.settle(self.session.destination, benchmark.reported, report, has_failed=benchmark.has_failed)
         elif call.when == "call" or (call.when == "setup" and not report.passed):
             error = call.excinfo.value if call.excinfo else None
-            benchmark.reported = _final_result(benchmark, report, error)
+            benchmark.reported = _final_result(benchmark, error)
             # Plain strings are all that xdist can be trusted to carry.
             setattr(report, RESULT_ATTRIBUTE, results_file.encode(without_file(benchmark.reported)))
             setattr(report, TRACE_ATTRIBUTE, benchmark.trace)
@@ -154,7 +154,7 @@ class Runner:
                 report.longrepr.addsection("worker output", text)  # type: ignore[union-attr]
 
 
-def _final_result(benchmark: BenchmarkItem, report: pytest.TestReport, error: BaseException | None) -> Result:
+def _final_result(benchmark: BenchmarkItem, error: BaseException | None) -> Result:
     """The result, corrected for what the test itself did around the call."""
     result = benchmark.result
     if result.status != "success":

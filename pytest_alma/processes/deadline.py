@@ -27,6 +27,10 @@ class Deadline:
         return clock.now() - self._start - self._excused
 
     @property
+    def left(self) -> float:
+        return self.timeout - self.elapsed
+
+    @property
     def expired(self) -> bool:
         return self.elapsed > self.timeout
 

@@ -1,5 +1,7 @@
 """Figures as people read them, in ASCII."""
 
+from collections.abc import Sequence
+
 # An interval is a ratio each way, so a wider one than this is too lopsided for a plus or minus.
 WIDEST_PERCENTAGE = 0.25
 
@@ -58,5 +60,5 @@ def error(value: float) -> str:
     return f"{value:.2g}" if 1e-3 <= value < 100 else f"{value:.0e}"
 
 
-def listed(names: list[str], most: int = 3) -> str:
+def listed(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

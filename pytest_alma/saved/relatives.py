@@ -25,6 +25,12 @@ def edits_weights(step: Step) -> bool:
     return isinstance(step.convert, Backend) and step.convert.module in _WEIGHT_EDITORS
 
 
+def without_a_file(step: Step) -> str:
+    """Why a chain that ends in this step cannot be saved."""
+    is_compiler = step.produces is Form.FINISHED and isinstance(step.convert, Backend)
+    return f"{'torch.compile' if is_compiler else step.name} has no file form"
+
+
 def nearest(conversion: Conversion, device: str, *, generates: bool) -> str | None:
     """It may be one that cannot take the model, so try it before it is recommended."""
     steps = working_steps(conversion)

@@ -75,7 +75,7 @@ def relative_with_a_file(job: Job, experiment: Experiment, bench: Bench) -> str 
 class _Adviser:
     def __init__(self, job: Job, experiment: Experiment, bench: Bench, seconds: float) -> None:
         self._job, self._experiment, self._pool = job, experiment, bench.pool
-        self._deadline = bench.deadline.beside(min(seconds, bench.deadline.timeout - bench.deadline.elapsed))
+        self._deadline = bench.deadline.beside(min(seconds, bench.deadline.left))
         self._builds = count(-2, -1)
         bench.deadline.phase = "looking for the cause"
 
@@ -149,7 +149,7 @@ class _Adviser:
         if deadline.expired:
             raise ConversionError("there is no time left")
         with self._pool.worker(replace(job, build=next(self._builds), saves=False), deadline) as worker:
-            return worker.run(function, argument, deadline.timeout - deadline.elapsed)
+            return worker.run(function, argument, deadline.left)
 
 
 def _failure(error: Exception, check: Check | None) -> Failure:

@@ -12,6 +12,7 @@ from ..jobs.job import EXAMPLES_FILE, METRIC_FILE, MODEL_FILE, Job
 from ..measure.measurement import raise_any_error
 from ..measure.measuring import Bench, measure
 from ..probes.metric import METRIC
+from ..saved.manifest import checksum_of
 
 
 def added_to(job: Job, bench: Bench, test: str | None = None) -> Job:
@@ -45,9 +46,5 @@ def _key(job: Job, test: str | None) -> str | None:
     variables = {name: value for name, value in job.origin.environment.items() if name != "PYTEST_CURRENT_TEST"}
     state = sorted((one.slot, one.fingerprint) for one in job.carried)
     conditions = job.as_eager().device, job.settings.tf32, job.origin.torch_settings, job.origin.folder
-    digest = sha256(repr((test, conditions, variables, state)).encode(errors="replace"))
-    for file in files:
-        with file.open("rb") as stream:
-            while block := stream.read(2**20):
-                digest.update(block)
-    return digest.hexdigest()
+    described = test, conditions, variables, state, list(map(checksum_of, files))
+    return sha256(repr(described).encode(errors="replace")).hexdigest()

@@ -189,7 +189,7 @@ def _without_leftovers(builder: Measurement, bench: Bench) -> Measurement:
     if not has_built or (job.is_rough and job.settings.max_memory is None):
         return builder
     job.built_folder.mkdir(exist_ok=True)  # a compiler keeps its work elsewhere, and later trials find it there
-    if 2 * (facts.conversion_time or 0) < bench.deadline.timeout - bench.deadline.elapsed:
+    if 2 * (facts.conversion_time or 0) < bench.deadline.left:
         (again,) = measure([replace(job, saves=False)], None, bench, [MEMORY])
         if again.found:
             return replace(builder, found={**builder.found, **again.found})

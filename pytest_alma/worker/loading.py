@@ -60,8 +60,7 @@ def load_model(job: Job, device: torch.device) -> tuple[nn.Module, Form]:
 def fresh_model(job: Job, device: torch.device, calls: Sequence[Call] = ()) -> nn.Module:
     """Another copy, ready for inference. The steps may have changed the one that they were given."""
     model, _ = load_model(job, device)
-    with suppress(NotImplementedError):
-        model.eval()
+    models.set_mode(model, training=False)
     models.initialise_lazy_layers(model, [call.to(device) for call in calls])
     return model
 

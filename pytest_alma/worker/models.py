@@ -64,6 +64,11 @@ def unwrapped(model: Any) -> Any:
     return model.function if isinstance(model, Function) else model
 
 
+def set_mode(model: nn.Module, *, training: bool) -> None:
+    with suppress(NotImplementedError):  # an exported module refuses, and has its mode baked in
+        model.train() if training else model.eval()
+
+
 def initialise_lazy_layers(model: nn.Module, calls: Sequence[Call]) -> None:
     """Give lazy layers their weights, the same ones in every worker, before anything measures or converts them."""
 

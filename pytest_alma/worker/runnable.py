@@ -145,10 +145,10 @@ def differ(used: Call, original: Call) -> bool:
     if used.signature() != original.signature():
         return True
     after, before = comparing.snapshot(used), comparing.snapshot(original)
-    return any(not _same(value, before[name]) for name, value in after.items() if isinstance(value, torch.Tensor))
+    return any(not same_values(value, before[name]) for name, value in after.items() if isinstance(value, torch.Tensor))
 
 
-def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
+def same_values(one: torch.Tensor, other: torch.Tensor) -> bool:
     if one.is_sparse:
-        return torch.equal(one.indices(), other.indices()) and _same(one.values(), other.values())
-    return bool(((one == other) | (one.isnan() & other.isnan())).all())
+        return torch.equal(one.indices(), other.indices()) and same_values(one.values(), other.values())
+    return one.shape == other.shape and bool(((one == other) | (one.isnan() & other.isnan())).all())

@@ -17,7 +17,7 @@ from ..checking.domain.finding import Originals
 from ..checking.outputs import comparing
 from ..checking.outputs.snapshots import answer
 from ..conversions.chain import Conversion
-from ..conversions.step import TOLERANCES, Backend, Form
+from ..conversions.step import TOLERANCES, Backend
 from ..errors import ConversionError, one_line
 from ..jobs import trees
 from ..jobs.calls import Call
@@ -140,8 +140,7 @@ def _torch_form(variant: Variant, conversion: Conversion) -> SavedForm:
     elif not steps:
         raise NoFile("the unconverted model is your own code and weights")
     else:
-        is_compiler = steps[-1].produces is Form.FINISHED and isinstance(steps[-1].convert, Backend)
-        raise NoFile(f"{'torch.compile' if is_compiler else steps[-1].name} has no file form")
+        raise NoFile(relatives.without_a_file(steps[-1]))
     form: SavedForm = Backend(f"pytorch.{module}", "form_of").load()(model, variant.context)
     return form
 

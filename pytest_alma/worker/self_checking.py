@@ -26,6 +26,7 @@ from ..saved.forms import NoFile
 from ..saved.manifest import Build, Node
 from ..saved.self_check import Input, Output, Runner, SelfCheck
 from .context import Context
+from .runnable import same_values
 
 # How far another machine's kernels may round an output apart, before its sensitivity is known.
 _LEAST_TOLERANCES = {"fp64": 1e-3, "fp32": 1e-3, "tf32": 5e-3, "fp16": 0.01, "int8": 0.01}
@@ -213,7 +214,7 @@ def _recorded(subject: _Subject, inputs: tuple[Input, ...], *, with_original: bo
             outputs.append(_output(name, position, sample, subject, *runs))
     # A label flips at a tie, so labels are compared only for want of numbers.
     outputs = [output for output in outputs if not output.discrete] or outputs
-    repeatable = all(map(_are_equal, given[0], again[0]))
+    repeatable = all(map(same_values, given[0], again[0]))
     return SelfCheck(subject.file, inputs, len(given), tuple(outputs), repeatable, subject.call) if outputs else None
 
 
@@ -253,7 +254,3 @@ def _nudged(inputs: Sequence[Input], seed: int, share: float) -> list[torch.Tens
 
 def _fewest_values(answers: Answers) -> int:
     return min((sum(output.numel() for output in same) for same in zip(*answers, strict=False)), default=0)
-
-
-def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())

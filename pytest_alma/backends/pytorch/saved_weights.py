@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -76,8 +75,7 @@ def filled(path: Path, opening: Opening) -> nn.Module:
             " with any weights, as in load(path, model)."
         )
     module = models.as_module(_measured_callable(path, opening))[0].to(opening.device)
-    with suppress(NotImplementedError):  # an exported module refuses
-        module.eval()
+    models.set_mode(module, training=False)
     with torch.no_grad():
         for edit in opening.options["edits"]:
             module = _EDITS[edit["edit"]].load()(module, **{name: edit[name] for name in edit if name != "edit"})

@@ -30,16 +30,15 @@ def _step(name: str, function: str, summary: str, devices: tuple[str, ...], prec
     )
 
 
-def _scheme(scheme: str, summary: str, devices: tuple[str, ...], precision: str, config: str | None) -> Step:
+def _scheme(scheme: str, summary: str, devices: tuple[str, ...], config: str) -> Step:
     recipe = (
         "from torchao import quantization\n"
         f"config = quantization.{config}(\n"
         "    set_inductor_config=False)\n"
         "quantization.quantize_(model, config)"
     )
-    return _step(
-        scheme.upper(), "quantize", summary, devices, precision, options={"scheme": scheme}, recipe=config and recipe
-    )
+    options = {"scheme": scheme}
+    return _step(scheme.upper(), "quantize", summary, devices, _PRECISIONS[scheme], options=options, recipe=recipe)
 
 
 _BOTH, _CUDA = ("cpu", "cuda"), ("cuda",)
@@ -69,26 +68,18 @@ STEPS = (
         "int4",
         options={"schemes": ("int8_dynamic", "int4_weight_only"), "group_size": 64},
     ),
-    _scheme(
-        "int8_weight_only",
-        "int8 Linear weights",
-        _BOTH,
-        "int8-weights",
-        "Int8WeightOnlyConfig",
-    ),
+    _scheme("int8_weight_only", "int8 Linear weights", _BOTH, "Int8WeightOnlyConfig"),
     _scheme(
         "int8_dynamic",
         "int8 Linear weights, and activations scaled in each call",
         _BOTH,
-        "int8",
         "Int8DynamicActivationInt8WeightConfig",
     ),
-    _scheme("float8_weight_only", "float8 Linear weights", _BOTH, "fp8", "Float8WeightOnlyConfig"),
+    _scheme("float8_weight_only", "float8 Linear weights", _BOTH, "Float8WeightOnlyConfig"),
     _scheme(
         "float8_dynamic",
         "float8 Linear weights, and activations scaled in each call",
         _CUDA,
-        "fp8",
         "Float8DynamicActivationFloat8WeightConfig",
     ),
 )

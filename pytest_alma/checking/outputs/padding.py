@@ -7,7 +7,7 @@ called with other tokens at the hidden positions, and an output lines up if it c
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from itertools import permutations
 from typing import Any
 
@@ -34,7 +34,30 @@ def visible(call: Call, model: Callable[..., Any]) -> torch.Tensor | None:
     return mask.bool().cpu()
 
 
-def with_other_padding(call: Call, model: Callable[..., Any], shown: torch.Tensor) -> Call | None:
+def masks_of(calls: Sequence[Call], model: Callable[..., Any]) -> dict[int, torch.Tensor]:
+    """By the positions of the calls that hide something."""
+    return {at: mask for at, call in enumerate(calls) if (mask := visible(call, model)) is not None}
+
+
+def axes_of(
+    calls: Sequence[Call],
+    model: Callable[..., Any],
+    answers: Mapping[int, Snapshot],
+    answer: Callable[[Call], Snapshot],
+) -> Axes:
+    """`answers` are the model's to the calls at these positions. The one that hides most is made with other padding."""
+    masks = {at: mask for at, mask in masks_of(calls, model).items() if at in answers}
+    at = max(masks, key=lambda at: int((~masks[at]).sum()), default=None)
+    if at is None or (other := _with_other_padding(calls[at], model, masks[at])) is None:
+        return {}
+    try:
+        after = answer(other)
+    except Exception:
+        return {}  # our call need not suit the model
+    return _lined_up(answers[at], after, masks[at])
+
+
+def _with_other_padding(call: Call, model: Callable[..., Any], shown: torch.Tensor) -> Call | None:
     """The call with a visible token in each hidden position. None if no input has the mask's positions."""
     fitting = {
         name: tensor
@@ -60,7 +83,7 @@ def with_other_mask(call: Call, model: Callable[..., Any]) -> Call | None:
     return call.map_tensors(lambda tensor: other if tensor is mask else tensor)
 
 
-def lined_up(before: Snapshot, after: Snapshot, shown: torch.Tensor) -> Axes:
+def _lined_up(before: Snapshot, after: Snapshot, shown: torch.Tensor) -> Axes:
     """From the outputs with the given padding, and with other padding."""
     found = {}
     for name, old in before.items():

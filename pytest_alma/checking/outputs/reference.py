@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -28,17 +28,12 @@ class Reference:
         if any(isinstance(one, nn.TransformerEncoder) for used in modules_used_by(model) for one in used.modules()):
             with without_fused_attention():
                 self._answers = [[*known, _answer(model, c)] for known, c in zip(self._answers, calls, strict=True)]
-        self._masks = [padding.visible(call, model) for call in calls]
-        self._axes: padding.Axes = {}
-        if masked := [(at, mask) for at, mask in enumerate(self._masks) if mask is not None]:
-            at, mask = max(masked, key=lambda one: int((~one[1]).sum()))
-            if other := padding.with_other_padding(calls[at], model, mask):
-                with suppress(Exception):  # our call need not suit the model
-                    self._axes = padding.lined_up(self._answers[at][0], _answer(model, other), mask)
+        self._masks, usual = padding.masks_of(calls, model), dict(enumerate(known[0] for known in self._answers))
+        self._axes = padding.axes_of(calls, model, usual, partial(_answer, model))
 
     def check_one(self, candidate: Callable[..., Any], position: int, tolerance: float) -> Check:
         selection, actual = Selection(self._names, tolerance, self._axes), _answer(candidate, self.calls[position])
-        pairs = (selection.of(actual, right, self._masks[position]) for right in self._answers[position])
+        pairs = (selection.of(actual, right, self._masks.get(position)) for right in self._answers[position])
         return min((comparing.compare([pair], tolerance) for pair in pairs), key=badness)
 
     def check(self, candidate: Callable[..., Any], tolerance: float) -> Check:

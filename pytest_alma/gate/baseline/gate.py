@@ -12,13 +12,14 @@ import pytest
 from ...errors import UsageError
 from ...plugin.runner import REJECTED_ATTRIBUTE
 from ...results import Comparison, Result, results_file
+from ...results.units import listed
 from ...system import atomic, machine
 from .. import metric
 from ..base import Gate
 from ..checkout.repository import Repository
 from ..commits import arguments, tests
 from ..commits.protocol import Request
-from ..outcome import ACCEPT, Outcome, listed
+from ..outcome import ACCEPT, Outcome
 from ..ref import limits, renames
 from ..stopping import UntilWatched
 from . import entries

@@ -13,6 +13,7 @@ import pytest
 
 from ...plugin import collection, options
 from ...results import Comparison, Result
+from ...results.units import listed
 from ..base import Gate
 from ..checkout.provenance import SharedCode
 from ..checkout.redirect import Redirect
@@ -21,7 +22,7 @@ from ..commits import client, tests
 from ..commits.protocol import Request
 from ..commits.tests import CommitTests, Tree
 from ..identity.check import Identity
-from ..outcome import Outcome, listed
+from ..outcome import Outcome
 from . import advice, renames
 
 if TYPE_CHECKING:

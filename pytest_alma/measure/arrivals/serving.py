@@ -57,7 +57,7 @@ class _Runs:
 
     def as_set(self) -> Traffic:
         rate = float(self._settings.request_rate or 0)
-        if rate < self._capacity and (seconds := self._count(rate) / rate) > self._seconds_left:
+        if rate < self._capacity and (seconds := self._count(rate) / rate) > self._deadline.left:
             raise UsageError(
                 f"at request_rate={rate:g}, {units.counted(self._count(rate), 'request')} take"
                 f" {units.duration(seconds)} to arrive, which is more than timeout leaves. Raise one of the two."
@@ -106,11 +106,7 @@ class _Runs:
 
     def _has_time_for(self, rate: float) -> bool:
         """For a probe and a full run, and as much again for what follows the search."""
-        return 4 * self._count(rate) / rate < self._seconds_left
-
-    @property
-    def _seconds_left(self) -> float:
-        return self._deadline.timeout - self._deadline.elapsed
+        return 4 * self._count(rate) / rate < self._deadline.left
 
     def _traffic(self, reported: Served, *said: Caution) -> Traffic:
         runs = tuple(self._by_rate[rate] for rate in sorted(self._by_rate))

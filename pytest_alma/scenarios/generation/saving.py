@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...conversions.chain import Conversion
-from ...conversions.step import Backend, Form
+from ...conversions.step import Backend
 from ...errors import ConversionError
 from ...jobs.job import Job
 from ...saved import generators, relatives
@@ -61,8 +61,7 @@ def _form(conversion: Conversion, runnable: RunnableEngine) -> SavedForm:
         return offered
     others = [step for step in steps if not relatives.edits_weights(step) and step.name != "STATIC_CACHE"]
     if others:
-        is_compiler = others[-1].produces is Form.FINISHED and isinstance(others[-1].convert, Backend)
-        raise NoFile(f"{'torch.compile' if is_compiler else others[-1].name} has no file form")
+        raise NoFile(relatives.without_a_file(others[-1]))
     if not variant.context.edits:
         raise NoFile("the model still has your own code and weights")
     form: SavedForm = Backend("pytorch.saved_weights", "form_of").load()(variant.model, variant.context)

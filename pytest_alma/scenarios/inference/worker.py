@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypedDict
@@ -13,6 +13,7 @@ from torch import nn
 
 from ...checking.outputs import comparing as outputs
 from ...checking.outputs import padding
+from ...checking.outputs.reference import badness
 from ...checking.outputs.selection import Selection
 from ...conversions.chain import Conversion
 from ...errors import AlmaError
@@ -48,8 +49,7 @@ class Inference(Scenario[Runnable]):
         return torch.no_grad()
 
     def prepare(self, model: nn.Module, data: Data, device: torch.device) -> Workload:
-        with suppress(NotImplementedError):  # an exported module refuses, and has its mode baked in
-            model.eval()
+        models.set_mode(model, training=False)
         self._has_fused_encoder = any(isinstance(part, nn.TransformerEncoder) for part in model.modules())
         workload = workloads.build(data, model, self.settings, device)
         models.initialise_lazy_layers(model, workload.calls)
@@ -80,19 +80,13 @@ class Inference(Scenario[Runnable]):
         if expected is None:
             return _check_alone(runnable, tolerance, callers, self.settings.outputs)
         checks = (_check(runnable, right, tolerance, callers, self.settings.outputs) for right in expected)
-        return min(checks, key=lambda check: (bool(check.mismatch), check.error is None, check.error or 0))
+        return min(checks, key=badness)
 
 
 def _answers(runnable: Runnable) -> Answers:
     found, model, calls = _outputs(runnable), runnable.converted.variants[0].model, runnable.workload.calls
-    masks = {p: mask for p in found if (mask := padding.visible(calls[p], model)) is not None}
-    axes: padding.Axes = {}
-    if masks:
-        position = max(masks, key=lambda position: int((~masks[position]).sum()))
-        if other := padding.with_other_padding(calls[position], model, masks[position]):
-            with suppress(AlmaError):  # our call need not suit the model
-                axes = padding.lined_up(found[position], _snapshot(runnable, other), masks[position])
-    return Answers(outputs=found, masks=masks, axes=axes)
+    axes = padding.axes_of(calls, model, found, partial(_snapshot, runnable))
+    return Answers(outputs=found, masks=padding.masks_of(calls, model), axes=axes)
 
 
 def _check(

@@ -82,8 +82,7 @@ class Training(Scenario[TrainingRun]):
 
     def prepare(self, model: nn.Module, data: Data, device: torch.device) -> Workload:
         assert isinstance(model, Objective)
-        with suppress(NotImplementedError):  # an exported module refuses, and has its mode baked in
-            model.model.train()
+        models.set_mode(model.model, training=True)
         batches = data.timing.batches
         calls = [
             Call((batch,), {}) if model.loss is not None else binding.bind(batch, model.model) for batch in batches

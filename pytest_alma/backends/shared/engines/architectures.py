@@ -13,6 +13,7 @@ import transformers
 from torch import nn
 
 from ....errors import Unavailable, UnsupportedInput
+from ....results.units import listed
 from ....scenarios.generation.generating import Generating
 from ....worker.context import Context
 
@@ -28,7 +29,6 @@ LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3")
 _ACTIVATION_OPTIONS = {"gpt2": "activation_function", "t5": "dense_act_fn"}
 # No engine has other values, and every converter would silently drop them.
 _USUAL_GPT2 = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False}
-_MOST_NAMED = 3
 
 
 def stock_model(model: Any, context: Context, engine: str, known: Collection[str]) -> Any:
@@ -52,11 +52,7 @@ def stock_model(model: Any, context: Context, engine: str, known: Collection[str
     config.tie_word_embeddings = torch.equal(stock.lm_head.weight, stock.get_input_embeddings().weight)
     config.dtype = stock.lm_head.weight.dtype
     if ignored := list(dict.fromkeys(_own_code(model, stock))):
-        more = f" and {len(ignored) - _MOST_NAMED} more" if len(ignored) > _MOST_NAMED else ""
-        context.note(
-            f"{engine} has its own code for {kind}, so it neither runs nor times"
-            f" {', '.join(ignored[:_MOST_NAMED])}{more}"
-        )
+        context.note(f"{engine} has its own code for {kind}, so it neither runs nor times {listed(ignored)}")
     return stock.eval()
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from functools import partial
 from statistics import fmean
 from typing import Any, TypeVar
 
@@ -67,11 +67,12 @@ class _Errors:
         self._calls = _spread(context.calibration, _CALLS_TO_JUDGE)
         self._selection = Selection(context.settings.outputs, TOLERANCES["int8"])
         named = [Call((), dict(zip(context.adapter.input_names, call.args, strict=True))) for call in self._calls]
-        self._masks = [padding.visible(call, graph.module) for call in named]
+        self._masks = padding.masks_of(named, graph.module)
         with without_fused_attention():
             self._expected = [self._snapshot(graph.module, call) for call in self._calls]
             self._selection.require_matches(self._expected)
-            self._line_up(graph, named)
+            answer = partial(self._snapshot, graph.module)
+            self._selection.axes = padding.axes_of(named, graph.module, dict(enumerate(self._expected)), answer)
 
     def harm(self, candidate: Runner) -> float:
         pairs = (self._pair(candidate, index) for index in _spread(range(len(self._calls)), _CALLS_TO_RANK))
@@ -84,19 +85,9 @@ class _Errors:
             )
         return comparing.compare((self._pair(candidate, index) for index in range(len(self._calls))), tolerance)
 
-    def _line_up(self, graph: Graph, named: Sequence[Call]) -> None:
-        masks = {index: mask for index, mask in enumerate(self._masks) if mask is not None}
-        if not masks:
-            return
-        index = max(masks, key=lambda index: int((~masks[index]).sum()))
-        if other := padding.with_other_padding(named[index], graph.module, masks[index]):
-            with suppress(Exception):  # our call need not suit the model
-                after = self._snapshot(graph.module, other)
-                self._selection.axes = padding.lined_up(self._expected[index], after, masks[index])
-
     def _pair(self, candidate: Runner, index: int) -> tuple[comparing.Snapshot, comparing.Snapshot]:
         actual = self._snapshot(candidate, self._calls[index])
-        return self._selection.of(actual, self._expected[index], self._masks[index])
+        return self._selection.of(actual, self._expected[index], self._masks.get(index))
 
     def _snapshot(self, model: Runner, call: Call) -> comparing.Snapshot:
         return comparing.snapshot(self._context.adapter.restore(model(*graphs.as_float32(call.clone().tensors()))))
