@@ -8,7 +8,7 @@ from statistics import median, quantiles
 from unittest.mock import patch
 
 from pytest_alma.conversions.selectors import parse
-from pytest_alma.measure import rounds, turns
+from pytest_alma.measure import measuring, rounds
 from pytest_alma.processes import environment
 from pytest_alma.session.experiment import Experiment
 from pytest_alma.session.session import Session
@@ -28,7 +28,7 @@ def measure_beside(their_turn, *arguments, **settings):
         *ours, theirs[:] = rounds.take_rounds([*sides, their_turn], until, **options)
         return ours
 
-    with patch.object(turns, "take_rounds", with_theirs):
+    with patch.object(measuring, "take_rounds", with_theirs):
         return measure(*arguments, **settings), theirs
 
 

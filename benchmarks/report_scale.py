@@ -8,8 +8,8 @@ import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_alma.reports import merging, outputs, terminal
-from pytest_alma.reports.contents import Contents
+from pytest_alma.reports import outputs, terminal
+from pytest_alma.reports.contents import Contents, merge
 from pytest_alma.results import results_file
 
 SAMPLE = Path(__file__).parents[1] / "tests" / "samples" / "results-v1.json"
@@ -41,7 +41,7 @@ def costs(count, folder):
     stored.write_text(results_file.dumps(results))
     (folder / "report.html").write_text(outputs.FORMATS["html"](Contents(results)), encoding="utf-8")
     return {
-        "read and merge": cost(lambda: merging.merge(results_file.read(stored))),
+        "read and merge": cost(lambda: merge(results_file.read(stored))),
         "terminal": cost(lambda: terminal.render(results)),
         **{name: cost(lambda render=render: render(Contents(results))) for name, render in outputs.FORMATS.items()},
     }

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from pytest_alma.reports import html, merging
+from pytest_alma.reports import html
+from pytest_alma.reports.contents import merge
 from pytest_alma.results import results_file
 
 WIDTH = 1180
 
-contents = merging.merge(result for name in sys.argv[1:] for result in results_file.read(Path(name)))
+contents = merge(result for name in sys.argv[1:] for result in results_file.read(Path(name)))
 if not contents.results:
     sys.exit(__doc__)
 with sync_playwright() as playwright:

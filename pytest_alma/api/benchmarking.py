@@ -1,13 +1,18 @@
-"""`benchmark_model`."""
+"""`benchmark_model`, and its results as plain dictionaries to index, print and save."""
 
 from __future__ import annotations
 
 import inspect
+import json
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
+from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from ..errors import AlmaError, ConversionError, OutputMismatch, Unavailable, UsageError
 from ..jobs import trees
@@ -16,17 +21,19 @@ from ..jobs.data import draw
 from ..jobs.lazyload import LazyModel, lazyload
 from ..processes.deadline import Progress
 from ..processes.log import abridged
+from ..reports import terminal
 from ..reports.progress import ProgressLine
-from ..results import units
+from ..results import Result, results_file, units
 from ..session import outcome
 from ..session.experiment import Experiment
 from ..session.outcome import Label
 from ..session.session import Session
+from ..system import atomic
 from .config import BenchmarkConfig, Selector, chosen
-from .entries import Entry, entry_of
 
 _TEST = "benchmark_model"
 _BATCH_SIZE_FOR_ONE_SAMPLE = 128
+Entry = dict[str, Any]
 
 
 def benchmark_model(
@@ -112,3 +119,35 @@ def _summary(entry: Entry) -> str:
 
 def _show(text: str) -> None:
     print(text, end="", file=sys.stderr, flush=True)
+
+
+def entry_of(result: Result, traceback: str = "") -> Entry:
+    entry: Entry = json.loads(results_file.encode(result))
+    if result.status != "success":
+        entry.update(error=entry["reason"], traceback=results_file.without_user_name(traceback) or entry["reason"])
+    return entry
+
+
+def display_all_results(
+    results: Mapping[str, Entry],
+    display_function: Callable[[str], object] = print,
+    include_errors: bool = True,
+    include_traceback_for_errors: bool = False,
+) -> None:
+    """Show the ranked table, one line for each call of `display_function`."""
+    shown = {name: entry for name, entry in results.items() if include_errors or entry["status"] != "error"}
+    lines = terminal.render([msgspec.convert(entry, Result) for entry in shown.values()])
+    for name, entry in shown.items():
+        if include_traceback_for_errors and entry["status"] == "error":
+            lines += ["", f"{name}:", *entry["traceback"].splitlines()]
+    for line in lines:
+        display_function(line)
+
+
+def save_dict_to_json(
+    data: Mapping[str, Any], file_name: str | os.PathLike[str], dir_path: str | os.PathLike[str] = "."
+) -> None:
+    """Write the dictionary as JSON. Values that JSON lacks, such as a `torch.device`, become text."""
+    path = Path(dir_path, file_name)
+    atomic.ensure_writable(path)
+    atomic.write_text(path, json.dumps(dict(data), indent=2, default=str) + "\n")

@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..errors import UsageError
-from ..reports import merging, outputs, terminal
-from ..reports.contents import Contents
+from ..reports import outputs, terminal
+from ..reports.contents import Contents, merge
 from ..reports.text import printable
 from ..results import results_file
 
@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _merged(files: Mapping[Path, results_file.ResultsFile]) -> Contents:
-    contents = merging.merge(result for file in files.values() for result in file.results)
+    contents = merge(result for file in files.values() for result in file.results)
     notices = [
         f"The run that wrote {printable(path.name)} was interrupted, so results may be missing."
         for path, file in files.items()

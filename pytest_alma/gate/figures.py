@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ..conversions.step import TOLERANCES
-from ..results import FigureChange, Result
+from ..results import FigureChange, FigureOutcome, Result, units
 from ..results.gated import GATED
 
 if TYPE_CHECKING:
@@ -19,6 +21,16 @@ _CLEAR = {
     "graph_breaks": (0, 1),
     "recompiles": (0, 1),
     "metric": (0, 1e-6),
+}
+# The stored figures that depend on the request rate.
+UNDER_LOAD = frozenset({"p99", "time_to_first_token", "time_per_token"})
+# A slow spell of the machine can overload a side once or twice.
+_REPEATS = 3
+# By whether the commit, and whether its reference, was overloaded.
+_FINDINGS: dict[tuple[bool, bool], tuple[FigureOutcome, str]] = {
+    (True, False): ("worse", "since the model can no longer keep up with {}"),
+    (False, True): ("within", "since the model could not keep up with {} before"),
+    (True, True): ("incomparable", "since neither side can keep up with {}"),
 }
 
 
@@ -61,3 +73,21 @@ def _missing(name: str, before: float | None, after: float | None, limit: float)
         return FigureChange(name, "inapplicable", limit, reason="the item has no such figure")
     reason = "there is no earlier figure" if before is None else "the item no longer has this figure"
     return FigureChange(name, "incomparable", limit, before, after, reason=reason)
+
+
+def of_overload(overloaded: tuple[bool, bool], rate: float, limit: float, name: str = "p99") -> FigureChange:
+    """A side that cannot keep up with the request rate has no latency to compare."""
+    outcome, reason = _FINDINGS[overloaded]
+    return FigureChange(name, outcome, limit, reason=reason.format(units.requests(rate)))
+
+
+def from_overloads(pairs: Sequence[tuple[bool, bool]], rate: float, limit: float, *, last: bool) -> FigureChange | None:
+    """`pairs` says for each pair so far which sides were overloaded. None asks for another."""
+    counts = Counter(pair for pair in pairs if any(pair))
+    usual, count = counts.most_common(1)[0]
+    if count >= _REPEATS and count > len(pairs) / 2:
+        return of_overload(usual, rate, limit)
+    if last or counts.total() >= 2 * _REPEATS:
+        reason = f"since only some processes kept up with {units.requests(rate)}"
+        return FigureChange("p99", "inconclusive", limit, reason=reason)
+    return None

@@ -14,7 +14,7 @@ from ..conversions.chain import Conversion
 from ..errors import UsageError, lack_of_room, one_line
 from ..scenarios import SPECS
 from ..settings import Settings
-from ..system import machine, source, torch_contexts, torch_state
+from ..system import machine, source, torch_state
 from . import patches, pickling
 from .data import Data
 from .job import BATCHES_FILE, CONVERSION_FILE, METRIC_FILE, MODEL_FILE, Job, Origin
@@ -37,7 +37,7 @@ def pack(
         )
     if settings.timer == "cuda-events" and conversion.spreads:
         raise UsageError("timer=cuda-events would miss the streams on which ranks communicate. Use timer=auto.")
-    remarks = torch_contexts.vet(
+    remarks = torch_state.vet_contexts(
         machine.device_type(device), isolate=settings.isolate, tf32=settings.tf32, trains=SPECS[scenario].trains
     )
     references = pickling.References()

@@ -69,9 +69,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     if options.is_selecting(config) or any(map(_concerns_us, items)):
-        from . import collection, idle_marks
+        from . import collection
 
-        collection.select_items(config, items, idle_marks.reason)
+        collection.select_items(config, items)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -84,9 +84,9 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if _concerns_us(item):
-        from . import idle_marks
+        from . import collection
 
-        if reason := idle_marks.reason(item):
+        if reason := collection.idle_mark(item):
             pytest.fail(reason, pytrace=False)
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Iterable
+import unittest
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from itertools import product
 from typing import Any
 
@@ -19,6 +21,7 @@ from . import MARKER, ini, markers
 from .options import as_usage_error
 
 LACKS_FIXTURE = f"it has the {MARKER} marker but not the fixture. Add the argument `alma`, and call it."
+_MISTAKEN_NAMES = ("alma", "pytest_alma")
 
 
 @dataclass(frozen=True)
@@ -69,8 +72,8 @@ def parametrize(metafunc: pytest.Metafunc) -> None:
         raise pytest.Collector.CollectError(f"{test.nodeid}: {error}") from None
 
 
-def select_items(config: pytest.Config, items: list[pytest.Item], is_refused: Callable[[pytest.Item], object]) -> None:
-    """A test that `is_refused` for its marker counts as a benchmark, so that --alma-only cannot hide it."""
+def select_items(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """A test that is refused for its marker counts as a benchmark, so that --alma-only cannot hide it."""
     option = config.option
     wanted = None if option.alma_select is None else ini.split_selectors(option.alma_select)
     with as_usage_error("--alma-select: "):
@@ -83,7 +86,7 @@ def select_items(config: pytest.Config, items: list[pytest.Item], is_refused: Ca
     def keep(item: pytest.Item) -> bool:
         case = case_of(item)
         if case is None:
-            return not (option.alma_skip if is_refused(item) else option.alma_only)
+            return not (option.alma_skip if idle_mark(item) else option.alma_only)
         return not option.alma_skip and any(selectors.matches(s, case.conversion.name) for s in wanted or ["*"])
 
     if dropped := [item for item in items if not keep(item)]:
@@ -136,3 +139,50 @@ def mentions_fixture(scope: Any) -> bool:
         except (OSError, TypeError):
             return True
     return False
+
+
+def idle_mark(item: pytest.Item) -> str | None:
+    """Why a mark on this item would do nothing, and what to do about it. Parametrizing never sees such a mark."""
+    if not isinstance(item, pytest.Function):
+        return None
+    case = case_of(item)
+    try:
+        return (_misspelt(item) or _too_late(item, case)) if case else _without_fixture(item)
+    except UsageError as error:
+        return str(error)
+
+
+def _without_fixture(item: pytest.Function) -> str | None:
+    owner, _ = next(item.iter_markers_with_node(MARKER), (None, None))
+    if owner and item.cls and issubclass(item.cls, unittest.TestCase):
+        if isinstance(owner, pytest.Module) and mentions_fixture(owner.obj):
+            return None
+        return (
+            f"the {MARKER} marker has no effect on a unittest.TestCase, whose methods pytest can neither parametrize"
+            " nor give a fixture. Move the benchmark to a function or a plain class, with the argument `alma`."
+        )
+    if hasattr(item, "callspec") and any(mark.name == MARKER for mark in item.callspec.marks):
+        return LACKS_FIXTURE
+    return None
+
+
+def _misspelt(item: pytest.Function) -> str | None:
+    declared = {line.partition(":")[0].partition("(")[0].strip() for line in item.config.getini("markers")}
+    for mark in item.iter_markers():
+        name = mark.name.lower()
+        is_near = name in _MISTAKEN_NAMES or get_close_matches(name, [MARKER], cutoff=0.8)
+        if is_near and mark.name not in declared and (mark.args or mark.kwargs):
+            return f"the unknown marker {mark.name!r} has no effect. Did you mean {MARKER!r}?"
+    return None
+
+
+def _too_late(item: pytest.Function, case: Case) -> str | None:
+    """Marks from another parameter, a hook or a fixture arrive when the items are already made."""
+    names = [choice.conversion.name for choice in markers.chosen(item) if choice.conversion not in case.siblings]
+    names += sorted(sweeps(item, case.conversion, item.callspec.marks).keys() - case.swept.keys())
+    if not names:
+        return None
+    return (
+        f"the {MARKER} marker that names {names[0]} was added after this test's items were made, so it has no effect."
+        " Put conversions and lists of values in a marker on the function, its class or its module."
+    )

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from ..errors import ConversionError
-from . import bootstrap
 from .channel import Channel, Request
 from .deadline import Deadline
 from .fork_server import ForkServer, kill_tree
@@ -23,6 +22,16 @@ _PATIENCE = 600
 
 P = ParamSpec("P")
 Answer = TypeVar("Answer")
+# Loading by location keeps the packages beside ours, torch above all, off the other interpreter's path.
+_SCRIPT = """\
+import sys
+sys.path[:] = [entry for entry in sys.path if entry]
+from importlib import import_module, util
+spec = util.spec_from_file_location("pytest_alma", sys.argv[1])
+sys.modules["pytest_alma"] = util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["pytest_alma"])
+sys.exit(import_module(sys.argv[2]).main(*sys.argv[3:]))
+"""
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,7 @@ class ForkServerHandle:
         self._unanswered = 0
         arguments = ("pytest_alma.processes.fork_server", str(os.getpid()), str(scratch))
         temporary = {**environment, "TMPDIR": str(scratch)}
-        self._process, self._channel = _spawn(bootstrap.command(python, *arguments), temporary, log)
+        self._process, self._channel = _spawn(bootstrap(python, *arguments), temporary, log)
         if CAN_FORK:
             self._preload(())
 
@@ -55,7 +64,7 @@ class ForkServerHandle:
         self, folder: Path, environment: Mapping[str, str], preload: tuple[str, ...], deadline: Deadline
     ) -> Process:
         if not CAN_FORK:
-            command = bootstrap.command(self._python, "pytest_alma.processes.serving")
+            command = bootstrap(self._python, "pytest_alma.processes.serving")
             child, channel = _spawn(command, environment, folder / "log")
             self.adopt(child.pid)
             return Process(_interpreter_of(child, channel, deadline), channel, lambda: _kill_and_wait(child))
@@ -163,3 +172,8 @@ def _interpreter_of(child: subprocess.Popen[bytes], channel: Channel, deadline: 
 def _kill_and_wait(process: subprocess.Popen[bytes]) -> int:
     kill_tree(process.pid)
     return process.wait()
+
+
+def bootstrap(python: str, module: str, *arguments: str) -> list[str]:
+    """The command line that calls `module.main(*arguments)` in this copy of the package, whichever is installed."""
+    return [python, "-u", "-c", _SCRIPT, str(Path(__file__).parents[1] / "__init__.py"), module, *arguments]

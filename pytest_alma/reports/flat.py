@@ -11,8 +11,7 @@ from ..results.gated import described
 from ..search.ranking import rankings
 from ..search.rows import Row
 from . import columns, findings, tables
-from .contents import Contents
-from .merging import revision
+from .contents import Contents, revision
 from .text import printable, sentence
 
 # The columns that come before the rank, and the path to each one's value.

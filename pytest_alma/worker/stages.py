@@ -25,7 +25,7 @@ from ..probes.metric.evaluator import Evaluator
 from ..probes.metric.stand_in import ModelSignature
 from ..scenarios import SPECS
 from ..scenarios.scenario import Scenario
-from ..system import clock, torch_contexts, torch_state
+from ..system import clock, torch_state
 from . import arguments, binding, converting, loading, models
 from .context import BuildInputs
 from .converting import Converted
@@ -76,7 +76,7 @@ class LoadedModel:
 
     def _impose_settings(self) -> None:
         device, settings = self.job.device, self.job.settings
-        self.remarks.cautions += torch_contexts.rounding_overruled(device, tf32=settings.tf32)
+        self.remarks.cautions += torch_state.rounding_overruled(device, tf32=settings.tf32)
         torch_state.impose(settings.threads, device, tf32=settings.tf32)
 
 

@@ -21,7 +21,7 @@ from pytest_alma import (
     setup_device,
     setup_logging,
 )
-from pytest_alma.api.entries import entry_of
+from pytest_alma.api.benchmarking import entry_of
 from pytest_alma.errors import UsageError
 from pytest_alma.results import Result
 

@@ -9,7 +9,7 @@ from gate_helpers import INI, ONE_TEST, Project, package
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_alma.gate.bisect import halving
+from pytest_alma.gate.bisect import search
 
 
 @given(st.integers(2, 64).flatmap(lambda n: st.tuples(st.just(n), st.integers(1, n - 1))), st.sets(st.integers(1, 62)))
@@ -21,7 +21,7 @@ def test_the_step_is_found_among_commits_that_do_not_run(history, broken):
         asked.append(commit)
         return None if commit in broken else commit >= step
 
-    found = halving.first_slow(list(range(length)), is_slow)
+    found = search.first_slow(list(range(length)), is_slow)
     assert found.commit == min(set(range(step, length)) - broken)
     assert found.before == max(set(range(step)) - broken)
     assert found.skipped == list(range(found.before + 1, found.commit))
@@ -30,10 +30,10 @@ def test_the_step_is_found_among_commits_that_do_not_run(history, broken):
 
 
 def test_a_step_that_is_a_small_part_of_the_whole_is_spread():
-    assert halving.is_spread(-0.06, -0.3)
-    assert not halving.is_spread(-0.28, -0.3)
-    assert halving.threshold(-0.06, 0.03) == pytest.approx(0.03, abs=0.001)
-    assert halving.threshold(-0.6, 0.03) == 0.05
+    assert search.is_spread(-0.06, -0.3)
+    assert not search.is_spread(-0.28, -0.3)
+    assert search.threshold(-0.06, 0.03) == pytest.approx(0.03, abs=0.001)
+    assert search.threshold(-0.6, 0.03) == 0.05
 
 
 def bisect(project, *arguments):

@@ -6,7 +6,7 @@ import pytest
 from gate_helpers import WIDE_INI, Project, measured
 from report_samples import serving
 
-from pytest_alma.gate import overloads
+from pytest_alma.gate import figures as gate_figures
 from pytest_alma.gate.baseline import entries, figures, verdicts
 from pytest_alma.results import Comparison, results_file
 
@@ -54,7 +54,7 @@ def test_a_queue_multiplies_what_a_slower_machine_adds():
     ],
 )
 def test_pairs_with_an_overload_decide_only_if_they_agree(pairs, outcome):
-    found = overloads.decide(pairs, 50, 0.1, last=False)
+    found = gate_figures.from_overloads(pairs, 50, 0.1, last=False)
     assert (found and found.outcome) == outcome
 
 

@@ -12,8 +12,8 @@ from markdown_it import MarkdownIt
 from report_samples import HOSTILE, MACHINE, everywhere, result, slower
 
 from pytest_alma.errors import UsageError
-from pytest_alma.reports import markdown, merging, outputs, terminal
-from pytest_alma.reports.contents import Contents
+from pytest_alma.reports import markdown, outputs, terminal
+from pytest_alma.reports.contents import Contents, merge
 from pytest_alma.reports.text import printable
 from pytest_alma.results import Comparison, Interval, Latency, Round
 
@@ -166,7 +166,7 @@ odd_results = st.builds(
 @settings(suppress_health_check=[HealthCheck.too_slow], max_examples=100)
 @given(st.lists(odd_results, max_size=4))
 def test_every_format_takes_whatever_a_valid_file_may_hold(results):
-    contents = merging.merge(results)
+    contents = merge(results)
     assert all(render(contents) for render in outputs.FORMATS.values())
     assert terminal.render(results)
     assert terminal.render(results, brief=True)

@@ -14,7 +14,7 @@ from pytest_alma import cli
 from pytest_alma.gate import trends
 from pytest_alma.gate.trends import Step, steps
 from pytest_alma.reports import terminal
-from pytest_alma.reports.merging import merge
+from pytest_alma.reports.contents import merge
 from pytest_alma.results import Interval, Round, Source, results_file
 
 

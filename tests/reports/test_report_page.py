@@ -27,8 +27,8 @@ from report_samples import (
     trained,
 )
 
-from pytest_alma.reports import html, merging
-from pytest_alma.reports.contents import Contents
+from pytest_alma.reports import html
+from pytest_alma.reports.contents import Contents, merge
 from pytest_alma.reports.text import printable
 from pytest_alma.results import Comparison, Interval, cautions, results_file
 
@@ -72,7 +72,7 @@ def everything():
     loads = [result(test="test_a.py::test_load", prefix=f"callers{n}-", callers=n, throughput=90.0 * n) for n in (1, 4)]
     past = [at_commit(number, result("JIT_TRACE"))[0] for number in range(3)]
     now = at_commit(3, slower(), crashed, *loads, *results_file.read(REAL_FILE))
-    return replace(merging.merge(past + now), notices=["one benchmark was lost"])
+    return replace(merge(past + now), notices=["one benchmark was lost"])
 
 
 def unfold(page):
@@ -104,7 +104,7 @@ def test_every_part_is_drawn(show):
 def test_the_gates_findings_are_in_view_and_a_doubtful_run_is_hollow(show):
     past = at_commit(0, result(throughput=20.0, **cautioned(disturbed="busy")))
     accepted = gated("EXPORT", "slower", -0.3, accepted="--alma-accept=*")
-    page = show(merging.merge(past + at_commit(1, gated(status="failed", figures=(more_memory(),)), accepted)))
+    page = show(merge(past + at_commit(1, gated(status="failed", figures=(more_memory(),)), accepted)))
     assert page.inner_text("h1").startswith("1 worse (peak_memory), 1 accepted; too few runs were quiet")
     assert page.locator(".gate .tag").all_inner_texts() == ["worse", "slower", "accepted"]
     assert page.locator(".finding").all_inner_texts() == [
@@ -166,7 +166,7 @@ def test_no_table_is_cut_off_at_any_width(show):
 
 def test_a_trends_intervals_end_within_its_axis_or_in_an_arrow(show):
     runs = [result(throughput_interval=Interval(85, 118)), result(throughput_interval=Interval(1, 10_000)), result()]
-    page = show(merging.merge(at_commit(number, run)[0] for number, run in enumerate(runs)))
+    page = show(merge(at_commit(number, run)[0] for number, run in enumerate(runs)))
     page.wait_for_selector(".trend .point")
     chart = page.locator(".trend svg")
     (_, top, _, _), (_, wild_top, _, _), _ = boxes(chart, ".spread")
@@ -444,7 +444,7 @@ def test_overloads_at_one_rate_do_not_hide_each_other_and_only_their_card_speaks
 def test_a_generation_counts_tokens_all_over_the_page(show):
     rows = [generated("EAGER", 100.0, 1.0), generated("CLOSE", 200.0, 0.97)]
     judged = replace(rows[1], verdict="slower", comparison=slower().comparison)
-    page = show(merging.merge(at_commit(0, *rows) + at_commit(1, rows[0], judged)))
+    page = show(merge(at_commit(0, *rows) + at_commit(1, rows[0], judged)))
     unfold(page)
     assert "samples" not in page.text_content("main").lower()
     assert all("tokens/s" in page.text_content(part).lower() for part in ("#change", "#trends", "#tests", "#results"))

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from report_samples import MACHINE, REAL_FILE, at_commit, drifted, paired
 
 from pytest_alma import display_all_results
-from pytest_alma.reports import flat, merging, outputs, terminal
-from pytest_alma.reports.contents import Contents
+from pytest_alma.reports import flat, outputs, terminal
+from pytest_alma.reports.contents import Contents, merge
 from pytest_alma.results import Interval, Latency, Round, cautions, results_file, statistics
 from pytest_alma.results.cautions import Caution
 from pytest_alma.search.ranking import rankings
@@ -137,7 +137,7 @@ def test_data_files_and_the_gates_table_stay_as_measured():
 
 def test_csv_is_in_the_tables_order_and_ranks_each_commit_apart():
     results = [*at_commit(1, *reversed(drifted())), *at_commit(2, paired("FAIR", 0.8, 2.0), paired("EAGER", 1.0, 0.5))]
-    records = list(csv.DictReader(io.StringIO(outputs.FORMATS["csv"](merging.merge(results)))))
+    records = list(csv.DictReader(io.StringIO(outputs.FORMATS["csv"](merge(results)))))
     assert [record["rank"] + record["conversion"] for record in records] == [
         "1FAST",
         "2FAIR",
@@ -298,6 +298,6 @@ def test_merged_files_pool_like_hardware_and_keep_other_hardware_apart():
     fast = {"machine": replace(MACHINE, host="big", cpu="Fast CPU"), "eager": 1000.0, "machine_speed": 20.0}
     results = [paired("A", 1.5, 0.6, machine=shard), paired("B", 1.2), paired("EAGER", 1.0, machine_speed=1.0)]
     results += [paired("A", 1.1, **fast), paired("EAGER", 1.0, **fast)]
-    ranking = ranked(merging.merge(results).results)
+    ranking = ranked(merge(results).results)
     assert [row.throughput for row in ranking.rows] == pytest.approx([1100, 1000, 150, 120, 100])
     assert ranking.ties == ()

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from pytest_alma.backends.distributed import sliced_training
+from pytest_alma.backends.distributed import tensor_parallel
 from pytest_alma.errors import OutputMismatch, Unavailable
 from pytest_alma.jobs.job import Job
 from pytest_alma.measure.measurement import Measurement
@@ -88,9 +88,9 @@ def test_dropout_on_features_that_are_split_is_a_skip():
     model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5), nn.Linear(4, 4), nn.Dropout(0.5), nn.Linear(4, 4))
     layers, call = {name: model.get_submodule(name) for name in "024"}, partial(model, torch.ones(1, 4))
     with pytest.raises(Unavailable, match="drawn for the output of 0, of which each rank has a slice"):
-        sliced_training.require_no_draws(layers, ["0"], call, torch.device("cpu"))
+        tensor_parallel.require_no_draws(layers, ["0"], call, torch.device("cpu"))
     model[1].p = 0
-    sliced_training.require_no_draws(layers, ["0"], call, torch.device("cpu"))
+    tensor_parallel.require_no_draws(layers, ["0"], call, torch.device("cpu"))
 
 
 @pytest.mark.parametrize(("spread", "speedup"), [("data", 2), ("model", 1)])

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,13 +21,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ...errors import Unavailable, UsageError
 from ...jobs import trees
 from ...results import units
+from ...scenarios.training import randomness
 from ...scenarios.training.objective import TrainingBrief
 from ...scenarios.training.weights import left_unchanged
 from ...system import torch_state
 from ...worker import models
 from ...worker.context import Context
 from ...worker.ranks.shard import Spread
-from . import linear_pairs, sliced_training
+from . import linear_pairs
 from .evidence import count_collectives
 
 _ON_SLICES = "replicated_with_grad_allreduce"
@@ -79,9 +80,9 @@ def split(model: nn.Module, context: Context, *, plan: Plan | None) -> nn.Module
     if context.brief(TrainingBrief) and ranks > 1:
         slicing = [name for name, style in styles.items() if _leaves_slices(style)]
         with _only_looking(model, context):
-            sliced_training.require_no_draws(layers, slicing, partial(context.calls[0].on, model), context.device)
+            require_no_draws(layers, slicing, partial(context.calls[0].on, model), context.device)
         on_slices = [name for pattern, style in plan.items() if style == _ON_SLICES for name in _named(owner, pattern)]
-        sliced_training.sum_gradients(map(owner.get_submodule, on_slices))
+        sum_gradients(map(owner.get_submodule, on_slices))
     if context.brief(TrainingBrief):
         context.keep(implicit_replication())  # an optimizer may update whole and split weights in one operator
     shared = {name: id(getattr(layer, "weight", layer)) for name, layer in layers.items()}
@@ -202,3 +203,43 @@ def _with_whole_cache(outputs: Any) -> Any:
 
     found = [whole(path, leaf) for path, leaf in trees.leaves(outputs) if isinstance(leaf, torch.Tensor)]
     return trees.with_tensors(outputs, found)
+
+
+def require_no_draws(
+    layers: dict[str, nn.Module], slicing: Collection[str], call_model: Callable[[], Any], device: torch.device
+) -> None:
+    """Each rank would draw the same mask for its slice, which is not the dropout of the whole model."""
+    since: dict[str, list[list[int]]] = {}
+    drew: list[str] = []
+
+    def before_split_layer(*_: Any) -> None:
+        drew.extend(name for name, state in since.items() if state != randomness.state(device))
+        since.clear()
+
+    with ExitStack() as hooks:
+        for name, layer in layers.items():
+            hooks.enter_context(layer.register_forward_pre_hook(before_split_layer))
+            if name in slicing:
+                hooks.enter_context(
+                    layer.register_forward_hook(lambda *_, name=name: since.update({name: randomness.state(device)}))
+                )
+        call_model()
+    if drew:
+        raise Unavailable(
+            f"random numbers are drawn for the output of {drew[0]}, of which each rank has a slice, so the ranks would"
+            " not train as one process does. Set that dropout to 0, or use FSDP"
+        )
+
+
+def sum_gradients(layers: Iterable[nn.Module]) -> None:
+    """For layers that each rank has whole and applies to its slice, such as a norm of each attention head."""
+
+    def summed(gradient: torch.Tensor) -> torch.Tensor:
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
+
+    for layer in layers:
+        for parameter in layer.parameters():
+            if parameter.requires_grad:
+                parameter.register_hook(summed)  # type: ignore[no-untyped-call]

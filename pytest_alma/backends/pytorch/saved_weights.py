@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,11 +15,11 @@ from torch import nn
 
 from ...conversions.step import Backend
 from ...errors import UsageError
+from ...jobs import trees
 from ...saved.forms import Names, Opening, SavedForm
 from ...scenarios.generation.generating import Generating
 from ...worker import models
 from ...worker.context import Context
-from . import plain_tensors
 from .casts import Autocast
 
 # Each takes a model and the rest of what a step gave to `context.record_edit`, and returns the model.
@@ -30,16 +30,17 @@ _EDITS = {
     "torchao": Backend("torchao.quantizer", "quantize_layers"),
     "quanto": Backend("quanto.quantizer", "quantize_layers"),
 }
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 def form_of(model: Any, context: Context) -> SavedForm:
     module, _ = models.as_module(model)
     original = _original(module)
     if context.brief(Generating):  # its containers hold the caches of earlier prompts
-        held = plain_tensors.held_by(original, nested=False)
+        held = _attribute_tensors(original, nested=False)
     else:
-        held = plain_tensors.lasting(original, lambda: context.calls[0].on(model))
-    attributes = plain_tensors.by_key(original, held)
+        held = _lasting(original, lambda: context.calls[0].on(model))
+    attributes = _by_key(original, held)
 
     def write(path: Path, _: Names) -> None:
         parts = {name: part.stored() for name, part in _parts(module).items()} | attributes
@@ -82,7 +83,7 @@ def filled(path: Path, opening: Opening) -> nn.Module:
         stored = safetensors.torch.load_file(path)
         attributes = {key: stored.pop(key) for key in opening.options.get("attributes", ())}
         _fill(_parts(module), stored, path, in_rows=opening.options.get("int4_in_rows", False))
-        plain_tensors.fill(_original(module), attributes, opening.device)
+        _fill_attributes(_original(module), attributes, opening.device)
     return module
 
 
@@ -169,3 +170,56 @@ def _packed(values: torch.Tensor) -> torch.Tensor:
 
 def _halves(packed: torch.Tensor) -> torch.Tensor:
     return torch.stack([packed & 15, packed >> 4], -1).flatten(1)
+
+
+def _attribute_tensors(model: nn.Module, *, nested: bool = True) -> dict[str, list[torch.Tensor]]:
+    """The tensors in ordinary attributes, which a state_dict leaves out, by the attribute's dotted name.
+
+    `nested` looks into containers, and into modules that were not registered.
+    """
+    registered = set(model.modules())
+    weights = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+
+    def within(value: Any) -> Iterator[torch.Tensor]:
+        for _, leaf in trees.leaves(value) if nested else [("", value)]:
+            if nested and isinstance(leaf, nn.Module) and leaf not in registered:
+                yield from (*leaf.parameters(), *leaf.buffers())
+            elif type(leaf) in (torch.Tensor, nn.Parameter) and id(leaf) not in weights and not leaf.is_meta:
+                yield leaf
+
+    found = {
+        f"{path}.{name}".removeprefix("."): [one for one in within(value) if one.layout is torch.strided]
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if name not in _OF_EVERY_MODULE
+    }
+    return {name: tensors for name, tensors in found.items() if tensors}
+
+
+def _lasting(model: nn.Module, call: Callable[[], object]) -> dict[str, list[torch.Tensor]]:
+    """Without those that a call replaces, such as the last attention weights, which come from the user's data."""
+    if before := _attribute_tensors(model):
+        call()
+    after = _attribute_tensors(model) if before else {}
+    return {name: held for name, held in after.items() if list(map(id, held)) == list(map(id, before.get(name, ())))}
+
+
+def _by_key(model: nn.Module, held: Mapping[str, Sequence[torch.Tensor]]) -> dict[str, torch.Tensor]:
+    """Those in a container go by their position, since its keys may be the user's data."""
+    direct = _attribute_tensors(model, nested=False)
+    return {
+        name if name in direct else f"{name}#{position}/{len(tensors)}": tensor
+        for name, tensors in held.items()
+        for position, tensor in enumerate(tensors)
+    }
+
+
+def _fill_attributes(model: nn.Module, stored: Mapping[str, torch.Tensor], device: torch.device) -> None:
+    """A container with another number of tensors is a cache, and stays as it is."""
+    own, modules = _by_key(model, _attribute_tensors(model)), dict(model.named_modules())
+    for key, tensor in stored.items():
+        path, _, name = key.rpartition(".")
+        if key in own:
+            own[key].data = tensor.to(own[key].device, copy=True)
+        elif "#" not in name and path in modules:  # the model makes it in its first call
+            setattr(modules[path], name, tensor.to(device, copy=True))

@@ -9,7 +9,7 @@ from ...results import Comparison, Result, cautions, gated, units
 from ...session.judging import Judgement, Measured
 from ...session.outcome import of_trial
 from ...session.trial import Trial
-from ..overloads import UNDER_LOAD
+from ..figures import UNDER_LOAD
 from ..stopping import UntilWatched
 from . import figures, verdicts
 from .entries import mismatches

@@ -10,7 +10,7 @@ from statistics import median
 from ...results import FigureChange, Result, units
 from ...results.figures import load
 from ...results.gated import GATED
-from .. import figures, overloads
+from .. import figures
 from . import verdicts
 
 # One timing of the tail or of a conversion decides nothing, unless it is this many times what is allowed.
@@ -35,7 +35,7 @@ def _figure(
     if name == "outputs":
         reason = "a baseline holds no outputs, so use --alma-against"
         return None if limit is None else FigureChange(name, "incomparable", limit, reason=reason)
-    if name in overloads.UNDER_LOAD and limit is not None and (found := _at_unlike_loads(name, entry, runs, limit)):
+    if name in figures.UNDER_LOAD and limit is not None and (found := _at_unlike_loads(name, entry, runs, limit)):
         return found
     before = figures.value_of(name, entry)
     values = [value for run in runs if (value := figures.value_of(name, run)) is not None]
@@ -51,7 +51,7 @@ def _figure(
     typical = figures.from_values(name, before, median(values), limit) or best
     logs = [math.log(value / max(before, GATED[name].floor, 1e-9)) for value in values]
     # A queue multiplies what a slower machine adds to each call.
-    leverage = 1 / (1 - min(load(entry), 0.9)) if name in overloads.UNDER_LOAD else 1
+    leverage = 1 / (1 - min(load(entry), 0.9)) if name in figures.UNDER_LOAD else 1
     doubt = _doubt(GATED[name].noise, entry, runs, logs, math.log1p(limit), decisions, leverage)
     return replace(typical, outcome="inconclusive", reason=doubt) if doubt else typical
 
@@ -64,7 +64,7 @@ def _at_unlike_loads(name: str, entry: Result, runs: Sequence[Result], limit: fl
         return FigureChange(name, "incomparable", limit, reason="the request rate is {}, and was {}".format(*rates))
     if now is None or entry.latency is None or any(run.latency for run in runs):
         return None
-    found = overloads.finding((True, False), now, limit, name)
+    found = figures.of_overload((True, False), now, limit, name)
     has_slower_machine = load(entry) * math.exp(-_BEYOND_CHANCE * verdicts.machine_shift(entry, runs)) >= 1
     if min(map(load, runs)) < _BEYOND_CHANCE and (has_slower_machine or verdicts.disturbances_of(runs)):
         return replace(found, outcome="inconclusive", reason=f"{found.reason}, on a machine that is slower or busy")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -10,7 +11,9 @@ from ...errors import UsageError
 from ...plugin import collection
 from ...plugin.runner import session_of
 from ..commits.server import OVERRIDDEN
-from .halving import Answer
+
+if TYPE_CHECKING:
+    from .search import Answer
 
 
 class Bisection:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import pytest
 
@@ -30,8 +32,6 @@ from ..commits.tests import CommitTests, Tree, original_variables
 from ..ref.comparing import PairedComparison
 from ..ref.pairs import Incomparable
 from ..stopping import UntilRoughlyWatched
-from . import halving
-from .halving import Answer, Found
 
 _TOO_SMALL = (
     "No slow commit: any slowdown between the two is too small to find. It is within max_regression or the noise."
@@ -40,6 +40,8 @@ _TOO_SMALL = (
 )
 # Only speed is asked for.
 _SETTINGS = {"gate_on": None, "check": False, "request_rate": None}
+# A commit that accounts for less of the whole slowdown shares it with others.
+_MOST_OF_IT = 2 / 3
 
 
 class CannotRun(Exception):
@@ -63,7 +65,7 @@ class Search:
         with self._at(self._good) as good:
             if (whole := self._worst(nodeids, good)) is None:
                 return Answer(None, [_TOO_SMALL])
-            self._threshold = halving.threshold(whole.change or 0, whole.max_regression)
+            self._threshold = threshold(whole.change or 0, whole.max_regression)
             _say(f"Searching with {self._nodeid}, for the first commit that is {self._threshold:.1%} slower.")
             found = self._search(good, self._good, self._bad)
         return Answer(found.commit, list(self._conclusion(found, whole)))
@@ -92,7 +94,7 @@ class Search:
     def _search(self, good: CommitTests, fast: str, slow: str) -> Found:
         """Along the first parents, and then into the branch that a merge brought in, if that was slow already."""
         line = self._repository.run("rev-list", "--first-parent", "--reverse", f"{fast}..{slow}").split()
-        found = halving.first_slow([fast, *line], lambda commit: self._is_slow(commit, good))
+        found = first_slow([fast, *line], lambda commit: self._is_slow(commit, good))
         for merged in self._parents(found.commit)[1:] if not found.skipped else ():
             if not self._repository.descends(found.before, merged) and self._is_slow(merged, good):
                 inside = self._search(good, found.before, merged)
@@ -130,7 +132,7 @@ class Search:
         else:
             change = faults.change_of(step)
             yield f"Against {before[:10]}, which comes before it, the commit changes throughput by {change}."
-            if halving.is_spread(step.change or 0, whole.change or 0):
+            if is_spread(step.change or 0, whole.change or 0):
                 yield (
                     f"The slowdown is spread over several commits: in all it is {whole.change:+.1%}."
                     f" To look for the next one, bisect again with {found.commit[:10]} as the good commit."
@@ -208,3 +210,40 @@ def _measured(nodeid: str, job: Job, bench: Bench) -> Measured:
     trial = Trial.take(job, bench, paired=False, rule=UntilRoughlyWatched).succeeded()
     result = of_trial(trial, Result(nodeid, job.conversion, "success"))
     return Measured(Experiment(conversion, job.settings, None, (), job.scenario), trial, result, bench)
+
+
+class Found(NamedTuple):
+    """`skipped` lie between the last commit that is known to be fast, `before`, and `commit`."""
+
+    commit: str
+    before: str
+    skipped: Sequence[str]
+
+
+class Answer(NamedTuple):
+    """The first slow commit, if there is one, and the last words of the search."""
+
+    commit: str | None
+    lines: Sequence[str]
+
+
+def first_slow(line: Sequence[str], is_slow: Callable[[str], bool | None]) -> Found:
+    """The line's first commit is fast, and its last is slow. `is_slow` gives None for one that does not run."""
+    low, high, skipped = 0, len(line) - 1, set()
+    while untried := [place for place in range(low + 1, high) if place not in skipped]:
+        place = min(untried, key=lambda place: abs(2 * place - low - high))
+        slow = is_slow(line[place])
+        if slow is None:
+            skipped.add(place)
+        else:
+            low, high = (low, place) if slow else (place, high)
+    return Found(line[high], line[low], line[low + 1 : high])
+
+
+def threshold(whole_change: float, limit: float) -> float:
+    """The drop from which a commit counts as slow. Halfway is where a single step is told apart most surely."""
+    return min(-math.expm1(math.log1p(whole_change) / 2), max(limit, 0.05))
+
+
+def is_spread(step: float, whole_change: float) -> bool:
+    return math.log1p(step) > _MOST_OF_IT * math.log1p(whole_change)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -13,7 +15,6 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Literal, NamedTuple
 
-from ...system import copying
 from ..ref import advice
 from . import places
 from .places import is_environment, library_folder
@@ -27,6 +28,7 @@ _OF_TOOLS = {"node_modules", ".tox", ".nox", ".pixi", ".eggs"}
 _CACHE = re.compile(r"(^|[\W_])caches?($|[\W_])", re.IGNORECASE)
 
 Reason = Literal["too large", "an environment or a tool's cache", "compiled code", "unreadable"]
+_FICLONE = 0x40049409
 
 
 @dataclass
@@ -190,7 +192,7 @@ class Copier:
                 # Links into the work tree are bent to the checkout afterwards, with the committed ones.
                 target.symlink_to(os.path.realpath(entry.path), entry.path.is_dir())
             else:
-                copying.copy(entry.path, target)
+                _copy(entry.path, target)
                 if entry.kind == "library" or target.suffix == ".py":
                     self.record.code[self._name(entry.path)] = target.stat().st_mtime_ns
         except (PermissionError, FileNotFoundError):
@@ -245,3 +247,22 @@ def _spellings(glob: str) -> set[str]:
 
 def _record_file(redirect: Redirect) -> Path:
     return redirect.checkout.parents[1] / "untracked.json"
+
+
+def _copy(source: Path, target: Path) -> None:
+    """With its mode and times, cloned if the file system can. A write to either file never shows in the other."""
+    if not _cloned(source, target):
+        shutil.copyfile(source, target)
+    shutil.copystat(source, target)
+
+
+def _cloned(source: Path, target: Path) -> bool:
+    if sys.platform == "darwin":
+        return not ctypes.CDLL(None).clonefile(os.fsencode(source), os.fsencode(target), 0)
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError), source.open("rb") as original, target.open("wb") as clone:
+            fcntl.ioctl(clone, _FICLONE, original.fileno())
+            return True
+    return False

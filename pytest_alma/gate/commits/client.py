@@ -16,7 +16,7 @@ from typing import Any
 import pytest
 
 from ...jobs.job import Job
-from ...processes import bootstrap
+from ...processes import launching
 from ...processes.channel import Channel
 from ...processes.deadline import Deadline
 from ...processes.fork_server import kill_tree
@@ -134,7 +134,7 @@ class RefProcess:
         self._holding = self._killed = False
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                bootstrap.command(self._python, f"{__package__}.server", str(folder)),
+                launching.bootstrap(self._python, f"{__package__}.server", str(folder)),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

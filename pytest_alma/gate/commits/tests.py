@@ -17,7 +17,6 @@ from ...processes.pool import Pool
 from ...settings import Settings
 from ...system.git import HOOK_VARIABLES
 from ..checkout import creating, same_tests
-from ..checkout import creating as building
 from ..checkout.creating import Build
 from ..checkout.provenance import Provenance
 from ..checkout.redirect import Redirect
@@ -41,7 +40,7 @@ class Tree:
         command, build = config.option.alma_against_build, None
         if command.strip():
             if config.option.alma_against_python is None:
-                building.refuse_installing(command)
+                creating.refuse_installing(command)
             build = Build(command, config.rootpath, original_variables(config), _timeout(config), pool)
         share = [glob for one in config.option.alma_share for glob in _from_root(one, repository.root, config)]
         return cls(creating.create(repository, commit, folder, share, build), commit)

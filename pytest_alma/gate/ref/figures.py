@@ -17,7 +17,7 @@ from ...results.figures import PROBED, time_per_call
 from ...results.gated import GATED, decisions
 from ...scenarios.generation.token_chunks import CHUNKS, FIRST_TOKENS
 from ...session.judging import Measured
-from .. import figures, metric, overloads
+from .. import figures, metric
 from ..outputs.examples import DRIFT, Drift
 from ..reruns import Reruns
 from . import verdicts
@@ -125,7 +125,7 @@ class OtherFigures:
             after, before = pair.seconds_of(phase) if phase else (_value(name, side) for side in pair)
             if name == "p99" and (rate := self.request_rate) and None in (before, after):
                 sides = [(not _latencies(one.candidate), not _latencies(one.reference)) for one in self._seen]
-                found = overloads.decide(sides, rate, self._limits[name], last=last)
+                found = figures.from_overloads(sides, rate, self._limits[name], last=last)
             elif before is None or after is None:
                 found = figures.from_values(name, before, after, self._limits[name])
             else:
