@@ -70,6 +70,7 @@ nav:
       - catalogue.md
       - reference/backends.md
       - reference/parts.md
+      - reference/search.md
       - reference/saved-models.md
       - reference/gate.md
       - reference/ci.md

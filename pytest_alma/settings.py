@@ -161,10 +161,12 @@ class Settings:
     max_time_to_first_token: float | None = _limit(None, SECONDS, "fail if the first token's p99 time is above this")
     min_token_agreement: float | None = _limit(None, SHARE, "fail below this share of tokens that match eager's")
     max_memory: float | None = _limit(None, BYTES, "fail if peak memory on the device is above this, such as 500MB")
+    max_load_time: float | None = _limit(None, SECONDS, "fail if the saved model takes longer to start and answer")
     max_regression: float = _limit(0.05, FRACTION, "the drop in throughput that the gate allows (default: 0.05)")
     gate_on: Mapping[str, float] | None = _setting(
         None, FIGURES, "limits on other figures in the gate, such as peak_memory=0.1,graph_breaks=0"
     )
+    search_time: float = _execution(300.0, SECONDS, "seconds in which AUTO finds its conversion (default: 300)")
     timeout: float = _execution(600.0, SECONDS, "seconds for one item, conversion included (default: 600)")
     isolate: bool = _execution(True, SWITCH, "run in a worker process; false is for debuggers")
     fail_on_error: bool = _setting(True, SWITCH, "if false, a conversion that breaks is an xfail")
@@ -267,6 +269,8 @@ def _checked_value(name: str, value: Any) -> Any:
     if kind is PARTS and isinstance(value, Mapping):
         from .conversions.selectors import parse
 
+        if "AUTO" in (parse(conversion).name for conversion in value.values()):
+            raise UsageError("AUTO can only be the conversion of the item itself, and not that of a part.")
         return {str(part): parse(conversion).name for part, conversion in value.items()}
     if kind in (NAMES, PARTS):
         names = tuple(map(str, value if isinstance(value, list | tuple) else [value]))

@@ -147,7 +147,8 @@ def test_the_code_of_the_guides_runs(tmp_path, shell):
         f"@pytest.mark.parametrize('path', {scripts})\n"
         "def test_script(path): runpy.run_path(path, run_name='__main__')\n"
     )
-    options = f"-rA --show-capture=no --durations=10 --alma-strict --alma-save=models -k 'not ({COSTLY})'"
+    options = "-rA --show-capture=no --durations=10 --alma-strict --alma-save=models --alma-search-time=3"
+    options += f" -k 'not ({COSTLY})'"
     done = shell(f"pytest {options} {' '.join(tests)} scripts.py")
     assert done.returncode == 0
     written = {(name, test) for name in tests for test in re.findall(r"^def (test_\w+)", read(tmp_path / name), re.M)}

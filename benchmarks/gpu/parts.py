@@ -45,5 +45,6 @@ PARTS = {
         _benchmark("fidelity"),
         _benchmark("gate"),
         _benchmark("speedup", parallel=True),
+        _benchmark("shipping"),
     )
 }

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ..errors import UsageError
 from ..scenarios import Spec
 from . import parallelism
-from .step import TOLERANCES, Backend, Form, Package, Program, Spreading, Step
+from .step import GENERATION, INFERENCE, TOLERANCES, Backend, Form, Package, Program, Spreading, Step
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,10 @@ class Conversion:
         return all(step.convert is None for step in self.steps)
 
     @property
+    def is_lossless(self) -> bool:
+        return self.precision in (None, "fp32", "fp64")
+
+    @property
     def has_file(self) -> bool:
         """Whether --alma-save can write it, for an ordinary model. Of a user's own function, that is not known."""
         steps = [step for step in self.steps if step.convert is not None]
@@ -67,6 +71,10 @@ class Conversion:
     @property
     def precision(self) -> str | None:
         return coarsest(step.precision for step in self.all_steps)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {name: value for step in self.all_steps for name, value in step.environment.items()}
 
     def packages(self, device_type: str) -> tuple[Package, ...]:
         needed = (package for step in self.all_steps for package in step.packages)
@@ -94,3 +102,7 @@ class Conversion:
 
 def coarsest(precisions: Iterable[str | None]) -> str | None:
     return max(filter(None, precisions), key=list(TOLERANCES).index, default=None)
+
+
+# It converts nothing itself: a session searches for the conversion to run in its place, which may calibrate.
+AUTO = Conversion("AUTO", (Step("AUTO", None, calibrates=True, scenarios=INFERENCE | GENERATION),))

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from .. import backends
 from ..errors import UsageError, one_line, suggestion
-from .chain import coarsest
+from .chain import AUTO, coarsest
 from .step import EVERY_SCENARIO, INFERENCE, TOLERANCES, TORCH_DEVICES, Form, Package, Program, Step
 
 Convert = TypeVar("Convert", bound=Callable[..., Any])
@@ -108,6 +108,8 @@ def _built_in_steps() -> dict[str, Step]:
 def _check_name(name: str) -> None:
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
         raise UsageError(f"a step's name has letters, digits and _ and starts with a letter; {name!r} does not.")
+    if name.upper() == AUTO.name:
+        raise UsageError("AUTO is the search for the fastest conversion. Choose another name.")
     if name.upper() in _built_in_steps():
         raise UsageError(f"{name} is a built-in step. Choose another name, and pass base={name!r} to vary it.")
 

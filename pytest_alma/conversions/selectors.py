@@ -11,7 +11,7 @@ from typing import TypeVar
 from .. import scenarios
 from ..errors import UsageError, suggestion
 from .catalogue import APPLIED_RIGHT_TO_LEFT, CATALOGUE, QUICK
-from .chain import Conversion
+from .chain import AUTO, Conversion
 from .parallelism import in_working_order
 from .registry import known_steps, registered_steps
 from .step import TOLERANCES, Form, Step
@@ -22,7 +22,7 @@ _WHERE_TO_LOOK = " `pytest-alma list` shows them all, but for steps from a conft
 _QUANTIZED = frozenset(name for name in TOLERANCES if name.startswith(("int", "fp8")))
 GROUPS: dict[str, Callable[[Conversion], bool]] = {
     "@quick": lambda conversion: conversion.name in QUICK,
-    "@lossless": lambda conversion: conversion.precision in (None, "fp32", "fp64"),
+    "@lossless": lambda conversion: conversion.is_lossless,
     "@quantized": lambda conversion: conversion.precision in _QUANTIZED,
     **{
         f"@{name}": methodcaller("suits", spec)
@@ -58,21 +58,25 @@ def select(selector: object) -> list[Conversion]:
 
 
 def matches(selector: object, name: str) -> bool:
-    """Whether a selector covers a conversion. Globs and groups also cover chains outside the catalogue."""
+    """Whether a selector covers a conversion. Globs and groups cover any chain, but not AUTO."""
     text = _normalised(selector)
+    if name == AUTO.name:
+        return text == name
     if text.startswith("@"):
         return _group(text)(parse(name))
     return fnmatchcase(name.upper(), text)
 
 
 def look_up(by_selector: Mapping[object, Value], name: str) -> Value | None:
-    """The value for a conversion: an exact name wins, then the last match."""
-    matching = [selector for selector in by_selector if matches(selector, name)]
+    """The value for a conversion: an exact name wins, then the last match. A limit for `*` holds for AUTO too."""
+    matching = [selector for selector in by_selector if selector == "*" or matches(selector, name)]
     exact = [selector for selector in matching if not _is_pattern(_normalised(selector))]
     return by_selector[(exact or matching)[-1]] if matching else None
 
 
 def parse(name: str) -> Conversion:
+    if _normalised(name) == AUTO.name:
+        return AUTO
     steps = _steps_of(_normalised(name))
     spelling = "+".join(step.name for step in steps)
     return Conversion(spelling, steps[::-1] if spelling in APPLIED_RIGHT_TO_LEFT else in_working_order(steps))
@@ -85,6 +89,8 @@ def _steps_of(text: str) -> tuple[Step, ...]:
         # One step, ONNX+DYNAMO_EXPORT, has a plus in its name.
         length = 2 if "+".join(words[:2]) in known else 1
         name, words = "+".join(words[:length]), words[length:]
+        if name == AUTO.name:
+            raise UsageError(f"AUTO finds a whole conversion, so it cannot be a step of {text!r}.")
         if name not in known:
             near = suggestion(name, (step.name for step in known.values())) or _WHERE_TO_LOOK
             raise UsageError(f"unknown conversion {name!r}{f' in {text!r}' if name != text else ''}.{near}")

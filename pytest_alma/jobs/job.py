@@ -76,6 +76,7 @@ class Job:
     Once `reference_metric` is known, the folder also holds examples of the calls that the metric makes.
     `slow_calls` is how many calls an earlier worker needed to reach its speed. With `saves`, each trial also
     writes the converted model's files. Another `build` converts afresh. A job that `is_rough` only guides a search.
+    One that `holds_back` leaves every second timed batch out of its check, for a later one.
     A job whose conversion has a `spread` runs on `settings.processes` workers, and each one's copy has its `rank`.
     """
 
@@ -95,6 +96,7 @@ class Job:
     reference_metric: float | None = None
     saves: bool = False
     is_rough: bool = False
+    holds_back: bool = False
     spread: Spreading | None = None
     rank: Rendezvous | None = None
 
@@ -117,6 +119,14 @@ class Job:
     @property
     def spec(self) -> Spec:
         return SPECS[self.scenario]
+
+    @property
+    def asks_for_load_time(self) -> bool:
+        return self.settings.max_load_time is not None or "load_time" in (self.settings.gate_on or {})
+
+    @property
+    def needs_files(self) -> bool:
+        return self.saves or self.asks_for_load_time
 
     @property
     def has_ranks(self) -> bool:

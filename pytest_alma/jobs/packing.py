@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,11 +15,19 @@ from ..conversions.chain import Conversion
 from ..errors import UsageError, lack_of_room, one_line
 from ..scenarios import SPECS
 from ..settings import Settings
-from ..system import machine, source, torch_state
+from ..system import atomic, machine, source, torch_state
 from . import patches, pickling
 from .data import Data
-from .job import BATCHES_FILE, CONVERSION_FILE, METRIC_FILE, MODEL_FILE, Job, Origin
+from .job import BATCHES_FILE, CONVERSION_FILE, EXAMPLES_FILE, METRIC_FILE, MODEL_FILE, Job, Origin
 from .reachable import modules_used_by
+
+# What to do about a file that cannot be written.
+_FIXES = {
+    CONVERSION_FILE: "Define the step's function in a module",
+    BATCHES_FILE: "Pass tensors, numbers and containers of them",
+    MODEL_FILE: "Build it there with lazyload(factory, ...)",
+    METRIC_FILE: "Let it hold its data as a list or a DataLoader, or load the data itself",
+}
 
 
 def pack(
@@ -41,15 +50,10 @@ def pack(
         machine.device_type(device), isolate=settings.isolate, tf32=settings.tf32, trains=SPECS[scenario].trains
     )
     references = pickling.References()
-    for value, file, fix in (
-        (conversion, folder / CONVERSION_FILE, "Define the step's function in a module"),
-        (data, folder / BATCHES_FILE, "Pass tensors, numbers and containers of them"),
-        (model, folder / MODEL_FILE, "Build it there with lazyload(factory, ...)"),
-    ):
-        _store(value, file, fix, references, isolate=settings.isolate)
+    for name, value in ((CONVERSION_FILE, conversion), (BATCHES_FILE, data), (MODEL_FILE, model)):
+        _store(value, folder / name, references, isolate=settings.isolate)
     if settings.metric:
-        fix = "Let it hold its data as a list or a DataLoader, or load the data itself"
-        _store(settings.metric, folder / METRIC_FILE, fix, references, isolate=settings.isolate)
+        _store(settings.metric, folder / METRIC_FILE, references, isolate=settings.isolate)
     late = list(SPECS[scenario].imports)
     return Job(
         folder,
@@ -58,10 +62,8 @@ def pack(
         replace(
             settings, inputs=None, metric=None, calibration=None, threads=settings.threads or machine.allowed_cpus()
         ),
-        _origin(
-            references.modules() + late, [module for step in conversion.all_steps for module in step.preload] + late
-        ),
-        {name: value for step in conversion.all_steps for name, value in step.environment.items()},
+        _origin(references.modules() + late, conversion, late),
+        conversion.environment,
         scenario,
         patches.record(references, folder) if settings.isolate else (),
         remarks,
@@ -70,7 +72,26 @@ def pack(
     )
 
 
-def _store(value: Any, file: Path, fix: str, references: pickling.References, *, isolate: bool) -> None:
+def repack(job: Job, folder: Path, data: Data, conversion: Conversion, metric: object = None) -> Job:
+    """The job's model, which is not written again, with another conversion and data, and perhaps another metric."""
+    references, own = pickling.References(), {CONVERSION_FILE: conversion, BATCHES_FILE: data, METRIC_FILE: metric}
+    for name in (*_FIXES, EXAMPLES_FILE):
+        if own.get(name) is not None:
+            _store(own[name], folder / name, references, isolate=True)
+        elif (job.folder / name).exists():
+            atomic.link(job.folder / name, folder / name)
+    imports = list(dict.fromkeys([*job.origin.imports, *references.modules()]))
+    return replace(
+        job,
+        folder=folder,
+        conversion=conversion.name,
+        origin=_origin(imports, conversion, job.spec.imports),
+        environment=conversion.environment,
+        carried=tuple({one.slot: one for one in (*patches.record(references, folder), *job.carried)}.values()),
+    )
+
+
+def _store(value: Any, file: Path, references: pickling.References, *, isolate: bool) -> None:
     try:
         pickling.save(value, file, references)
     except Exception as error:
@@ -78,7 +99,8 @@ def _store(value: Any, file: Path, fix: str, references: pickling.References, *,
             raise UsageError(f"cannot write {file}: {fault.strerror}. Point TMPDIR at a folder with room.") from None
         if isolate:
             raise UsageError(
-                f"the {file.stem} cannot be sent to a worker process: {one_line(error)}. {fix}, or set isolate=False."
+                f"the {file.stem} cannot be sent to a worker process: {one_line(error)}."
+                f" {_FIXES[file.name]}, or set isolate=False."
             ) from error
         pickling.kept_in_process[file] = partial(copied, value)
 
@@ -99,7 +121,8 @@ def copied(value: Any) -> Any:
         raise UsageError(f"the model cannot be copied: {one_line(error)}. Use lazyload(factory, ...).") from error
 
 
-def _origin(imports: list[str], preload: list[str]) -> Origin:
+def _origin(imports: list[str], conversion: Conversion, late: Sequence[str]) -> Origin:
+    preload = [*(module for step in conversion.all_steps for module in step.preload), *late]
     modules = _modules_outside_libraries()
     # transformers takes seconds to import. On an accelerator, these imports could start it and spoil a fork.
     heavy = [name for name in imports if name.startswith("transformers.")]

@@ -5,8 +5,9 @@ A speed-up, a gate and a search differ only in the jobs that they pass, and in w
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -54,18 +55,21 @@ def measure(
     *,
     checked: bool = False,
     at_once: bool = False,
+    beside: Participant | None = None,
 ) -> list[Measurement]:
     """A measurement of each job, timed in turns until the rule is met, or not timed without one.
 
     A side's failure ends the measurement and is returned in it. Outputs are `checked` against the unconverted job, if
     there is one. `vet` sees the sides once they are loaded and again once they are converted, and may raise.
     With `at_once`, they convert at the same time, which is quicker and spoils their conversion times.
+    They can be measured `beside` a resident, whose measurement then comes last.
     """
     with ExitStack() as stack:
         bench.deadline.phase = "loading the model"
         witness = bench.pool.witness
         workers = (bench.pool.worker(witness.traced(job) if witness else job, bench.deadline) for job in jobs)
-        sides = [_Side(job, stack.enter_context(worker)) for job, worker in zip(jobs, workers, strict=True)]
+        sides = [Participant(job, stack.enter_context(worker)) for job, worker in zip(jobs, workers, strict=True)]
+        sides += [copy(beside)] if beside else []
         try:
             _load(sides, checked)
             vet([side.seen for side in sides])
@@ -95,17 +99,32 @@ def measure(
         return [side.seen for side in sides]
 
 
-class _Side:
+@contextmanager
+def resident(job: Job, bench: Bench) -> Iterator[Participant]:
+    """An unconverted model that stays loaded for several measurements. Its outputs are stored once, here."""
+    with bench.pool.worker(job, bench.deadline) as worker:
+        side = Participant(job, worker)
+        _load([side], checked=False)
+        _convert([side], bench.deadline, checked=False)
+        worker.ask(Side.expect)
+        side.has_stored_outputs = True
+        yield side
+
+
+class Participant:
+    """A worker, and what it has shown so far."""
+
     def __init__(self, job: Job, worker: Worker) -> None:
         self.worker = worker
+        self.has_stored_outputs = False
         self.seen = Measurement(job)
 
     def add(self, **found: Any) -> None:
         self.seen = replace(self.seen, **found)
 
 
-def _load(sides: Sequence[_Side], checked: bool) -> None:
-    for side, answer in [(side, side.worker.start(Side.load)) for side in sides]:
+def _load(sides: Sequence[Participant], checked: bool) -> None:
+    for side, answer in [(side, side.worker.start(Side.load)) for side in sides if side.seen.loaded is None]:
         side.add(loaded=answer())
     if checked and len({side.seen.loaded.weights for side in sides if side.seen.loaded}) > 1:
         sides[0].worker.fail(
@@ -116,14 +135,14 @@ def _load(sides: Sequence[_Side], checked: bool) -> None:
         )
 
 
-def _convert_at_once(sides: Sequence[_Side], deadline: Deadline) -> None:
+def _convert_at_once(sides: Sequence[Participant], deadline: Deadline) -> None:
     deadline.phase = "converting"
     for side, answer in [(side, side.worker.start(Side.convert, deadline.left)) for side in sides]:
         side.add(facts=answer())
         side.worker.pause()
 
 
-def _convert(sides: Sequence[_Side], deadline: Deadline, checked: bool) -> None:
+def _convert(sides: Sequence[Participant], deadline: Deadline, checked: bool) -> None:
     # The unconverted model goes first: inputs that it rejects are the user's error, and no backend's.
     reference = next((side for side in sides if side.worker.job.unconverted), None)
     for side in sorted(sides, key=lambda side: side is not reference):
@@ -131,7 +150,8 @@ def _convert(sides: Sequence[_Side], deadline: Deadline, checked: bool) -> None:
         if side.seen.facts is None:
             side.add(facts=side.worker.ask(Side.convert, deadline.left))
         if checked and side is reference and len(sides) > 1:
-            side.worker.ask(Side.expect)
+            if not side.has_stored_outputs:
+                side.worker.ask(Side.expect)
         elif checked and side.worker.job.settings.check:
             deadline.phase = "checking outputs"
             check = side.worker.ask(Side.check_alone if reference in (None, side) else Side.check)
@@ -140,7 +160,7 @@ def _convert(sides: Sequence[_Side], deadline: Deadline, checked: bool) -> None:
                 side.worker.fail(OutputMismatch(check.mismatch))
 
 
-def _serve_requests(sides: Sequence[_Side], bench: Bench) -> None:
+def _serve_requests(sides: Sequence[Participant], bench: Bench) -> None:
     for side in sides:
         if side.worker.job.settings.request_rate and not side.worker.job.unconverted:
             side.add(traffic=serving.serve(side.worker, side.seen, bench.pool.timing_lock, bench.deadline))
@@ -154,10 +174,11 @@ def _warm_up(workers: Sequence[Worker], warm_up: Callable[[Worker, list[int]], o
             warm_up(worker, cores)
 
 
-def _take(probes: Collection[Probe[Any]], stage: Stage, sides: Sequence[_Side], bench: Bench) -> None:
+def _take(probes: Collection[Probe[Any]], stage: Stage, sides: Sequence[Participant], bench: Bench) -> None:
     workers = [side.worker for side in sides]
     # The caller's order may be that of a set, and each run should take them alike.
-    for probe in sorted((one for one in probes if one.stage is stage), key=lambda one: one.phase):
+    due = (one for one in probes if one.stage is stage and any(one.applies(worker.job) for worker in workers))
+    for probe in sorted(due, key=lambda one: one.phase):
         with bench.pool.timing_lock.alone(workers[0].job.device, bench.deadline) if probe.alone else nullcontext():
             bench.deadline.phase = probe.phase
             for side, found in zip(sides, probe.take(workers), strict=False):

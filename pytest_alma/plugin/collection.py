@@ -87,7 +87,7 @@ def select_items(config: pytest.Config, items: list[pytest.Item]) -> None:
         case = case_of(item)
         if case is None:
             return not (option.alma_skip if idle_mark(item) else option.alma_only)
-        return not option.alma_skip and any(selectors.matches(s, case.conversion.name) for s in wanted or ["*"])
+        return not option.alma_skip and (not wanted or any(selectors.matches(s, case.conversion.name) for s in wanted))
 
     if dropped := [item for item in items if not keep(item)]:
         items[:] = filter(keep, items)

@@ -11,10 +11,11 @@ from typing import Any, NoReturn
 import pytest
 
 from ..conversions import availability, parallelism
+from ..conversions.chain import AUTO
 from ..errors import AlmaError, ConversionError, OutputMismatch, SavingError, Unavailable, UsageError
 from ..processes.deadline import Progress
 from ..reports.progress import ProgressLine
-from ..results import Result
+from ..results import Result, cautions
 from ..scenarios import DEFAULT, SPECS
 from ..session import outcome
 from ..session.outcome import Label
@@ -54,6 +55,8 @@ class BenchmarkItem:
     def place(self) -> None:
         """Choose the device, or raise Unavailable."""
         resolved = self.settings()
+        if self.case.conversion == AUTO:
+            self._session.require_searching(resolved)
         self.device = availability.place(self.case.conversion, resolved.device, resolved.allow_device_override).device
         # The call could still change any other number of ranks.
         parallelism.require_ranks(self.case.conversion.steps, self.case.swept.get("processes", 1), self.device)
@@ -97,6 +100,8 @@ class BenchmarkItem:
             ended = self._session.run(experiment, self._label, progress)
         self.result, self.trace = ended.result, ended.trace
         self.device = self.result.device or self.device
+        if cautions.of_kind(self.result.cautions, cautions.INTERRUPTED):
+            self.node.session.shouldstop = "Ctrl-C ended the search"  # once this item has finished
         if ended.error:
             raise ended.error
 

@@ -127,6 +127,7 @@ class Recorder:
         if self._config.option.alma_report:
             sections["alma"] = terminal.render(self.results, width, brief=self._config.get_verbosity() <= 0)
         else:
+            sections["alma search"] = terminal.render_searches(self.results, width)
             sections["alma cautions"] = terminal.render_doubts(self.results, width)
         for title, lines in sections.items():
             if lines:

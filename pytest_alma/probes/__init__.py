@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 if TYPE_CHECKING:
+    from ..jobs.job import Job
     from ..measure.measurement import Measurement
     from ..processes.workers import Worker
 
@@ -36,6 +37,7 @@ class Probe(Generic[Found]):
 
     `phase` is what the progress line and a timeout call it. A probe that runs `alone` waits for other tests.
     Where there are no timed turns, `warm_up` gets each worker and the cores to pin it to.
+    It is left out unless it `applies` to the job of some side.
     """
 
     phase: str
@@ -43,6 +45,7 @@ class Probe(Generic[Found]):
     stage: Stage = Stage.MEASURED
     alone: bool = False
     warm_up: Callable[[Worker, list[int]], object] | None = None
+    applies: Callable[[Job], bool] = lambda _: True
 
     def of(self, side: Measurement) -> Found | None:
         return side.found.get(self)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from ..errors import ConversionError, SavingError
 from ..system import source
@@ -13,6 +14,16 @@ from . import Probe, Stage
 if TYPE_CHECKING:
     from ..processes.workers import Worker
     from ..worker.side import ModelSide
+
+
+_WRITTEN: WeakKeyDictionary[ModelSide, ModelFiles] = WeakKeyDictionary()
+
+
+def written(side: ModelSide) -> ModelFiles:
+    """Once for each side, however many probes need the files."""
+    if side not in _WRITTEN:
+        _WRITTEN[side] = _write(side)
+    return _WRITTEN[side]
 
 
 def _write(side: ModelSide) -> ModelFiles:
@@ -33,5 +44,5 @@ def module_files(worker: Worker) -> dict[str, str]:
     return dict(ChainMap(*worker.run_on_ranks(_imported)))
 
 
-MODEL_FILES = Probe("saving", lambda workers: [workers[0].run(_write)])
+MODEL_FILES = Probe("saving", lambda workers: [workers[0].run(written)])
 MODULE_FILES = Probe("converting", lambda workers: list(map(module_files, workers)), Stage.CONVERTED)

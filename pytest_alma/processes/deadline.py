@@ -12,10 +12,14 @@ Progress = Callable[[str, float], None]
 
 
 class Deadline:
-    """`progress(phase, seconds)` is called a few times a second while the parent waits."""
+    """`progress(phase, seconds)` is called a few times a second while the parent waits.
 
-    def __init__(self, timeout: float, progress: Progress | None = None) -> None:
+    The imports that all items share count against it only if it `counts_start_up`.
+    """
+
+    def __init__(self, timeout: float, progress: Progress | None = None, *, counts_start_up: bool = False) -> None:
         self.timeout = timeout
+        self.counts_start_up = counts_start_up
         self.phase = "starting"
         self._progress = progress
         self._start = clock.now()

@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -69,7 +69,7 @@ class ForkServerHandle:
             self.adopt(child.pid)
             return Process(_interpreter_of(child, channel, deadline), channel, lambda: _kill_and_wait(child))
         # All items share these imports, so they do not count against the timeout of the first.
-        with deadline.excused("starting a worker"):
+        with nullcontext() if deadline.counts_start_up else deadline.excused("starting a worker"):
             patience = deadline.beside(_PATIENCE)
             self._await_answers(patience)
             self._preload(preload)

@@ -34,7 +34,7 @@ def serve(channel: Channel) -> NoReturn:
         faulthandler.register(signal.SIGUSR1)  # the parent asks where a hung worker is
     try:
         job, environment = channel.receive()
-        _take_on(job, environment)
+        take_on(job, environment)
         from ..worker.ranks.side import RankSide
         from ..worker.side import ModelSide
 
@@ -63,7 +63,7 @@ def _answer(side: Callable[[], Side], request: Request) -> tuple[Any, AlmaError 
         return None, ConversionError(one_line(error))
 
 
-def _take_on(job: Job, environment: dict[str, str]) -> None:
+def take_on(job: Job, environment: dict[str, str]) -> None:
     os.environ.clear()
     os.environ.update(environment)
     tempfile.tempdir = None

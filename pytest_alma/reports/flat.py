@@ -95,7 +95,7 @@ def _later_columns(result: Result) -> dict[str, object]:
         **at("processes", "scaling_efficiency", "communication_share"),
         "memory_per_rank": " | ".join(map(str, tables.memory_per_rank(result))) or None,
         "parts": " | ".join(f"{one.name} {one.conversion} {one.share:.3f}" for one in result.parts) or None,
-        **at(*figures.PROBED),
+        **at("chosen", *figures.PROBED),
     }
 
 

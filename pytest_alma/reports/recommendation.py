@@ -14,7 +14,7 @@ from ..search.places import device_type, hardware
 from ..search.ranking import Ranking, faster_eager_elsewhere, is_overtaken_in_use, loses_over_all_calls, ties_with_eager
 from ..search.references import reference_device
 from ..search.rows import Row
-from . import columns, remarks, request_rates
+from . import columns, remarks, request_rates, searches
 from .text import capital, sentence
 
 
@@ -24,8 +24,8 @@ def choice(ranking: Ranking, *, with_throughput: bool = True) -> str | None:
     if best is None:
         return None
     shown = best.shown
-    name = shown.conversion
-    if converted := [part.name for part in shown.parts if part.conversion == shown.conversion]:
+    name = f"{shown.chosen}, by AUTO," if shown.chosen else shown.conversion
+    if converted := [part.name for part in shown.parts if part.conversion == shown.ran]:
         name += f" for {units.listed(converted)}"
     if shown.batch_size:
         name += f" at batch size {shown.batch_size}"
@@ -36,7 +36,7 @@ def choice(ranking: Ranking, *, with_throughput: bool = True) -> str | None:
     if len({device_type(row.result) for row in ranking.rows} - {""}) > 1:
         name += f" on {shown.device}"
     values = [units.rate(best.throughput, counted_in(shown))] if with_throughput else []
-    if shown.speedup is not None and shown.conversion != "EAGER":
+    if shown.speedup is not None and shown.ran != "EAGER":
         values.append(f"{units.ratio(shown.speedup)} eager")
     doubts = [columns.vague_bounds(shown), _against_own_eager(best), _against_eager_elsewhere(ranking, best)]
     if any(doubts):
@@ -52,15 +52,15 @@ def choice(ranking: Ranking, *, with_throughput: bool = True) -> str | None:
         values.append(f"agreement {figures.TOKEN_AGREEMENT.show(shown.token_agreement)}")
     elif shown.output_error is not None:
         values.append(f"error {units.error(shown.output_error)}{fitness.in_worst_output(shown)}")
-    if ranking.keeps_original and shown.conversion != "EAGER":
+    if ranking.keeps_original and shown.ran != "EAGER":
         name = f"keep the original. The best conversion is {name}"
-    return f"{name}: {', '.join(values)}"
+    return f"{name.removesuffix(',')}: {', '.join(values)}"
 
 
 def caveats(ranking: Ranking, *, with_throughput: bool = True) -> list[str]:
     """The best row's ties, why the faster rows were passed over, and where its file is."""
     best, found = ranking.best, []
-    if best and best.result.conversion == "EAGER" and any(row.result.conversion != "EAGER" for row in ranking.timed):
+    if best and best.result.ran == "EAGER" and any(row.result.ran != "EAGER" for row in ranking.timed):
         found.append("Keep the original: no conversion that is good enough is clearly faster.")
     if ranking.ties:
         found.append(f"Tied within the noise: {', '.join(row.label for row in ranking.ties)}.")
@@ -78,13 +78,14 @@ def caveats(ranking: Ranking, *, with_throughput: bool = True) -> list[str]:
     eligible = [row for row in ranking.timed if not fitness.objection(row.result)]
     if best and (more := request_rates.serving_more(best, eligible)):
         found.append(more)
+    found += [line for row in ranking.timed for line in searches.lines(row.result)]
     return [*found, file] if best and (file := _file(best.result)) else found
 
 
 def code(ranking: Ranking) -> str | None:
     """The lines that run the best row's file, or its recipe where it has no file. Eager needs none."""
     best = ranking.best
-    if best is None or best.result.conversion == "EAGER":
+    if best is None or best.result.ran == "EAGER":
         return None
     return best.result.snippet or best.result.recipe
 
@@ -94,7 +95,7 @@ def _file(best: Result) -> str | None:
     if said := next((one.text for one in best.cautions if one.kind in cautions.ABOUT_FILES), None):
         return f"{capital(sentence(said, 1000))}."
     with suppress(UsageError):  # a stored result may name a step that is not installed here
-        if not best.snippet and not spec_of(best.scenario).trains and selectors.parse(best.conversion).has_file:
+        if not best.snippet and not spec_of(best.scenario).trains and selectors.parse(best.ran).has_file:
             return "To get its file and the lines that run it, add --alma-save=DIR."
     return None
 
@@ -112,7 +113,7 @@ def _against(ranking: Ranking, row: Row) -> str | None:
 
 def _against_own_eager(best: Row) -> str | None:
     result = best.result
-    if result.speedup is None or result.conversion == "EAGER":
+    if result.speedup is None or result.ran == "EAGER":
         return None
     if result.speedup >= 1 and loses_over_all_calls(result):
         return "slower than eager once its slowest calls are counted"

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..results import Part, Result, figures, units
 from ..scenarios import SPECS
 from ..search.ranking import Ranking
 from ..search.rows import Row
-from . import request_rates
+from . import request_rates, searches
 from .columns import MISSING, optional
 
 _PHASE_HEADINGS = {phase: text for spec in SPECS.values() for phase, text in spec.headings.items()}
@@ -22,6 +22,7 @@ _SCALING = (
     " Communication: the share of a call in which a collective is under way."
 )
 _PARTS = "By part: each module's share of the unconverted call's time, and its own speed-up and error."
+_SEARCH = "Tried by AUTO: the winner was measured afresh, and most others only briefly."
 _MOST_RANKS_LISTED = 2
 _MOST_PARTS_LISTED = 6
 
@@ -38,7 +39,26 @@ class Table(NamedTuple):
 
 def below(ranking: Ranking) -> list[Table]:
     found = (_by_phase(ranking.measured), _by_part(ranking.measured), _on_ranks(ranking.timed), _probed(ranking.timed))
-    return [table for table in found if table.headings]
+    searched = (of_search(row.result) for row in ranking.timed if row.result.trials)
+    return [table for table in (*found, *searched) if table.headings]
+
+
+def of_search(result: Result) -> Table:
+    """The candidates that were timed. Why they and the others lost is too long for a cell."""
+    timed = [one for one in result.trials if one.speedup]
+    shown: dict[str, tuple[str, Callable[[float], str]]] = {
+        "speed-up": ("speedup", units.ratio),
+        "error": ("output_error", units.error),
+        "agreement": ("token_agreement", figures.TOKEN_AGREEMENT.show),
+        "metric": ("metric", figures.METRIC.show),
+        "took": ("seconds", "{:.0f} s".format),
+    }
+    shown = {text: one for text, one in shown.items() if any(getattr(tried, one[0]) is not None for tried in timed)}
+    body = [
+        [searches.name_of(tried), *(optional(show, getattr(tried, name)) for name, show in shown.values())]
+        for tried in timed
+    ]
+    return Table("tried by AUTO", list(shown), body, _SEARCH)
 
 
 def legends(results: Sequence[Result]) -> list[str]:
@@ -105,7 +125,7 @@ def _by_part(rows: Sequence[Row]) -> Table:
 
 
 def _part_cells(row: Row, part: Part) -> list[str]:
-    other = "" if part.conversion == row.result.conversion else f" ({part.conversion})"
+    other = "" if part.conversion == row.result.ran else f" ({part.conversion})"
     own = optional(units.ratio, part.speedup), optional(units.error, part.output_error)
     return [f"{row.label}: {part.name}{other}", units.share(part.share), *own]
 

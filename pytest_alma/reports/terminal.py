@@ -9,7 +9,7 @@ from ..gate.trends import Trend
 from ..results import Result, counted_in, units
 from ..search.ranking import Ranking, rankings
 from ..search.rows import Row
-from . import columns, findings, recommendation, remarks, request_rates, shapes, tables, wording
+from . import columns, findings, recommendation, remarks, request_rates, searches, shapes, tables, wording
 from .columns import MISSING, Column, optional
 from .text import ascii_only, block, sentence
 
@@ -44,6 +44,16 @@ def render_doubts(results: Sequence[Result], width: int = 80) -> list[str]:
         if found := remarks.doubts_about(ranking):
             lines += [*_wrap(ranking.test, width, ""), *_remarks(found, width)]
     return lines
+
+
+def render_searches(results: Sequence[Result], width: int = 80) -> list[str]:
+    """For a run without the table: what AUTO tried and chose."""
+    lines = []
+    for result in (one for one in results if one.chosen):
+        table = tables.of_search(result)
+        lines += [*_wrap(result.nodeid, width, ""), *_table([[table.title, *table.headings], *table.rows], width, "  ")]
+        lines += ["", *(line for text in searches.lines(result) for line in _wrap(text, width)), ""]
+    return lines[:-1]
 
 
 def render_comparison(results: Sequence[Result], width: int = 80) -> list[str]:

@@ -18,6 +18,7 @@ from .result import (
     Round,
     Source,
     Status,
+    Tried,
     Verdict,
     counted_in,
 )
@@ -40,6 +41,7 @@ __all__ = [
     "Round",
     "Source",
     "Status",
+    "Tried",
     "Verdict",
     "counted_in",
 ]

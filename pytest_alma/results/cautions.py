@@ -12,6 +12,8 @@ UNSTABLE = "unstable"
 DISTURBED = "disturbed"
 # A search chose the batch size.
 SEARCHED_BATCH_SIZE = "searched-batch-size"
+# Ctrl-C ended the search for a conversion.
+INTERRUPTED = "interrupted"
 # The figure may not be the one that the user expects, for a reason that the user can remove.
 QUESTIONABLE = "questionable"
 # An error or a metric was measured on data that also shaped the conversion.
@@ -26,7 +28,7 @@ PARTIAL = "partial"
 SAVED = "saved"
 NOT_SAVED = "not-saved"
 ABOUT_FILES = (SAVED, NOT_SAVED)
-DOUBTS = (QUESTIONABLE, OPTIMISTIC, SLOWER_IN_USE, PARTIAL)
+DOUBTS = (QUESTIONABLE, OPTIMISTIC, SLOWER_IN_USE, PARTIAL, INTERRUPTED)
 # Anything else that is worth knowing, such as a step's remark.
 NOTE = "note"
 

@@ -83,6 +83,7 @@ FIGURES = (
     PEAK_MEMORY := _gated_memory("peak_memory", "peak memory", floor=2e6),
     PEAK_DEVICE_MEMORY := _gated_memory("peak_device_memory", "peak device memory"),
     CONVERSION_TIME := _gated_time("conversion_time", "conversion time", floor=0.05),
+    LOAD_TIME := _gated_time("load_time", "load time", limit="max_load_time", is_probed=True, floor=0.05),
     MODEL_SIZE := Figure("model_size", "model size", units.size, terms="fraction"),
     GRAPH_BREAKS := Figure("graph_breaks", "graph breaks", units.count, terms="amount"),
     RECOMPILES := Figure("recompiles", "recompiles", units.count, terms="amount"),

@@ -58,6 +58,20 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Tried:
+    """A candidate of AUTO. All but the winner have a `reason`, and one that was not tried has no `seconds`."""
+
+    conversion: str
+    speedup: float | None = None
+    output_error: float | None = None
+    metric: float | None = None
+    seconds: float | None = None
+    reason: str | None = None
+    token_agreement: float | None = None
+    by_parts: bool = False
+
+
+@dataclass(frozen=True)
 class RateRun:
     """Requests that arrived at one rate. `load` is the share of the callers' time that they ask for.
 
@@ -288,6 +302,10 @@ class Result:
 
     parts: tuple[Part, ...] = ()
 
+    chosen: str | None = None
+    trials: tuple[Tried, ...] = ()
+    pin: str | None = None
+
     probed: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -303,6 +321,11 @@ class Result:
             if name not in figures.PROBED:
                 raise AttributeError(f"'Result' object has no attribute {name!r}")
             return self.probed.get(name)
+
+    @property
+    def ran(self) -> str:
+        """The conversion that the figures are of."""
+        return self.chosen or self.conversion
 
     def __repr__(self) -> str:
         figure = "" if self.throughput is None else f", {self.throughput:.4g} {counted_in(self)}/s"

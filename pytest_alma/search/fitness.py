@@ -88,7 +88,7 @@ def _to_its_outputs(result: Result) -> Objection | None:
         return too_low if (result.token_agreement or 0) < least else None
     by_metric = "max_metric_drop" if result.metric is not None else "a metric with max_metric_drop"
     if result.output_error is None:
-        return None if result.conversion == "EAGER" else Objection("its outputs were not checked", by_metric)
+        return None if result.ran == "EAGER" else Objection("its outputs were not checked", by_metric)
     if result.output_error > budget:
         return Objection(f"its error{in_worst_output(result)} is above {budget:g}", f"tolerance, or {by_metric}")
     return None

@@ -93,11 +93,11 @@ def _rank(test: str, results: Sequence[Result]) -> Ranking:
     if not eligible:
         return Ranking(test, rows, None, ())
     contenders = [row for row in eligible if are_tied(eligible[0], row)]
-    gains = [] if any(map(_is_eager, contenders)) else [row for row in contenders if _beats_eager(row, rows)]
+    faster = [] if any(map(_is_eager, contenders)) else [row for row in contenders if _beats_eager(row, rows)]
     eager = next(filter(_is_eager, eligible), None)
     # An original that missed a limit is not one to keep.
-    keeps_original = not gains and (eager is not None or not any(_is_eager(row) and row.rank for row in rows))
-    choices = gains or contenders
+    keeps_original = not faster and (eager is not None or not any(_is_eager(row) and row.rank for row in rows))
+    choices = faster or contenders
     best = eager if keeps_original and eager else next(filter(_is_lossless, choices), choices[0])
     return Ranking(
         test, rows, best, tuple(row for row in eligible if row is not best and are_tied(best, row)), keeps_original
@@ -134,14 +134,23 @@ def faster_eager_elsewhere(best: Row, rows: Iterable[Row]) -> Row | None:
 
 
 def _beats_eager(row: Row, rows: Iterable[Row]) -> bool:
-    result = row.result
-    if result.speedup is not None and (result.speedup < 1 or ties_with_eager(result) or loses_over_all_calls(result)):
+    if row.result.speedup is not None and not gains(row.result):
         return False
     return not faster_eager_elsewhere(row, (other for other in rows if other.result.status == "success"))
 
 
+def gains(result: Result) -> bool:
+    """Whether it is clearly faster than the eager model that it was timed beside."""
+    return (result.speedup or 0) >= 1 and not ties_with_eager(result) and not loses_over_all_calls(result)
+
+
+def speedup_in_use(result: Result) -> float:
+    slows = cautions.of_kind(result.cautions, cautions.SLOWER_IN_USE)
+    return (result.speedup or 0) / (_SLOWDOWN_IN_USE if slows else 1)
+
+
 def _is_eager(row: Row) -> bool:
-    return row.result.conversion == "EAGER"
+    return row.result.ran == "EAGER"
 
 
 def _is_lossless(row: Row) -> bool:
@@ -159,7 +168,7 @@ def are_tied(one: Row, other: Row) -> bool:
 def ties_with_eager(result: Result) -> bool:
     """By its own pair, so that EAGER need not be among the rows."""
     speedup = result.speedup or 0
-    return speedup > 0 and abs(math.log(speedup)) <= min(_speedup_reach(result) + PROCESS_BIAS, _WIDEST_TIE)
+    return speedup > 0 and abs(math.log(speedup)) <= min(speedup_reach(result) + PROCESS_BIAS, _WIDEST_TIE)
 
 
 def loses_over_all_calls(result: Result) -> bool:
@@ -170,12 +179,12 @@ def loses_over_all_calls(result: Result) -> bool:
 
 def _reach(row: Row) -> float:
     """The log of how far the figure that is shown may be off."""
-    return _speedup_reach(row.result) if row.is_rescaled else _half(row.result.throughput_interval)
+    return speedup_reach(row.result) if row.is_rescaled else _half(row.result.throughput_interval)
 
 
-def _speedup_reach(result: Result) -> float:
+def speedup_reach(result: Result) -> float:
     """Eager's is 1 by definition. A baseline keeps only the throughput's interval, which is seldom the narrower."""
-    return 0.0 if result.conversion == "EAGER" else _half(result.speedup_interval or result.throughput_interval)
+    return 0.0 if result.ran == "EAGER" else _half(result.speedup_interval or result.throughput_interval)
 
 
 def _half(interval: Interval | None) -> float:

@@ -34,7 +34,7 @@ class Benchmark:
         self.mask = Mask()
         self.failed: Measurement | None = None
         self.explanation = Explanation()
-        self._probes: list[Trial] = []
+        self.probes: list[Trial] = []
         self._experiment = experiment
         self._settings = experiment.settings
         self._bench = bench
@@ -112,8 +112,8 @@ class Benchmark:
         budget = min(job.settings.max_time, _PROBE_SECONDS)
         brief = job.with_settings(batch_size=size, max_time=budget, n_samples=None, check=False, request_rate=None)
         rough = replace(brief, saves=False, is_rough=True)
-        self._probes.append(self._succeeded(Trial.take(rough, self._bench, paired=False)))
-        return outcome.of_trial(self._probes[-1], self._blank)
+        self.probes.append(self._succeeded(Trial.take(rough, self._bench, paired=False)))
+        return outcome.of_trial(self.probes[-1], self._blank)
 
     def _succeeded(self, trial: Trial) -> Trial:
         self.failed = trial.candidate if trial.candidate.error else None
@@ -121,6 +121,6 @@ class Benchmark:
 
     def _result(self, standing: Standing) -> Result:
         folder = standing.trial and standing.trial.candidate.job.built_folder
-        builders = (one.candidate for one in (*self._probes, *self.trials))
+        builders = (one.candidate for one in (*self.probes, *self.trials))
         first = next((one.facts for one in builders if one.facts and one.job.built_folder == folder), None)
         return outcome.of_standing(standing, self._blank, self._experiment, first, self._bench.deadline.elapsed)

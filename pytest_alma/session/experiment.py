@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from .. import scenarios
@@ -38,7 +39,8 @@ def placement_of(conversion: Conversion, settings: Settings) -> Placement:
 class Experiment:
     """`batches` are checked and timed. They calibrate too, unless the settings have `calibration`.
 
-    The `scenario`'s spec says what it takes for a model and for batches.
+    The `scenario`'s spec says what it takes for a model and for batches. AUTO tries only conversions that keep the
+    precision if it is `lossless_only`, and judges its winner by a `final_metric` on other data, if there is one.
     """
 
     conversion: Conversion
@@ -46,6 +48,8 @@ class Experiment:
     model: Any
     batches: Any
     scenario: str = scenarios.DEFAULT.name
+    lossless_only: bool = False
+    final_metric: Callable[[Any], Any] | None = None
 
     @property
     def spec(self) -> scenarios.Spec:
@@ -100,6 +104,11 @@ class Experiment:
                 yield packing.pack(folder, model, drawn, self._with_parts, device, settings, self.scenario)
             finally:
                 pickling.kept_in_process.clear()
+
+    def repacked(self, job: Job, folder: Path, drawn: data.Data, metric: object = None) -> Job:
+        """Its job, from that of an experiment which differs only in its conversion and its `parts`."""
+        self._require_divisible()
+        return packing.repack(job.with_settings(parts=self.settings.parts), folder, drawn, self._with_parts, metric)
 
     def _require_divisible(self) -> None:
         if not (self.settings.parts or self.settings.keep) or self.conversion.is_eager:

@@ -43,7 +43,11 @@ def _metric_misses(result: Result, settings: Settings) -> list[str]:
 
 def budget_misses(result: Result, settings: Settings) -> list[str]:
     """The misses that a smaller batch may mend."""
-    return _latency_misses(result, settings) + _misses([figures.memory_on(result.device)], result, settings)
+    return _latency_misses(result, settings) + memory_misses(result, settings)
+
+
+def memory_misses(result: Result, settings: Settings) -> list[str]:
+    return _misses([figures.memory_on(result.device)], result, settings)
 
 
 def _latency_misses(result: Result, settings: Settings) -> list[str]:

@@ -15,6 +15,7 @@ from ..scenarios import DEFAULT
 from ..system import machine
 
 if TYPE_CHECKING:
+    from ..settings import Settings
     from ..worker.observations import BuildReport
     from .experiment import Experiment
     from .judging import Judgement
@@ -119,6 +120,10 @@ def without_file(result: Result) -> Result:
     return replace(result, artifact=None, snippet=None, cautions=said)
 
 
+def error_budget(settings: Settings) -> float:
+    return DEFAULT_ERROR_BUDGET if settings.tolerance is None else min(settings.tolerance, 1e300)
+
+
 def _conditions(experiment: Experiment) -> dict[str, Any]:
     try:
         placement = experiment.placement
@@ -130,7 +135,7 @@ def _conditions(experiment: Experiment) -> dict[str, Any]:
         "callers": settings.callers,
         "processes": settings.processes,
         "versions": experiment.versions(),
-        "error_budget": DEFAULT_ERROR_BUDGET if settings.tolerance is None else min(settings.tolerance, 1e300),
+        "error_budget": error_budget(settings),
         "cautions": cautions.notes(filter(None, [placement.note])),
     }
 

@@ -7,7 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..errors import AlmaError
+from ..conversions.chain import AUTO
+from ..errors import AlmaError, Unavailable
 from ..measure.stability import Rule, UntilStable
 from ..probes.files import MODEL_FILES
 from ..processes.deadline import Deadline, Progress
@@ -21,6 +22,7 @@ from .outcome import Label, Outcome, Standing
 if TYPE_CHECKING:
     from ..jobs.job import Job
     from ..measure.measuring import Bench
+    from ..settings import Settings
     from .benchmark import Benchmark
     from .experiment import Experiment
     from .judging import Judge
@@ -60,12 +62,15 @@ class Session:
         """Pack, check, time and judge. A model that passes is only staged, for the caller to publish or discard."""
         # These import torch, which pytest should not wait for while the fork server does the same.
         from ..measure.measuring import Bench
+        from ..search import auto
         from .benchmark import Benchmark
 
         if self.judge and "conversion_time" in (experiment.settings.gate_on or {}):
             experiment = replace(experiment, settings=replace(experiment.settings, cold_cache=True))
         label = label or Label(experiment.conversion.name)
         blank = outcome.blank(label, experiment.conversion.name, self.source, experiment.scenario)
+        if experiment.conversion == AUTO:
+            return auto.search(self, experiment, blank, progress)
         bench = Bench(self.pool, Deadline(experiment.settings.timeout, progress))
         benchmark = Benchmark(experiment, bench, blank, self.traced, self.rule)
         try:
@@ -76,6 +81,15 @@ class Session:
         except AlmaError as error:
             standing = Standing(benchmark.trials[-1] if benchmark.trials else None, error=error)
         return benchmark.outcome(standing)
+
+    def require_searching(self, settings: Settings) -> None:
+        """Raises Unavailable where AUTO cannot run."""
+        if self.judge:
+            raise Unavailable("AUTO is for choosing, and is not gated. Run it without the gate, and pin its winner")
+        if not self.timed:
+            raise Unavailable("AUTO chooses by speed, and this run times nothing")
+        if not settings.isolate:
+            raise Unavailable("AUTO has to stop candidates that hang, which isolate=False rules out")
 
     def close(self) -> None:
         self.pool.close()

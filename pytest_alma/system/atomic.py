@@ -66,3 +66,11 @@ def exclusive(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def link(source: str | Path, target: str | Path) -> None:
+    """A cheap copy of a file that is only ever replaced, and never changed in place."""
+    try:
+        os.link(source, target)
+    except OSError:  # another file system, or one without links
+        shutil.copyfile(source, target)

@@ -63,7 +63,9 @@ class BuildInputs:
     def of(cls, job: Job, steps: Sequence[Step], calls: Sequence[Call], resources: ExitStack) -> BuildInputs:
         cache = job.cold_cache_folder if job.settings.cold_cache else machine.cache_folder()
         device = torch.device("cpu" if job.device == "xla" else job.device)
-        return cls(steps, calls, device, job.settings, BuildStore(job.built_folder, cache), resources, saves=job.saves)
+        return cls(
+            steps, calls, device, job.settings, BuildStore(job.built_folder, cache), resources, saves=job.needs_files
+        )
 
     def for_calls(self, name: str, calls: Sequence[Call], *, dynamic: bool, **changes: Any) -> BuildInputs:
         """For a further build, with a folder of this name. It is neither tuned by the metric nor saved by default."""

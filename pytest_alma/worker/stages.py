@@ -63,6 +63,7 @@ class LoadedModel:
         self.model, self.form = loading.load_model(job, self.device)
         self._impose_settings()
         given = self.scenario.prepare(self.model, data, self.device)
+        given = replace(given, held_back=range(1, len(given.timed), 2) if job.holds_back else ())
         arguments.leave_texts(job.folder, given.calls, binding.parameters_of(models.unwrapped(self.model)))
         self.evaluator = Evaluator(job, self.conversion, ModelSignature.of(self.model, given.calls[0], self.device))
         self.workload, self.inputs = self.evaluator.prepare(given, inputs, self.remarks)

@@ -31,7 +31,7 @@ class Workload:
 
     `binding` says what became of the batches' parts. `by_first_dimension` is true if nothing but custom
     says that the first dimension counts the samples. With `needs_dynamic_shapes`, one build must take all calls.
-    `labels` describe the timed calls, where their shapes would not.
+    `labels` describe the timed calls, where their shapes would not. Those `held_back` are not checked.
     """
 
     calls: list[Call]
@@ -43,6 +43,7 @@ class Workload:
     by_first_dimension: bool
     needs_dynamic_shapes: bool = False
     labels: tuple[str, ...] = ()
+    held_back: Sequence[int] = ()
 
     @property
     def timed(self) -> list[Call]:

@@ -50,7 +50,19 @@ def test_a_version_1_file_opens_whole():
 
 @pytest.mark.parametrize(
     "name",
-    ["Result", "Latency", "Round", "Machine", "Source", "Comparison", "OperatorChange", "Arrivals", "RateRun", "Part"],
+    [
+        "Result",
+        "Latency",
+        "Round",
+        "Machine",
+        "Source",
+        "Comparison",
+        "OperatorChange",
+        "Arrivals",
+        "RateRun",
+        "Part",
+        "Tried",
+    ],
 )
 def test_every_field_is_documented(name):
     documented = set(re.findall(r"`(\w+)`", (DOCS / "reference/results.md").read_text(encoding="utf-8")))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -17,6 +16,7 @@ import torch
 from torch import fx, nn
 
 from ...jobs import trees
+from ...system import atomic
 from ...worker.context import Context
 
 # Most builds hold a model's weights, so each change of those adds one.
@@ -61,7 +61,7 @@ def _fetch(entry: Path, folder: Path) -> bool:
         os.utime(entry)
         for file in entry.iterdir():
             if file.name != _INDEX:
-                _link(file, folder / file.name)
+                atomic.link(file, folder / file.name)
         if (entry / _INDEX).read_bytes() == _index_of(folder):
             return True
     for partial in folder.iterdir():
@@ -78,7 +78,7 @@ def _store(folder: Path, entry: Path, room: int) -> None:
         draft = Path(scratch, "entry")
         draft.mkdir()
         for file in folder.iterdir():
-            _link(file, draft / file.name)
+            atomic.link(file, draft / file.name)
         (draft / _INDEX).write_bytes(_index_of(folder))
         draft.rename(entry)
 
@@ -107,13 +107,6 @@ def _prune(cache: Path, room: int) -> None:
         total += size_of(entry)
         if total > room:
             _discard(entry)
-
-
-def _link(source: Path, target: Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # another file system
-        shutil.copyfile(source, target)
 
 
 def key_of(program: torch.export.ExportedProgram, *ingredients: object) -> str | None:

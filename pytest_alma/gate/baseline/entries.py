@@ -66,8 +66,8 @@ class Baseline:
 
 
 def is_measured(result: Result) -> bool:
-    """A result that failed its output check has the status `error`."""
-    return result.status in ("success", "failed") and (result.throughput or 0) > 0
+    """A result that failed its output check has the status `error`. That of AUTO is never gated."""
+    return result.status in ("success", "failed") and (result.throughput or 0) > 0 and not result.chosen
 
 
 def conditions(result: Result) -> dict[str, object]:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytest
 
 from ... import plugin
+from ...conversions.chain import AUTO
 from ...plugin import collection
 from ...plugin.item import CheckedOnly
 from ...plugin.runner import install
@@ -102,7 +103,7 @@ class _Server:
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._inventory.functions.add(function_of(item.nodeid))
-        if collection.case_of(item):
+        if (case := collection.case_of(item)) and case.conversion != AUTO:  # which no gate measures
             redirect = self._plan.redirect
             nodeid = item.nodeid.replace(str(redirect.checkout), str(redirect.live))
             self._items[nodeid] = item

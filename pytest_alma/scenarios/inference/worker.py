@@ -133,6 +133,8 @@ def _with_advice(failed: Check, right: Iterable[outputs.Snapshot]) -> Check:
 def _outputs(runnable: Runnable) -> dict[int, outputs.Snapshot]:
     found = {}
     for position, call in enumerate(runnable.workload.calls):
+        if position in runnable.workload.held_back:
+            continue
         try:
             found[position] = _snapshot(runnable, call)
         except AlmaError:
