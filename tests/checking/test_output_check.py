@@ -52,7 +52,8 @@ def test_masked_values_neither_fail_nor_hide_an_error(mask):
         (ONES * math.inf, ONES, "4 NaN or infinite values"),
         (ONES * math.nan, ONES * math.nan, "NaN even in the unconverted model"),
         (torch.ones(4, 2), ONES * 1j, "is complex, and the conversion gave torch.float32"),
-        ("cat", "dog", "is 'cat', not 'dog'"),
+        ("cat", "dog", "is another text"),
+        ("cat", ONES, "has the type str, not Tensor"),
         (None, None, "nothing that can be compared"),
     ],
 )

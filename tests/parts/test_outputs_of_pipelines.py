@@ -29,5 +29,7 @@ def test_rounded_records_are_judged_as_tensors_of_their_fields():
     one_label = [*right[:3], {"label": "a", "score": 1e-4}]
     assert compare(tiny_score, right, 0.05).error == pytest.approx(7e-5, rel=0.1)
     assert (compare(one_label, right, 0.5).error, compare(one_label, right, 0.5).mismatch) == (0.25, None)
-    assert compare(one_label, right, 0.05).mismatch == "output[3].label is 'a', not 'b'"
+    assert (
+        compare(one_label, right, 0.05).mismatch == "output[3].label is another text than the unconverted model gives"
+    )
     assert compare(tiny_score, right).mismatch

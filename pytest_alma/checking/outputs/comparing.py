@@ -75,11 +75,11 @@ def _judged(name: str, actual: Any, expected: Any, tolerance: float) -> Check:
     def failed(error: float | None, text: str) -> Check:
         return Check(error, f"{name} {text}", worst_output=name)
 
-    if (edits := _share_of_edits(actual, expected, tolerance)) and edits <= tolerance:
+    if (edits := _share_of_edits(actual, expected, tolerance)) and edits <= min(tolerance, AS_GOOD_AS_LOST):
         return Check(edits, worst_output=name)
     if not (isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor)):
         same = type(actual) is type(expected) and actual == expected
-        return Check(0.0) if same else failed(None, f"is {actual!r:.60}, not {expected!r:.60}")
+        return Check(0.0) if same else failed(None, _difference(actual, expected))
     if expected.is_complex() and not actual.is_complex():
         return failed(None, f"is complex, and the conversion gave {actual.dtype}. Return torch.view_as_real of it")
     if actual.shape != expected.shape:
@@ -118,6 +118,13 @@ def _share_of_edits(actual: Any, expected: Any, tolerance: float) -> float | Non
 
 def _holds_token_ids(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype is torch.int64 and value.ndim == 2 and not value.is_sparse
+
+
+def _difference(actual: Any, expected: Any) -> str:
+    """An output's text often holds a piece of an argument's, in a spelling that no mask knows. So none is quoted."""
+    if type(actual) is type(expected):
+        return "is another text than the unconverted model gives"
+    return f"has the type {type(actual).__name__}, not {type(expected).__name__}"
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
