@@ -13,6 +13,7 @@ import torch
 
 from .. import results
 from ..checking import coarse
+from ..checking.outputs import snapshots
 from ..checking.outputs.reference import Reference, badness
 from ..conversions.chain import Conversion
 from ..conversions.step import TOLERANCES
@@ -208,7 +209,7 @@ class Chooser:
                 invented = []
                 continue
             worst = max(checks[: len(real)], key=badness)
-            if worst.mismatch and must_be_right and self._inputs.settings.check:
+            if worst.mismatch and self._inputs.settings.check and (must_be_right or self._gives_only_labels):
                 raise OutputMismatch(f"its {worst.mismatch}")
             right = [call for call, one in zip(wanted, checks[len(real) :], strict=True) if not one.mismatch]
             if worst.mismatch or all(call in right for call in invented):
@@ -276,6 +277,13 @@ class Chooser:
     @cached_property
     def _whole(self) -> Reference:
         return Reference(self._scope.function, self._scope.timed, self._inputs.settings.outputs)
+
+    @cached_property
+    def _gives_only_labels(self) -> bool:
+        """A few labels or texts can stay the same around a broken part, so the whole call cannot judge it."""
+        outputs = snapshots.answer(self._scope.function, self._scope.timed[0])
+        tensors = {name: one for name, one in outputs.items() if isinstance(one, torch.Tensor)}
+        return not any(one.is_floating_point() or name.endswith(snapshots.PIXELS) for name, one in tensors.items())
 
     @cached_property
     def _whole_to_tune(self) -> Reference:

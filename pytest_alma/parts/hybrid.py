@@ -29,11 +29,12 @@ from ..worker.converting import Converted, Variant
 from ..worker.observations import BuildReport
 from ..worker.runnable import Runnable
 from ..worker.workload import Workload
-from . import names, obstacles, weights
+from . import names, obstacles, setups, weights
 from .choosing import Chooser, Scope
 from .part import Part, Plan
 from .recording import Recording, record
 from .selection import Selection
+from .setups import Setup
 
 _METRICS_CALLS = 4
 _LEAST_HONEST_SHARE = 0.5
@@ -59,6 +60,7 @@ class _Choice:
     plans: Sequence[Plan] = ()
     rows: Sequence[results.Part] = ()
     freed: Sequence[str] = ()
+    setups: Sequence[Setup] = ()
 
 
 class Hybrid(Converted):
@@ -73,6 +75,7 @@ class Hybrid(Converted):
         whole: BuildInputs,
     ) -> None:
         self.parts, self.freed = list(zip(choice.plans, parts, strict=True)), choice.freed
+        self.setups = choice.setups
         modules = names.modules_of(function)
         for plan, part in self.parts:
             whole.resources.enter_context(names.method_replaced(modules[plan.path], plan.method, part))
@@ -156,8 +159,10 @@ def _chosen(subject: Subject, inputs: BuildInputs, *, is_pipeline: bool) -> tupl
         return _Choice(), []
     chooser.require_some(conversion)
     chosen = list(chooser.chosen.values())
-    freed = weights.needless(function, timed, [(one.site.module, one.site.method) for one in chosen])
-    choice = _Choice([one.plan for one in chosen], _timed_rows(chooser, scope), freed)
+    methods = [(one.site.module, one.site.method) for one in chosen]
+    with setups.noted(methods) as read:
+        freed = weights.needless(function, timed, methods)
+    choice = _Choice([one.plan for one in chosen], _timed_rows(chooser, scope), freed, read)
     return choice, [one.part for one in chosen]
 
 
@@ -198,7 +203,9 @@ def _further_calls(subject: Subject, inputs: BuildInputs) -> list[Call]:
     examples, first = subject.examples(), subject.workload.calls[0]
     found = [examples[at] for at in sampling.spread(list(map(sampling.size_of, examples)), _METRICS_CALLS)]
     ours = subject.workload.calls[len(subject.workload.timed) :]
-    if rows := first.batch_size():
+    # A sound's first dimension is time, and a transcriber makes up a long text for an instant of it.
+    is_sound = any(isinstance(one, np.ndarray) and one.ndim == 1 and one.dtype.kind == "f" for one in first.arrays())
+    if (rows := first.batch_size()) and not is_sound:
         ours.append(first.take(np.zeros(1 if rows > 1 else 2, int)))
     ours += filter(None, [padding.with_other_mask(first, models.unwrapped(subject.model))])
     return [*(call.to(inputs.device) for call in found), *_taken(subject.model, ours, inputs)]

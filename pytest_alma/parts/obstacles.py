@@ -17,7 +17,7 @@ from ..results import units
 from ..system import torch_state
 from ..worker import workload
 from ..worker.runnable import differ
-from . import caches
+from . import caches, setups
 from .recording import Site
 from .selection import below
 
@@ -39,6 +39,8 @@ def generates(site: Site) -> bool:
 
 def first(site: Site) -> str | None:
     """The site needs its `calls`."""
+    if hooked := setups.hooked(site.module):
+        return f"the hook on its {units.listed(hooked)} would not run"
     with torch_state.random_state_kept():
         if site.has_cache and (found := _in_its_cache(site)):
             return found

@@ -30,7 +30,8 @@ class Site:
     `calls` are copies of a few of its `count` calls, from before it ran and after the module's own pre-hooks.
     `inner` holds the sites that it called directly, in the order in which they first ran. `share` includes theirs.
     It `has_cache` if some call gave it a key-value cache.
-    `set_outside` names the attributes within the module that other code changed, if all sites were watched.
+    `set_outside` names the attributes within the module that other code changed, or read after a change.
+    It is known only if all sites were watched.
     """
 
     path: str
@@ -161,12 +162,29 @@ class _Recorder:
 
     @contextmanager
     def _noting_changes(self, modules: Iterable[nn.Module]) -> Iterator[None]:
-        """Each assignment to a module with the sites that were running, and each write into one of its tensors."""
-        assign = nn.Module.__setattr__
+        """Each assignment to a module and each later reading, with the running sites, and each write into a tensor."""
+        assign, assigned, patches = nn.Module.__setattr__, dict[type, set[tuple[int, str]]](), ExitStack()
+
+        def note(module: nn.Module, name: str) -> None:
+            self._changes.setdefault(module, []).append((name, set(self._running.get(threading.get_ident(), ()))))
+
+        def watch(kind: Any) -> None:
+            """Only the few classes that are assigned to, since it slows every attribute down."""
+            get, assigned[kind] = kind.__getattribute__, set()
+
+            def read(module: nn.Module, name: str) -> Any:
+                if (id(module), name) in assigned[kind]:
+                    note(module, name)
+                return get(module, name)
+
+            patches.enter_context(patch.object(kind, "__getattribute__", read))
 
         def noted(module: nn.Module, name: str, value: Any) -> None:
             if name != "training":
-                self._changes.setdefault(module, []).append((name, set(self._running.get(threading.get_ident(), ()))))
+                if type(module) not in assigned:
+                    watch(type(module))
+                assigned[type(module)].add((id(module), name))
+                note(module, name)
             assign(module, name, value)
 
         held = [
@@ -175,7 +193,7 @@ class _Recorder:
             for name, tensor in (*vars(module).items(), *module._buffers.items(), *module._parameters.items())
             if isinstance(tensor, torch.Tensor) and not nn.parameter.is_lazy(tensor) and not tensor.is_inference()
         ]
-        with patch.object(nn.Module, "__setattr__", noted):
+        with patch.object(nn.Module, "__setattr__", noted), patches:
             yield
         for module, name, tensor, version in held:
             if tensor._version != version:

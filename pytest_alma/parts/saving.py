@@ -27,7 +27,7 @@ from ..system import machine
 from ..worker import models, saving
 from ..worker.loading import fresh_model
 from ..worker.observations import ModelFiles
-from . import names, weights
+from . import names, setups, weights
 from .hybrid import Hybrid
 from .part import Part, Plan
 
@@ -44,7 +44,10 @@ def _write(job: Job, conversion: Conversion, hybrid: Hybrid, calls: Sequence[Cal
     modules, builds = names.modules_of(original), list[Build]()
     folder.mkdir(parents=True)
     method = original.__name__ if inspect.ismethod(original) else None
-    saved_parts.write_original(folder, saved_parts.Original(method, weights.checksums(original), tuple(hybrid.freed)))
+    read = zip(hybrid.parts, hybrid.setups, strict=True)
+    set_up = {plan.name: setups.from_the_start(setup, modules[plan.path]) for (plan, _), setup in read}
+    measured = saved_parts.Original(method, weights.checksums(original), tuple(hybrid.freed), set_up)
+    saved_parts.write_original(folder, measured)
     for number, (plan, part) in enumerate(hybrid.parts, start=1):
         own = folder / f"{number}-{re.sub(r'[^A-Za-z0-9_.]', '_', plan.name)[-80:]}"
         try:

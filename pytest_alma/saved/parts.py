@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ..errors import UnsupportedInput, UsageError
-from ..parts import caches, names, stand_ins, weights
+from ..parts import caches, names, setups, stand_ins, weights
 from ..results import units
 from . import manifest as manifests
 from . import structures
@@ -23,11 +23,15 @@ _FILE = "original.json"
 
 
 class Original(msgspec.Struct, frozen=True):
-    """What was measured: the `method`, if it was one, a checksum of each weight, and those that the parts replace."""
+    """What was measured: the `method`, if it was one, a checksum of each weight, and those that the parts replace.
+
+    `setups` holds what each part's module read of its own attributes.
+    """
 
     method: str | None
     weights: dict[str, str]
     freed: tuple[str, ...]
+    setups: dict[str, setups.Setup]
 
 
 def write_original(folder: Path, original: Original) -> None:
@@ -61,24 +65,30 @@ def installed(folder: Path, manifest: Manifest, given: Any, open_part: Callable[
         )
     parts, function = opened(folder, manifest, given, open_part), _function(folder, given)
     modules = names.modules_of(function)
+    places = [(build.options["module"], build.options["method"]) for build in manifest.builds]
+    if lacking := [names.joined(*place) for place in places if not hasattr(modules.get(place[0]), place[1])]:
+        raise UsageError(f"the model is not the one in {folder}: it lacks {units.listed(lacking)}.")
     for module in modules.values():
         with suppress(NotImplementedError):  # an exported module refuses
             module.eval()
         module.requires_grad_(False)
-    for build, part in zip(manifest.builds, parts, strict=True):
-        names.replace_method(modules[build.options["module"]], build.options["method"], _stand_in(build, part))
     if manifest.device != "cpu":  # not yet run on a GPU
         nn.ModuleList(modules.values()).to(manifest.device)
-    weights.free(function, _original(folder).freed)
+    original = _original(folder)
+    weights.free(function, original.freed)
+    for build, part, (path, method) in zip(manifest.builds, parts, places, strict=True):
+        guard = setups.Guard(modules[path], original.setups[build.options["name"]])
+        names.replace_method(modules[path], method, _stand_in(build, part, guard))
     return names.looked_up_again(function)
 
 
-def _stand_in(build: Build, part: nn.Module) -> Callable[..., Any]:
+def _stand_in(build: Build, part: nn.Module, guard: setups.Guard) -> Callable[..., Any]:
     run = stand_ins.with_outputs_in(list(map(structures.type_named, build.options["returns"])), part.forward)
     run = caches.around(run) if build.options["has_cache"] else run
 
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
+            guard()
             with torch.no_grad():
                 return run(*args, **kwargs)
         except UnsupportedInput as error:

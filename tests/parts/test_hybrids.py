@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import pytest_alma
-from pytest_alma import ConversionError, UnsupportedInput, UsageError, cli
+from pytest_alma import ConversionError, OutputMismatch, UnsupportedInput, UsageError, cli
 from pytest_alma.jobs.calls import Call
 from pytest_alma.parts.weights import Freed
 from pytest_alma.results.cautions import PARTIAL, of_kind
@@ -71,7 +71,13 @@ def test_a_pipeline_is_converted_by_parts_saved_and_loaded(measure, tmp_path, na
     for wrong, message in [(None, "needs the rest"), (Encoder(1), "other values"), (original, "already holds")]:
         with pytest.raises(UsageError, match=message):
             pytest_alma.load(result.artifact, wrong)
+    with original.body.table.register_forward_hook(print), pytest.raises(UnsupportedInput, match=r"^body: the hook"):
+        encode(TEXTS)
     if name == "ONNX_CPU":
+        other = Encoder()
+        other.body.layers[1] = nn.Tanh()
+        with pytest.raises(UnsupportedInput, match=r"^body: .*other values in layers\.1"):
+            pytest_alma.load(result.artifact, other)(TEXTS)
         with pytest.raises(UnsupportedInput, match=r"^body: .*scale"):
             encode(TEXTS, scale=2.0)
         assert cli.main(["verify", result.artifact]) == 0
@@ -139,6 +145,16 @@ def test_a_named_part_that_fails_is_an_error_and_so_is_a_wrong_name(measure):
         measure("ONNX_CPU", net("operator"), [X], parts=("1",))
     with pytest.raises(UsageError, match=r"keep names '1\.layr', which is no module.*Did you mean '1\.layer'"):
         measure("FP16", net(), [X], keep=("1.layr",))
+
+
+def test_a_broken_part_fails_although_the_labels_around_it_stay(measure):
+    body = net("overflow")
+
+    def classify(x):
+        return ["large" if row.norm() > 1 else "small" for row in body(x)]
+
+    with pytest.raises(OutputMismatch, match=r"^body: its output has a relative error"):
+        measure("FP16", classify, [X], parts=("body",))
 
 
 def test_tuning_calibrates_on_what_the_pipeline_feeds_and_aims_at_its_metric(measure):
