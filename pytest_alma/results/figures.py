@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 from . import units
 
 if TYPE_CHECKING:
-    from .result import Interval, Latency, Result
+    from . import Interval, Latency, Result
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from . import figures, units
+from . import FigureChange, figures, units
 from .figures import Figure
-from .result import FigureChange
 
 # Beyond this growth, the two values say more than a percentage.
 _MANYFOLD = 9

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import msgspec
 
 from ..errors import UsageError
-from .result import Result
+from . import Result
 
 VERSION = 1
 MAX_BYTES = 256 * 2**20

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
-from .result import Interval, Latency, Round
+from . import Interval, Latency, Round
 
 # Neighbouring rounds share the machine's mood, so intervals come from this many longer stretches.
 STRETCHES = 8

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ..results import cautions
-from ..results.result import DEFAULT_ERROR_BUDGET, Result
+from ..results import DEFAULT_ERROR_BUDGET, Result, cautions
 
 DEFAULT_AGREEMENT = 0.95
 # The share of the unconverted model's metric that may be lost where the user set no limit.

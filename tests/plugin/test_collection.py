@@ -198,7 +198,7 @@ def test_a_run_that_does_not_use_the_plugin_is_left_alone(pytester, monkeypatch)
         import sys
 
         def test_imports():
-            assert not {"torch", "numpy", "msgspec", "psutil", "pytest_alma.results.result"} & sys.modules.keys()
+            assert not {"torch", "numpy", "msgspec", "psutil", "pytest_alma.results"} & sys.modules.keys()
             assert "pytest_alma.plugin" in sys.modules
         """
     )

@@ -10,7 +10,8 @@ import msgspec
 import pytest
 from report_samples import REAL_FILE, slower
 
-from pytest_alma.results import result, results_file
+import pytest_alma.results
+from pytest_alma.results import results_file
 
 DOCS = Path(__file__).parents[2] / "docs"
 SCHEMA = DOCS / "results.schema.json"
@@ -66,7 +67,7 @@ def test_a_version_1_file_opens_whole():
 )
 def test_every_field_is_documented(name):
     documented = set(re.findall(r"`(\w+)`", (DOCS / "reference/results.md").read_text(encoding="utf-8")))
-    assert {field.name for field in fields(getattr(result, name))} <= documented
+    assert {field.name for field in fields(getattr(pytest_alma.results, name))} <= documented
 
 
 if __name__ == "__main__":

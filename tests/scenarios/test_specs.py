@@ -30,7 +30,7 @@ def files_with(is_telling):
 def test_nothing_outside_its_folder_spells_its_name():
     found = files_with(lambda node: isinstance(node, ast.Constant) and node.value in SPECS)
     # Stored formats: the default of an older result, and a key of a saved model's manifest.
-    others = {file for file in found if not file.startswith("saved/")} - {"results/result.py"}
+    others = {file for file in found if not file.startswith("saved/")} - {"results/__init__.py"}
     # It spells the attribute `training` of torch's modules.
     assert others <= {"parts/recording.py"}
 
