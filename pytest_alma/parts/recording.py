@@ -180,7 +180,8 @@ class _Recorder:
             patches.enter_context(patch.object(kind, "__getattribute__", read))
 
         def noted(module: nn.Module, name: str, value: Any) -> None:
-            if name != "training":
+            # What a property stores is noted in turn. transformers sets one in each `eval()`, which stores nothing.
+            if name != "training" and not isinstance(getattr(type(module), name, None), property):
                 if type(module) not in assigned:
                     watch(type(module))
                 assigned[type(module)].add((id(module), name))

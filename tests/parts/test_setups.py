@@ -103,3 +103,13 @@ def test_a_module_that_leaves_a_number_for_the_pipeline_is_no_part(is_read):
         found = obstacles.first(site)
     assert found.startswith("each call changes its rows,") if is_read else found is None
     assert "__getattribute__" not in vars(Counting)
+
+
+@pytest.mark.parametrize("stores", [True, False])
+def test_a_property_is_a_change_only_if_it_stores_something(stores):
+    class Switched(nn.Linear):
+        mode = property(fset=lambda self, value: stores and setattr(self, "stored", value))
+
+    inner = Switched(4, 4)
+    site = record(lambda x: setattr(inner, "mode", 1) or inner(x), [Call((X,), {})]).sites["inner"]
+    assert site.set_outside == (["stored"] if stores else [])
