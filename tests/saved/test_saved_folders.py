@@ -97,7 +97,7 @@ def test_a_run_saves_what_passes_and_says_what_has_no_file(pytester, run_pytest,
     assert "unfinished" not in json.dumps(entry) + (folder / "manifest.json").read_text()
     stored = manifest.read(folder)
     assert (stored.measured["throughput"], stored.versions) == (entry["throughput"], entry["versions"])
-    outcome.stdout.fnmatch_lines(["alma: test_net?EAGER? was not saved: *EXPORT+EAGER", "alma: saved 1 model in *"])
+    outcome.stdout.fnmatch_lines(["alma: test_net?EAGER? was not saved: *and weights", "alma: saved 1 model in *"])
 
 
 @pytest.mark.slow
