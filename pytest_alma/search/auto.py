@@ -63,7 +63,7 @@ def search(session: Session, experiment: Experiment, blank: Result, progress: Pr
                 error.result = outcome.ended_by(error, result)
                 return replace(ended, result=error.result)
             if session.destination and winner is EAGER:
-                result = outcome.noting(result, cautions.NOT_SAVED, "not saved: nothing is better than the original")
+                result = outcome.noting(result, cautions.NOT_SAVED, "not saved: the search kept the original")
             elif session.destination:
                 result = session.destination.stage(referee.files[winner], result)
             return replace(ended, result=result)

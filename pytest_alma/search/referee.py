@@ -24,7 +24,7 @@ from ..probes.files import MODEL_FILES
 from ..probes.memory import MEMORY, Memory
 from ..probes.metric import METRIC
 from ..processes.deadline import Deadline, Progress
-from ..results import Result, statistics
+from ..results import Result, statistics, units
 from ..session import limits, outcome, reference_metric
 from ..session.benchmark import Benchmark
 from ..session.experiment import Experiment
@@ -281,7 +281,7 @@ class Referee:
             if deadline.timeout == 0:
                 error.args = (f"it ran the machine out of memory while {deadline.phase}",)
             elif deadline.expired and seconds < self._settings.timeout:
-                error.args = (f"it was still {deadline.phase} after its {seconds:.0f} s of search_time",)
+                error.args = (f"it was still {deadline.phase} after its {units.duration(seconds)} of search_time",)
             raise
         finally:
             self._waited += clock.now() - start - deadline.elapsed
