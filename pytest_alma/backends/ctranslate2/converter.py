@@ -8,9 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import ctranslate2
 import numpy as np
-from ctranslate2.converters import TransformersConverter
 
 from ...errors import ConversionError, Unavailable
 from ...results.cautions import QUESTIONABLE, SLOWER_IN_USE, Caution
@@ -21,6 +19,7 @@ from ..shared import graphs
 from ..shared.engines import architectures, batches, files
 from ..shared.engines.files import tokens_by_id
 from .engine import NAME, CTranslate2
+from .library import ctranslate2
 
 _ARCHITECTURES = (*architectures.LLAMA_FAMILY, "gpt2", "t5")
 _ACTIVATIONS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu", "silu", "swish")
@@ -99,7 +98,7 @@ def _write(path: Path, stock: Any, tokenizer: Any, *, compute_type: str) -> None
             shutil.move(file, path.with_name(file.name))
 
 
-class _Converter(TransformersConverter):  # type: ignore[misc]
+class _Converter(ctranslate2.converters.TransformersConverter):  # type: ignore[misc]
     """Runs on a model in memory, and adds what CTranslate2's own would leave out."""
 
     def __init__(self, config_folder: str, stock: Any, tokenizer: Any) -> None:

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import ctranslate2
 import numpy as np
 import torch
 
@@ -18,6 +17,7 @@ from ...errors import fixable
 from ...saved.engine import Decoder, Engine, Greedy, Tokens
 from ..shared.engines.architectures import Limit
 from ..shared.engines.batches import gpu_index
+from .library import ctranslate2, require_exact_sums
 from .lookahead import Guess, Lookahead
 
 NAME = "CTranslate2"
@@ -45,6 +45,8 @@ class CTranslate2(Engine):
         kind = ctranslate2.Translator if translates else ctranslate2.Generator
         place = {"device": device.type, "device_index": gpu_index(device)}
         self.runtime = kind(str(path.parent), **place, inter_threads=callers, intra_threads=threads, **parameters)
+        if device.type == "cpu" and self.runtime.compute_type.startswith("int8"):
+            require_exact_sums()
         vocabulary = path.with_name("shared_vocabulary.json" if translates else "vocabulary.json")
         self._names: list[str] = json.loads(vocabulary.read_bytes())
         self._ids = {name: number for number, name in enumerate(self._names)} if translates else {}

@@ -2,7 +2,7 @@
 
 from ...conversions.step import GENERATION, Backend, Form, Package, Step
 from ...saved.formats import Format
-from ...saved.snippets import Snippet
+from ...saved.snippets import IMPORT_CPU_FEATURES, Snippet
 
 
 def _step(name: str, summary: str, precision: str | None) -> Step:
@@ -33,7 +33,10 @@ def _snippet(saved: Snippet) -> list[str]:
         kind, words = "Translator", "shared_vocabulary.json"
         lengths = "max_input_length=0, min_decoding_length=0, max_decoding_length"
     device = "" if saved.on_cpu else ', "cuda"'
+    exact_sums = 'if cpu["SSE2"] and not cpu["AVX512VNNI"]: os.environ.setdefault("CT2_USE_MKL", "1")'
+    is_int8 = saved.on_cpu and saved.options["parameters"]["compute_type"].startswith("int8")
     return [
+        *(f"import os; {IMPORT_CPU_FEATURES}", exact_sums) * is_int8,
         "import ctranslate2, json, pathlib",
         f"folder = {saved.folder}",
         f'names = json.loads(pathlib.Path(folder, "{words}").read_bytes())',
