@@ -92,12 +92,11 @@ def _replace_by_convolution(matmul: Any, weights: Any) -> None:
     result, last = operators.convolution(image, weights, [1, 1], [0, 0], [0, 0], [1, 1]), matmul
     if add := _bias_after(matmul, outputs):
         result, last = operators.add(result, operators.constant(source_of(add, 1).data.reshape(1, -1, 1, 1))), add
+    # This only undoes the kernel's own layout, which costs nothing if the shapes are fixed, and else one copy.
+    rows = operators.transpose(result, [0, 2, 3, 1])
     if given.get_partial_shape().is_static:
-        # This only undoes the kernel's own layout, which costs nothing if the shapes are fixed.
-        rows = operators.transpose(result, [0, 2, 3, 1])
         shape = list(last.get_output_shape(0))
     else:
-        rows = operators.transpose(operators.reshape(result, [1, 1, outputs, -1], False), _CHANNELS_FIRST)
         leading = operators.slice(operators.shape_of(given), [0], [-1], [1])
         shape = operators.concat([leading, operators.constant(np.array([outputs], np.int64))], 0)
     output = operators.reshape(rows, shape, False).output(0)
