@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -222,7 +223,10 @@ def _taken(model: nn.Module, calls: Sequence[Call], inputs: BuildInputs) -> list
 
 
 def _timed_rows(chooser: Chooser, scope: Scope) -> list[results.Part]:
-    """Each part's speed-up in its place, from the quickest of a few passes with and without the parts, in turns."""
+    """Each part's speed-up in its place, from the quickest of a few passes with and without the parts, in turns.
+
+    A module may also run inside another part. That time is the other's, and must not count twice.
+    """
     seconds: dict[tuple[str, bool], float] = {}
     for _ in _few_passes():
         with chooser.in_place():
@@ -232,11 +236,13 @@ def _timed_rows(chooser: Chooser, scope: Scope) -> list[results.Part]:
             if name not in after.sites:
                 raise ConversionError(f"the whole call did not run the converted {name}")
             for key, site in (((name, True), after.sites[name]), ((name, False), before.sites[name])):
-                seconds[key] = min(site.seconds, seconds.get(key, site.seconds))
-    return [
-        replace(row, speedup=seconds[row.name, False] / seconds[row.name, True]) if row.name in chooser.chosen else row
-        for row in chooser.rows()
-    ]
+                seconds[key] = min(site.outermost_seconds, seconds.get(key, site.outermost_seconds))
+
+    def timed(row: results.Part) -> results.Part:
+        site, speedup = before.sites[row.name], seconds[row.name, False] / (seconds[row.name, True] or math.inf)
+        return replace(row, share=row.share * site.outermost_seconds / site.seconds, speedup=speedup)
+
+    return [timed(row) if row.name in chooser.chosen else row for row in chooser.rows()]
 
 
 def _report(parts: Sequence[tuple[Plan, Part]], rows: Sequence[results.Part], other_bytes: int) -> BuildReport:

@@ -29,6 +29,7 @@ class Site:
 
     `calls` are copies of a few of its `count` calls, from before it ran and after the module's own pre-hooks.
     `inner` holds the sites that it called directly, in the order in which they first ran. `share` includes theirs.
+    `outermost_seconds` are those of its `seconds` in which no other watched site had called it.
     It `has_cache` if some call gave it a key-value cache.
     `set_outside` names the attributes within the module that other code changed, or read after a change.
     It is known only if all sites were watched.
@@ -39,6 +40,7 @@ class Site:
     method: str
     count: int = 0
     seconds: float = 0.0
+    outermost_seconds: float = 0.0
     share: float = 0.0
     has_cache: bool = False
     calls: list[Call] = field(default_factory=list)
@@ -244,7 +246,9 @@ class _Recorder:
             return function(*args, **kwargs)
         finally:
             running.pop()
-            site.seconds += self._now() - start
+            seconds = self._now() - start
+            site.seconds += seconds
+            site.outermost_seconds += seconds if running == [self._top] else 0
 
     def _now(self) -> float:
         """A clock that stands still while the recorder works."""

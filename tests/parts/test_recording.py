@@ -87,3 +87,19 @@ def test_a_replaced_method_keeps_its_signature():
     layer = nn.Linear(4, 4)
     with names.method_replaced(layer, "forward", lambda *args, **kwargs: "replaced"):
         assert (layer(1), list(inspect.signature(layer.forward).parameters)) == ("replaced", ["input"])
+
+
+def test_time_inside_another_watched_module_is_not_outermost(time):
+    class Spends(nn.Module):
+        def __init__(self, seconds, inner=None):
+            super().__init__()
+            self.seconds, self.inner = seconds, inner
+
+        def forward(self, x):
+            time.spend(self.seconds)
+            return self.inner(x) if self.inner else x
+
+    shared = Spends(2)
+    model = nn.Sequential(shared, Spends(3, shared))
+    sites = recording.record(model, [Call((torch.ones(1),), {})], only={"0", "1"}).sites
+    assert {name: (site.seconds, site.outermost_seconds) for name, site in sites.items()} == {"0": (4, 2), "1": (5, 5)}
