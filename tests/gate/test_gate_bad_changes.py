@@ -10,7 +10,7 @@ import sysconfig
 import pytest
 import torch
 import warm
-from gate_helpers import CLOCK, INI, WIDE_INI, Project, verdicts
+from gate_helpers import CLOCK, INI, ONE_TEST, REAL_NETWORK, WIDE_INI, Project, package, verdicts
 
 pytestmark = pytest.mark.slow
 
@@ -342,3 +342,12 @@ def test_compiled_code_is_compared_only_with_a_build_of_each_commit(project, run
     assert lines[-1].startswith(f"{slow} is the first slow commit that runs")
     assert any(f"skipped {broken[:10]}" in line and "exited with status 1" in line for line in lines)
     assert (project.root / "kernel.so").read_bytes() == built
+
+
+def test_a_limit_on_the_load_time_that_only_the_change_sets_hides_no_slowdown(project, run_pytest):
+    ini = WIDE_INI + "    alma_conversions = JIT_TRACE+OPTIMIZE_FOR_INFERENCE\n"
+    project.commit({"pytest.ini": ini, "test_speed.py": ONE_TEST, **package(2, network=REAL_NETWORK)})
+    project.write({"pytest.ini": ini + "    alma_gate_on = load_time=900%\n", **package(60, network=REAL_NETWORK)})
+    (result,) = run_pytest("--alma-against=HEAD").results.values()
+    assert result["verdict"] == "slower", result["reason"]
+    assert "load_time" in [figure["name"] for figure in result["comparison"]["figures"]]

@@ -110,10 +110,10 @@ class Pairs:
         own, confinement = first.job, reference.origin.prepare
         if own.origin.prepare is None and isinstance(confinement, Confinement):
             own = replace(own, origin=replace(own.origin, prepare=confinement.idle()))
-        self.jobs = [
-            replace(job.with_settings(isolate=True, n_samples=None, request_rate=None), slow_calls=slow_calls)
-            for job in (own, reference)
-        ]
+        # Both build for every figure that is gated, whichever of them set its limit.
+        gate_on = measured.experiment.settings.gate_on
+        common = {"isolate": True, "n_samples": None, "request_rate": None, "gate_on": gate_on}
+        self.jobs = [replace(job.with_settings(**common), slow_calls=slow_calls) for job in (own, reference)]
         self._vet = vet
         self._count = 0
         self._converts_slowly = _took_long(first)
