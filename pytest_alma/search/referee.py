@@ -162,8 +162,10 @@ class Referee:
     def _time_eager(self, bench: Bench) -> Showing:
         """From here on there is an answer, whatever becomes of the candidates."""
         start, job = self.now(), self._rough(self._base)
-        (side,) = measure([], UntilStable(job.settings), bench, [MEMORY], checked=True, beside=self._eager_worker())
-        self.mask.learn(job)
+        try:
+            (side,) = measure([], UntilStable(job.settings), bench, [MEMORY], checked=True, beside=self._eager_worker())
+        finally:
+            self.mask.learn(job)
         trial, experiment = Trial(side, paired=False).succeeded(), self._as(EAGER)
         result = outcome.of_standing(Standing(trial), self._start_of(EAGER), experiment, side.facts, self.now())
         missed = limits.missed(result, self._settings)

@@ -112,3 +112,17 @@ def test_with_too_few_prompts_only_lossless_conversions_generate(measure, monkey
     assert trials["STATIC_CACHE"].token_agreement == 1
     assert trials["FP16+EAGER"].reason == "lossy conversions need a metric, or 4 different prompts, and this has 3"
     assert trials["FP16+EAGER"].reason in result.notes
+
+
+class Picky(nn.Module):
+    def forward(self, x, key):
+        if key.endswith("short"):
+            raise ValueError(f"unknown key {key}")
+        return x + 1
+
+
+def test_a_text_that_a_later_batchs_error_quotes_is_masked(measure):
+    batches = [{"x": torch.ones(2, 4), "key": f"hunter2-{which}"} for which in ("the one that is surveyed", "short")]
+    with pytest.raises(pytest_alma.UsageError, match="unknown key") as failure:
+        measure("AUTO", Picky(), batches, timed=True)
+    assert "hunter2" not in repr(failure.value.result)
