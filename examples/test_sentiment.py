@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-# A few made-up reviews, each after its label. Use some hundreds of your own.
+# A few made-up, model-labelled reviews, each after its label. Use some hundreds of your own.
 REVIEWS = [line.split("\t") for line in Path(__file__).with_name("reviews.tsv").read_text().splitlines()]
 
 

@@ -102,7 +102,8 @@ def test_autocast_on_a_cpu_says_that_it_ran_in_float32(measure):
 def test_a_layer_on_another_provider_is_an_error(tmp_path):
     model, batches = zoo.mlp()
     torch.onnx.export(model, (batches[0],), tmp_path / "model.onnx", dynamo=False)
-    context = SimpleNamespace(threads=1, device=torch.device("cpu"), settings=SimpleNamespace(tf32=False))
+    settings, inputs = SimpleNamespace(tf32=False), SimpleNamespace(is_part=False)
+    context = SimpleNamespace(threads=1, device=torch.device("cpu"), settings=settings, inputs=inputs)
     session = sessions.open_file(tmp_path / "model.onnx", context)
     with pytest.raises(ConversionError, match="has no kernel for 2 Gemm"):
         sessions.require_heavy_work_on("CUDAExecutionProvider", session, context)
