@@ -50,7 +50,8 @@ class Painter:
             up_block_types=("AttnUpBlock2D", "UpBlock2D"),
         )
         blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
-        decoder = diffusers.VQModel(block_out_channels=(32, 64), latent_channels=3, **blocks)
+        # Not a VQModel: a random codebook has near ties, which rounding flips.
+        decoder = diffusers.AutoencoderKL(block_out_channels=(32, 64), latent_channels=3, **blocks)
         self.pipeline = diffusers.LDMPipeline(decoder.eval(), unet.eval(), diffusers.DDIMScheduler())
         self.pipeline.set_progress_bar_config(disable=True)
 
@@ -157,7 +158,7 @@ def main(task, side, folder, threads):
     if side not in (*PEERS, "eager"):
         import pytest_alma
 
-        function = pytest_alma.load(folder, function)
+        function = pytest_alma.load(folder, function, threads=int(threads))
 
     def say(value):
         pickle.dump(value, answers)
