@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch import nn
 from ..errors import UnsupportedInput, UsageError
 from ..parts import caches, names, setups, stand_ins, weights
 from ..results import units
+from ..worker import models
 from . import manifest as manifests
 from . import structures
 from .manifest import Build, Manifest
@@ -69,8 +69,7 @@ def installed(folder: Path, manifest: Manifest, given: Any, open_part: Callable[
     if lacking := [names.joined(*place) for place in places if not hasattr(modules.get(place[0]), place[1])]:
         raise UsageError(f"the model is not the one in {folder}: it lacks {units.listed(lacking)}.")
     for module in modules.values():
-        with suppress(NotImplementedError):  # an exported module refuses
-            module.eval()
+        models.set_mode(module, training=False)
         module.requires_grad_(False)
     if manifest.device != "cpu":  # not yet run on a GPU
         nn.ModuleList(modules.values()).to(manifest.device)
