@@ -72,7 +72,18 @@ def explain_by_eager(before: Profile, after: Profile, conversion: str) -> Explan
 
 def differences(before: BuildReport, after: Result) -> list[str]:
     old, new = ({label: getattr(side, name) for name, label in _FACTS.items()} for side in (before, after))
-    return changed_values(old, new)
+    return _changed_parts(before, after) + changed_values(old, new)
+
+
+def _changed_parts(before: BuildReport, after: Result) -> list[str]:
+    """A line for the parts that only the ref converted, and one for those that only this commit does."""
+    old, new = (
+        [f"{part.name} ({part.conversion})" for part in side.parts if part.conversion != "EAGER"] or ["the whole model"]
+        for side in (before, after)
+    )
+    gone, added = [part for part in old if part not in new], [part for part in new if part not in old]
+    changes = {"no longer converted in one piece": gone, "newly converted in one piece": added}
+    return [f"{label}: {units.listed(parts)}" for label, parts in changes.items() if parts]
 
 
 def by_phase(seconds: Mapping[str, tuple[float, float]], limit: float) -> list[str]:

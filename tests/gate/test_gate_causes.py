@@ -5,6 +5,7 @@ from gate_helpers import measured
 
 from pytest_alma.gate import causes
 from pytest_alma.probes import profiling
+from pytest_alma.results import Part
 from pytest_alma.worker.observations import BuildReport
 from pytest_alma.worker.observations import OperatorCost as Cost
 
@@ -57,3 +58,14 @@ def test_changes_in_the_conversion_are_listed():
     before = BuildReport(graph_breaks=0, layers_unconverted=0, precision="int8")
     after = replace(measured(), graph_breaks=3, layers_unconverted=2, precision="int8", recompiles=1)
     assert causes.differences(before, after) == ["layers left unconverted: 0 -> 2"]
+
+
+def test_other_parts_are_listed():
+    unet, vae, half = (Part(name, "OPENVINO", 0.4) for name in ("unet", "vae", "vae.decoder"))
+    after = replace(measured(), parts=(replace(unet, share=0.5), Part("vae", "EAGER", 0.1), half))
+    assert causes.differences(BuildReport(parts=(unet, half)), after) == []
+    assert causes.differences(BuildReport(parts=(unet, vae)), after) == [
+        "no longer converted in one piece: vae (OPENVINO)",
+        "newly converted in one piece: vae.decoder (OPENVINO)",
+    ]
+    assert causes.differences(BuildReport(), after)[0] == "no longer converted in one piece: the whole model"
