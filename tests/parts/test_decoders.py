@@ -6,6 +6,7 @@ import transformers
 
 import pytest_alma
 from pytest_alma import UnsupportedInput, cli
+from pytest_alma.backends.shared import workarounds
 from pytest_alma.checking.outputs import comparing
 from pytest_alma.jobs.calls import Call
 from pytest_alma.parts import caches, obstacles
@@ -136,12 +137,21 @@ def test_a_saved_decoder_takes_other_batches_lengths_and_beams(measure, tmp_path
     result = measure(conversion, make().generate, [Call((), {**inputs(1, 5), "max_new_tokens": 4})], save=tmp_path)
     assert {part.name: part.reason or part.conversion for part in result.parts}[path] == conversion
     generate = pytest_alma.load(result.artifact, make())
-    for given, options in [(inputs(1, 9), {}), (inputs(3, 7), {}), (inputs(2, 4), {"num_beams": 3})]:
+    plain = [(inputs(*sizes), {}) for sizes in [(1, 9), (1, 1), (3, 7)]]
+    for given, options in [*plain, (inputs(2, 4), {"num_beams": 3})]:
         expected = scores(make().generate, given, **options)
         torch.testing.assert_close(scores(generate, given, **options), expected, atol=1e-3, rtol=1e-3)
     with pytest.raises(UnsupportedInput, match=rf"^{path}: .*StaticCache"):
         generate(**inputs(1, 5), max_new_tokens=4, cache_implementation="static")
     assert cli.main(["verify", result.artifact]) == 0
+
+
+def test_the_tracing_exporters_diff_is_torchs():
+    x = torch.arange(24).view(2, 3, 4) ** 2 % 7
+    calls = [(x, {}), (x > 2, {"dim": 0}), (x, {"n": 2, "dim": 1, "prepend": x[:, :1], "append": x[:, 1:]})]
+    with workarounds.for_onnx_tracing(dynamic=True):
+        given = [torch.diff(one, **options) for one, options in calls]
+    torch.testing.assert_close(given, [torch.diff(one, **options) for one, options in calls])
 
 
 @pytest.mark.slow

@@ -30,6 +30,7 @@ def for_onnx_tracing(*, dynamic: bool) -> Iterator[None]:
     with (
         without_fused_attention(),
         patch.object(torch.nn.functional, "scaled_dot_product_attention", _attention),
+        patch.object(torch, "diff", _diff),
         patch.object(torch.Tensor, "split", _split) if dynamic else nullcontext(),
     ):
         yield
@@ -88,6 +89,14 @@ def _attention(query: Any, key: Any, value: Any, *args: Any, enable_gqa: bool = 
         return shared.index_select(-3, torch.arange(heads, device=shared.device) // (heads // groups))
 
     return _ATTENTION(query, *(map(for_each_head, (key, value)) if enable_gqa else (key, value)), *args, **kwargs)
+
+
+def _diff(input: torch.Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> torch.Tensor:
+    """The tracing exporter lacks it, and transformers' decoders use it in each call without a cache."""
+    values = torch.cat([one for one in (prepend, input, append) if one is not None], dim).transpose(dim, 0)
+    for _ in range(n):
+        values = values[1:] ^ values[:-1] if values.dtype is torch.bool else values[1:] - values[:-1]
+    return values.transpose(dim, 0)
 
 
 def _split(tensor: torch.Tensor, split_size: Any, dim: int = 0) -> Sequence[torch.Tensor]:

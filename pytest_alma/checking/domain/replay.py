@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest.mock import ANY
 
 import torch
 from torch import nn
@@ -26,6 +27,7 @@ from ..capture.reads import Read, Reads
 from ..capture.tracing import Wrapper
 
 _Number = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
+_IS_CAUSAL = 5  # its place among attention's arguments
 
 
 @dataclass(frozen=True)
@@ -217,7 +219,16 @@ def _needed(graph: Any, values: Iterable[Any]) -> list[Any]:
 def _path(nodes: Iterable[Any]) -> list[tuple[str, ...]]:
     """Each operator with its constants. A size of 1 changes only whether `contiguous` copies."""
     working = (node for node in nodes if operation(node) not in ("Constant", "clone", "contiguous"))
-    return [(node.kind(), *(_constant(value.node()) for value in node.inputs())) for node in working]
+    return [(node.kind(), *_constants(node)) for node in working]
+
+
+def _constants(node: Any) -> list[Any]:
+    """With a single key, as for a prompt of one token, it makes no difference whether attention is causal."""
+    given = list(node.inputs())
+    found: list[Any] = [_constant(value.node()) for value in given]
+    if operation(node) == "scaled_dot_product_attention" and (given[1].type().sizes() or ())[-2:-1] == [1]:
+        found[_IS_CAUSAL] = ANY
+    return found
 
 
 def _constant(node: Any) -> str:
