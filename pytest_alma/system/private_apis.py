@@ -66,6 +66,14 @@ def torch_modes_and_global_hooks() -> list[str]:
     return found
 
 
+def keep_compiled_code_in_order() -> None:
+    """dynamo moves the code that a call used to the front of its list, past any thread that is searching that list."""
+    from torch._C._dynamo import eval_frame
+
+    if switch := getattr(eval_frame, "_set_lru_cache", None):  # torch 2.9 lacks it
+        switch(False)
+
+
 def profiled_spans(profiler: Any) -> list[tuple[int, int, int, str]]:
     """The thread, start, end and name of each range on the host. torch takes 20 times as long to make its objects."""
     return [

@@ -15,6 +15,7 @@ from torch import nn
 
 from ...errors import ConversionError
 from ...scenarios.generation.generating import Generating
+from ...system import private_apis
 from ...worker import models
 from ...worker.context import Context
 from ...worker.ranks.shard import Spread
@@ -60,6 +61,8 @@ def compile_with(
             accumulated_recompile_limit=16 * _RECOMPILE_LIMIT,
         )
     )
+    if context.settings.callers > 1:
+        private_apis.keep_compiled_code_in_order()
     compiler.operators = context.compiled_operators
     context.guard(_no_recompile)
     _record_breaks_and_recompiles(context)
