@@ -27,6 +27,12 @@ _OTHER_VALUES = (
     "To take such a call, measure batches like it in a test of their own. To take every call, write the decision with"
     " torch.where, or name that module in keep=."
 )
+_FOR_A_PART = "To take such a call, measure one like it among the batches, or name this part in keep=."
+
+
+def for_a_part(refusal: str) -> str:
+    """`dynamic_shapes` does not choose a part's sizes, so advice on it would lead nowhere."""
+    return refusal.replace(_OTHER_SHAPES, _FOR_A_PART).replace(_MORE_SIZES, _FOR_A_PART)
 
 
 class SavedModel(nn.Module):

@@ -15,8 +15,8 @@ from ..errors import UnsupportedInput, UsageError
 from ..parts import caches, names, setups, stand_ins, weights
 from ..results import units
 from ..worker import models
+from . import calling, structures
 from . import manifest as manifests
-from . import structures
 from .manifest import Build, Manifest
 
 _FILE = "original.json"
@@ -44,8 +44,13 @@ def folders(folder: Path, manifest: Manifest) -> list[Path]:
 
 def opened(folder: Path, manifest: Manifest, given: Any, open_part: Callable[[Path, Any], Any]) -> list[Any]:
     """What `open_part(folder, module)` gives for each part. `given` is unchanged, and None if no part needs it."""
-    modules = {} if given is None else names.modules_of(_measured(folder, given))
+    modules = {} if given is None else names.modules_of(_measured(folder, _original(folder), given))
+    return _opened(folder, manifest, modules, open_part)
 
+
+def _opened(
+    folder: Path, manifest: Manifest, modules: dict[str, nn.Module], open_part: Callable[[Path, Any], Any]
+) -> list[Any]:
     def module_for(own: Path, build: Build) -> nn.Module | None:
         if not modules or not manifests.read(own).file_format.only_weights:
             return None
@@ -63,17 +68,18 @@ def installed(folder: Path, manifest: Manifest, given: Any, open_part: Callable[
             f"{folder} holds the converted parts of a model, so it needs the rest: pass the unconverted model or"
             " pipeline, as in load(path, original)."
         )
-    parts, function = opened(folder, manifest, given, open_part), _function(folder, given)
+    original = _original(folder)
+    function = _measured(folder, original, given)
     modules = names.modules_of(function)
     places = [(build.options["module"], build.options["method"]) for build in manifest.builds]
     if lacking := [names.joined(*place) for place in places if not hasattr(modules.get(place[0]), place[1])]:
         raise UsageError(f"the model is not the one in {folder}: it lacks {units.listed(lacking)}.")
+    parts = _opened(folder, manifest, modules, open_part)
     for module in modules.values():
         models.set_mode(module, training=False)
         module.requires_grad_(False)
     if manifest.device != "cpu":  # not yet run on a GPU
         nn.ModuleList(modules.values()).to(manifest.device)
-    original = _original(folder)
     weights.free(function, original.freed)
     for build, part, (path, method) in zip(manifest.builds, parts, places, strict=True):
         guard = setups.Guard(modules[path], original.setups[build.options["name"]])
@@ -91,7 +97,8 @@ def _stand_in(build: Build, part: nn.Module, guard: setups.Guard) -> Callable[..
             with torch.no_grad():
                 return run(*args, **kwargs)
         except UnsupportedInput as error:
-            raise UnsupportedInput(f"{build.options['name']}: {error}") from error.__cause__
+            text = f"{build.options['name']}: {calling.for_a_part(str(error))}"
+            raise UnsupportedInput(text) from error.__cause__
 
     return call
 
@@ -100,20 +107,17 @@ def _original(folder: Path) -> Original:
     return msgspec.json.decode((folder / _FILE).read_bytes(), type=Original)
 
 
-def _function(folder: Path, given: Any) -> Any:
-    """If a method was measured, the object that has it stands for it."""
-    method = _original(folder).method
+def _measured(folder: Path, original: Original, given: Any) -> Any:
+    """The callable. If a method was measured, the object that has it stands for it.
+
+    Its other modules go on running, so other weights would give answers that nobody checked.
+    """
+    method = original.method
     function = given if not method or inspect.ismethod(given) else getattr(given, method, None)
     if not callable(function):
         lack = f"has no method {method}" if method else "cannot be called"
         raise UsageError(f"the model is not the one in {folder}: this {type(given).__name__} {lack}.")
-    return function
-
-
-def _measured(folder: Path, given: Any) -> Any:
-    """Its other modules go on running, so other weights would give answers that nobody checked."""
-    function = _function(folder, given)
-    saved, found = _original(folder).weights, weights.checksums(function)
+    saved, found = original.weights, weights.checksums(function)
     if weights.FREED in found.values():
         raise UsageError(f"the model already holds converted parts. Pass a new one to load {folder}.")
     for differing, fault in (
