@@ -47,7 +47,9 @@ class SavingError(ConversionError):
 
 
 class OutputMismatch(AlmaError, AssertionError):
-    """The converted model's outputs differ from the unconverted model's."""
+    """The converted model's outputs differ from the unconverted model's, or those of the `part` that it names do."""
+
+    part: str | None = None
 
 
 class LimitExceeded(AlmaError, AssertionError):

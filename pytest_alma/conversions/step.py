@@ -122,6 +122,7 @@ class Step:
     A step that `spreads` the model over ranks gives each its own `data`, or its own part of the `model`. Among the
     steps that give anything but a module, only those that set `compiles_ranks` chain with it.
     `in_plain_torch` rounds as `convert` does without its library, to check a precision that no tolerance suits.
+    `other_exporter` names the step that reaches the same runtime in another way, to try after an `ExportFailed`.
     """
 
     name: str
@@ -148,6 +149,7 @@ class Step:
     spreads: Spreading | None = None
     compiles_ranks: bool = False
     in_plain_torch: Backend | None = None
+    other_exporter: str | None = None
 
     def function(self) -> Callable[..., Any] | None:
         return self.convert.load() if isinstance(self.convert, Backend) else self.convert

@@ -27,42 +27,25 @@ def edits_weights(step: Step) -> bool:
 
 def without_a_file(step: Step) -> str:
     """Why a chain that ends in this step cannot be saved."""
-    is_compiler = step.produces is Form.FINISHED and isinstance(step.convert, Backend)
-    return f"{'torch.compile' if is_compiler else step.name} has no file form"
+    return f"{'torch.compile' if _is_compiler(step) else step.name} has no file form"
 
 
 def nearest(conversion: Conversion, device: str, *, generates: bool) -> str | None:
-    """It may be one that cannot take the model, so try it before it is recommended."""
-    steps = working_steps(conversion)
-    if not steps or conversion.of_parts:
+    """For a chain that ends in torch.compile. It can take only a model that is one graph."""
+    if not (steps := working_steps(conversion)) or conversion.of_parts or not _is_compiler(steps[-1]):
         return None
-    relative = _for_generation(steps) if generates else _for_inference(conversion, steps, device)
+    editors = [step for step in steps if edits_weights(step)]
+    names = [step.name for step in editors]
+    # Quantised tensors seldom survive an export, and neither does a loop that generates.
+    if generates or any(_backend(step) != "pytorch" for step in editors):
+        return "+".join(names) or None
+    whole = _WHOLE.get(_backend(steps[-1]), _AHEAD_OF_TIME)
+    relative = "+".join([*names, "ONNX_GPU" if whole == "ONNX_CPU" and device.startswith("cuda") else whole])
     return None if relative == conversion.name else relative
 
 
-def up_to_its_compiler(name: str) -> str:
-    """The compiler takes minutes, and has just taken the same operators. In doubt is whether they make one graph."""
-    before, export, _ = name.partition("EXPORT+")
-    return f"{before}EXPORT+EAGER" if export else name
-
-
-def _for_generation(steps: list[Step]) -> str:
-    return "+".join(step.name for step in steps if edits_weights(step)) or "CTRANSLATE2"
-
-
-def _for_inference(conversion: Conversion, steps: list[Step], device: str) -> str:
-    *before, last = steps
-    names = [step.name for step in before if step.name != "EXPORT"]
-    if last.produces is not Form.FINISHED:
-        is_python = all(step.produces in (None, Form.MODULE) for step in steps)
-        return f"{conversion.name}+JIT_TRACE" if is_python else "JIT_TRACE"
-    if any(edits_weights(step) and _backend(step) != "pytorch" for step in before):
-        return "+".join(names)  # quantised tensors seldom survive an export
-    whole = _WHOLE.get(_backend(last), _AHEAD_OF_TIME)
-    if whole == "ONNX_CPU" and device.startswith("cuda"):
-        whole = "ONNX_GPU"
-    kept = [step.name for step in before if edits_weights(step)]
-    return "+".join([*kept, whole])
+def _is_compiler(step: Step) -> bool:
+    return step.produces is Form.FINISHED and isinstance(step.convert, Backend)
 
 
 def _backend(step: Step) -> str:

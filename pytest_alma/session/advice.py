@@ -1,4 +1,4 @@
-"""What an error says beyond itself: the module at fault, and a way around it. No advice is given untried.
+"""What an error says beyond itself: the module at fault, and a way around it, which is tried first.
 
 All of it happens in fresh workers and within a share of the timeout, so a crash or a hang here loses only the advice.
 """
@@ -21,6 +21,7 @@ from ..jobs import pickling
 from ..jobs.job import Job
 from ..measure.measurement import Measurement
 from ..measure.measuring import Bench
+from ..results import Result
 from ..saved import relatives
 from ..worker.observations import Check
 from .experiment import Experiment, placement_of
@@ -31,10 +32,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _SHARE_OF_TIMEOUT = 1 / 3
-# An item that has passed should not wait long for a hint.
-_SECONDS_FOR_A_HINT = 30.0
 _MOST_FAULTS = 3
-_OTHER_EXPORTER = {"ONNX_CPU": "ONNX+DYNAMO_EXPORT", "ONNX+DYNAMO_EXPORT": "ONNX_CPU"}
 _NO_TIME = Failure("", "", is_mismatch=False)
 
 
@@ -57,25 +55,34 @@ def explain(failed: Measurement, experiment: Experiment, bench: Bench) -> Explan
         return Explanation()
     if job.has_ranks or job.spec.generates:
         return Explanation()
-    adviser = _Adviser(job, experiment, bench, _SHARE_OF_TIMEOUT * bench.deadline.timeout)
+    adviser = _Adviser(job, experiment, bench)
     fault, setting = adviser.about(_failure(error, check))
     other = adviser.other_exporter(fault) if isinstance(error, ExportFailed) else None
     return Explanation(fault, tuple(filter(None, [other, setting])))
 
 
-def relative_with_a_file(job: Job, experiment: Experiment, bench: Bench) -> str | None:
-    """For a conversion that cannot be saved, the most similar one that can, if that takes this model."""
-    name = relatives.nearest(experiment.conversion, job.device, generates=job.spec.generates)
-    if name is None or job.has_ranks:
+def relative_with_a_file(result: Result, job: Job, experiment: Experiment) -> str | None:
+    """For a compiled model, which has no file. An item that passed waits for no trial, so its own run has to vouch."""
+    if result.graph_breaks != 0 or result.fell_back or job.has_ranks:
         return None
-    adviser = _Adviser(job, experiment, bench, _SECONDS_FOR_A_HINT)
-    return name if adviser.passes(name, tried=relatives.up_to_its_compiler(name)) else None
+    name = relatives.nearest(experiment.conversion, job.device, generates=job.spec.generates)
+    return name if name and _runnable(name, job, experiment) else None
+
+
+def _runnable(name: str, job: Job, experiment: Experiment) -> Conversion | None:
+    """The conversion of this name, if it can run where the job does."""
+    with suppress(AlmaError):
+        conversion = selectors.parse(name)
+        availability.require_scenario(conversion, job.scenario)
+        if placement_of(conversion, experiment.settings).device == job.device:
+            return conversion
+    return None
 
 
 class _Adviser:
-    def __init__(self, job: Job, experiment: Experiment, bench: Bench, seconds: float) -> None:
+    def __init__(self, job: Job, experiment: Experiment, bench: Bench) -> None:
         self._job, self._experiment, self._pool = job, experiment, bench.pool
-        self._deadline = bench.deadline.beside(min(seconds, bench.deadline.left))
+        self._deadline = bench.deadline.beside(min(_SHARE_OF_TIMEOUT * bench.deadline.timeout, bench.deadline.left))
         self._builds = count(-2, -1)
         bench.deadline.phase = "looking for the cause"
 
@@ -105,25 +112,13 @@ class _Adviser:
         return named, None
 
     def other_exporter(self, fault: Fault | None) -> str | None:
-        names = [step.name for step in self._experiment.conversion.steps]
-        other = "+".join(_OTHER_EXPORTER.get(name, name) for name in names)
+        steps = self._experiment.conversion.steps
+        name = "+".join(step.other_exporter or step.name for step in steps)
+        other = _runnable(name, self._job, self._experiment) if any(step.other_exporter for step in steps) else None
         # Most often it fails on the same module, which is far quicker to try alone.
-        if other == "+".join(names) or (
-            fault and fault.name and not self.passes(other, parts=(fault.name,), keep=None)
-        ):
+        if other is None or (fault and fault.name and self._tried(other, parts=(fault.name,), keep=None)):
             return None
-        return f"{other} converts this model" if self.passes(other) else None
-
-    def passes(self, name: str, tried: str | None = None, **settings: Any) -> bool:
-        """Whether this conversion can run here, and passes. `tried` may stand in for one that takes long."""
-        try:
-            conversion = selectors.parse(name)
-            availability.require_scenario(conversion, self._job.scenario)
-            if placement_of(conversion, self._experiment.settings).device != self._job.device:
-                return False
-            return self._tried(selectors.parse(tried) if tried else conversion, **settings) is None
-        except AlmaError:
-            return False
+        return None if self._tried(other) else f"{name} converts this model"
 
     def _located(self, failure: Failure, kept: list[str]) -> Finding:
         job = self._job.with_settings(keep=(*(self._job.settings.keep or ()), *kept) or None)
@@ -154,7 +149,8 @@ class _Adviser:
 
 def _failure(error: Exception, check: Check | None) -> Failure:
     log = error.log if isinstance(error, AlmaError) else ""
-    return Failure(str(error), log, isinstance(error, OutputMismatch), check.error if check else None)
+    part = error.part if isinstance(error, OutputMismatch) else None
+    return Failure(str(error), log, isinstance(error, OutputMismatch), check.error if check else None, part)
 
 
 def _locate(side: ModelSide, failure: Failure, seconds: float) -> Finding:

@@ -77,7 +77,7 @@ class Session:
             with experiment.packed(self.pool) as job:
                 standing = self._standing(job, benchmark, experiment, bench, label)
                 if not standing.error:
-                    return self._staged(standing, benchmark, experiment, bench)
+                    return self._staged(standing, benchmark, experiment)
         except AlmaError as error:
             standing = Standing(benchmark.trials[-1] if benchmark.trials else None, error=error)
         return benchmark.outcome(standing)
@@ -113,7 +113,7 @@ class Session:
         finally:
             benchmark.mask.learn(job)
 
-    def _staged(self, passed: Standing, benchmark: Benchmark, experiment: Experiment, bench: Bench) -> Outcome:
+    def _staged(self, passed: Standing, benchmark: Benchmark, experiment: Experiment) -> Outcome:
         """While the job's folder, which holds the model's files, still exists."""
         from . import advice
 
@@ -121,6 +121,8 @@ class Session:
         if not (self.destination and trial and (files := MODEL_FILES.of(trial.candidate))):
             return ended
         reason = benchmark.mask.remark(files.reason)
-        if not files.folder and (relative := advice.relative_with_a_file(trial.candidate.job, experiment, bench)):
-            reason += f"; its nearest relative with a file is {relative}"
+        if not files.folder and (
+            relative := advice.relative_with_a_file(ended.result, trial.candidate.job, experiment)
+        ):
+            reason += f"; it ran as one graph, and its nearest relative with a file is {relative} (not tried)"
         return replace(ended, result=self.destination.stage(replace(files, reason=reason), ended.result))

@@ -187,14 +187,15 @@ def test_no_module_is_named_for_an_error_that_is_spread_or_a_step_that_spoils_al
     assert "To get around it" not in message
 
 
-def test_a_fault_is_found_within_a_pipelines_part(failure):
+@pytest.mark.parametrize("finish", [torch.Tensor.numpy])
+def test_a_fault_is_found_within_a_pipelines_part(failure, finish):
     net = Net({2: Overflows})
 
     def encode(texts):
-        return net(X[: len(texts)]).numpy()
+        return finish(net(X[: len(texts)]))
 
     message = failure("FP16+EAGER", encode, [(["a cat", "a dog"],)], parts=("net",))
-    assert message.startswith("net.blocks.2.inner (Overflows, ")
+    assert re.match(rf"net\.blocks\.2\.inner \(Overflows, \S*{line_of(Overflows, 'pow(2)')}\) .* float16's", message)
     assert setting_in(message) == {"keep": ["net.blocks.2.inner"]}
 
 

@@ -179,7 +179,8 @@ def test_channels_last_weights_run_with_torch_alone(measure, tmp_path):
 def test_a_compiled_model_names_its_nearest_relative_with_a_file(measure, tmp_path, name, relative):
     result = measure(name, *zoo.mlp(), save=tmp_path)
     assert (result.artifact, list(tmp_path.iterdir())) == (None, [])
-    assert f"not saved: torch.compile has no file form; its nearest relative with a file is {relative}" in result.notes
+    hint = f"it ran as one graph, and its nearest relative with a file is {relative} (not tried)"
+    assert f"not saved: torch.compile has no file form; {hint}" in result.notes
 
 
 @pytest.mark.gpu

@@ -22,7 +22,7 @@ _RUNTIME = (
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
 
 
-def _session(name: str, summary: str, device: str, *, dynamo: bool = False) -> Step:
+def _session(name: str, summary: str, device: str, *, dynamo: bool = False, other: str | None = None) -> Step:
     return Step(
         name,
         Backend("onnx.runtime", "convert"),
@@ -35,13 +35,16 @@ def _session(name: str, summary: str, device: str, *, dynamo: bool = False) -> S
         supports_dynamic_shapes=True,
         preload=("torch._dynamo", "onnx"),
         environment=_NO_TELEMETRY,
+        other_exporter=other,
     )
 
 
 STEPS = (
-    _session("ONNX_CPU", "the tracing exporter, then ONNX Runtime", "cpu"),
+    _session("ONNX_CPU", "the tracing exporter, then ONNX Runtime", "cpu", other="ONNX+DYNAMO_EXPORT"),
     _session("ONNX_GPU", "the tracing exporter, then ONNX Runtime's CUDA provider", "cuda"),
-    _session("ONNX+DYNAMO_EXPORT", "the `torch.export` exporter, then ONNX Runtime", "cpu", dynamo=True),
+    _session(
+        "ONNX+DYNAMO_EXPORT", "the `torch.export` exporter, then ONNX Runtime", "cpu", dynamo=True, other="ONNX_CPU"
+    ),
     replace(
         _session("ONNX_INT8_DYNAMIC", "ONNX Runtime with int8 matmuls, their inputs quantised on the fly", "cpu"),
         convert=Backend("onnx.int8", "convert_dynamic"),

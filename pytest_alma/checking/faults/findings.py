@@ -7,12 +7,16 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Failure:
-    """What went wrong with the whole model. `error` is that of a mismatch's worst output, if it has a size."""
+    """What went wrong with the whole model. `error` is that of a mismatch's worst output, if it has a size.
+
+    `part` names the site whose outputs were wrong, if it was not the whole call's.
+    """
 
     message: str
     log: str
     is_mismatch: bool
     error: float | None = None
+    part: str | None = None
 
 
 @dataclass(frozen=True)

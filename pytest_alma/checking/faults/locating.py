@@ -21,6 +21,7 @@ from ...worker.observations import Check
 from ...worker.stages import ConvertedModel, LoadedModel
 from ..capture import lines
 from ..capture.lines import Line
+from ..outputs.reference import Reference
 from . import clues, recomputation
 from .clues import Clue, Suspicion
 from .findings import Failure, Fault, Finding
@@ -53,6 +54,8 @@ class _Search:
         self._selection.require_matches(names.modules_of(self._function), self._sites)
         # Only a mismatch needs the unconverted model's outputs.
         self._eager = ConvertedModel(loaded, (), seconds) if failure.is_mismatch and self._top else None
+        self._part = self._sites.get(failure.part or "")
+        self._of_the_part = self._part and Reference(self._part.function, self._calls_of(self._part))
         self._isolation = Isolation(failure, self._inputs_of, self._check, self._deadline)
 
     def finding(self) -> Finding:
@@ -137,7 +140,10 @@ class _Search:
         return self._calls[site.name]
 
     def _check(self) -> Check:
+        """Labels or texts may have stayed the same around a broken part."""
         assert self._eager
+        if self._part and self._of_the_part:
+            return self._of_the_part.check(self._part.function, self._eager.tolerance())
         return self._eager.check(None)
 
     def _fault(self, site: Site, clue: Clue | None) -> Fault:
