@@ -67,6 +67,18 @@ SPOKEN = (
     "You should always check the price of the ticket before you travel to another country.",
     "The old man smiled and asked whether anyone would like another cup of coffee.",
     "We need to finish the project this week because the customer is waiting for an answer.",
+    "The museum opens at nine in the morning and stays closed on the first day of the week.",
+    "Her father worked in a small shop near the station for more than twenty years.",
+    "Nobody expected that the young team would win the last game of the season.",
+    "I would like to know how long it takes to drive from here to the airport.",
+    "The new bridge will make it much easier for people to reach the hospital.",
+    "After dinner they sat by the fire and talked about their plans for the summer.",
+    "Scientists have found that many birds return to the same place every spring.",
+    "He forgot to bring his key and had to wait outside until his sister came home.",
+    "The price of bread and milk has gone up again since the beginning of the winter.",
+    "Could you please speak a little more slowly so that everyone can understand you.",
+    "The library has a quiet room on the second floor where students can study together.",
+    "When the music stopped the whole audience stood up and began to leave the building.",
 )
 
 
@@ -160,7 +172,7 @@ def saved(task, name, folder, arguments):
     batches = [(row,) for row in task.tuning.inputs]
     quality = {"metric": task.tuning.metric, "max_metric_drop": MAX_DROP} if task.tuning.score else {}
     common = {"device": "cpu", "threads": arguments.threads, "timeout": arguments.timeout}
-    settings = Settings(calibration=batches, parts="auto", **common, **quality)
+    settings = Settings(calibration=batches, parts="auto", samples_per_call=1, **common, **quality)
     experiment = Experiment(parse(name), settings, sides.ORIGINALS[arguments.task](), batches[:1])
     start = time.perf_counter()
     with closing(Pool()) as pool, closing(Destination.of(str(folder), Path.cwd())) as destination:

@@ -43,6 +43,10 @@ class Call:
         sizes += [len(value) for value in (*self.args, *self.kwargs.values()) if isinstance(value, list)]
         return int(sizes[0]) if sizes else None
 
+    def has_sound(self) -> bool:
+        """A sound's first dimension is time, and a transcriber makes up a long text for a piece of one."""
+        return any(isinstance(one, np.ndarray) and one.ndim == 1 and one.dtype.kind == "f" for one in self.arrays())
+
     def take(self, rows: np.ndarray[Any, Any]) -> Call:
         """These rows of every input whose first dimension is the batch size."""
         size = self.batch_size()

@@ -124,8 +124,13 @@ def _with_narrow_gaps(tensor: torch.Tensor) -> torch.Tensor:
 
 def children_of(node: Any) -> dict[Any, Any] | None:
     """None for a leaf."""
-    if type(node) is tuple:  # the commonest container, spared the tests below
+    # The commonest nodes are spared the tests below, which a decoder would pay for at every step.
+    if (kind := type(node)) is tuple:
         return dict(enumerate(node))
+    if kind is torch.Tensor or node is None:
+        return None
+    if kind is dict:
+        return dict(node)
     if is_array(node) or callable(node) or isinstance(node, Enum | ModuleType | str | int | float):
         return None
     if isinstance(node, Mapping):

@@ -75,7 +75,10 @@ class Chooser:
         self._consider(self._survey.outermost.values())
         while self._waiting or self._withdraw_the_coarsest():
             if self._waiting:
-                self._waiting.sort(key=lambda site: site.share)
+                # What only leads to other sites goes first, so that one recording serves all that lie below.
+                self._waiting.sort(
+                    key=lambda one: (obstacles.generates(one) or obstacles.wraps_a_decoder(one), one.share)
+                )
                 self._try(self._waiting.pop())
 
     def require_some(self, conversion: Conversion) -> None:
@@ -197,7 +200,8 @@ class Chooser:
             invented = sizes.others(function, calls, is_decoder=site.has_cache)
         else:
             calls, invented = list({call.signature(): call for call in recorded[::-1]}.values())[::-1], []
-        plan = Plan(site.name, site.path, site.method, conversion, "", calls, calibration, site.has_cache)
+        is_steady = sizes.are_steady([*recorded, *calibration])
+        plan = Plan(site.name, site.path, site.method, conversion, "", calls, calibration, site.has_cache, is_steady)
         real = [*calls[:_CALLS_CHECKED], *_of_each_kind(recorded[1:], _CALLS_CHECKED)]
         reference, wanted = Reference(function, [*real, *invented]), list(invented)
         while True:

@@ -48,7 +48,7 @@ class Part(Protocol):
 class Plan:
     """How the first worker converted a part, so that later ones do the same and find its builds in `folder`.
 
-    If it `has_cache`, the `calls` hold the cache as tensors.
+    If it `has_cache`, the `calls` hold the cache as tensors. `is_steady` is as in `BuildInputs`.
     """
 
     name: str
@@ -59,6 +59,7 @@ class Plan:
     calls: Sequence[Call]
     calibration: Sequence[Call] = ()
     has_cache: bool = False
+    is_steady: bool = False
 
     def build(self, module: nn.Module, whole: BuildInputs, **tuning: Any) -> Part:
         """`module` stays as it is. `tuning` are further fields of the part's `BuildInputs`."""
@@ -123,7 +124,8 @@ class _ConvertedPart:
         plan = self._plan
         dynamic = whole.settings.dynamic_shapes or len({call.signature() for call in plan.calls}) > 1
         own = {"steps": plan.conversion.steps, "calibration": plan.calibration, "resources": resources, **tuning}
-        inputs = whole.for_calls(plan.folder, plan.calls, dynamic=dynamic, saves=whole.saves, is_part=True, **own)
+        own |= {"is_part": True, "is_steady": plan.is_steady}
+        inputs = whole.for_calls(plan.folder, plan.calls, dynamic=dynamic, saves=whole.saves, **own)
         return replace(inputs, settings=replace(inputs.settings, outputs=None))
 
     def _verified_types(self) -> list[torch.dtype]:

@@ -26,6 +26,12 @@ def others(function: Callable[..., Any], calls: Sequence[Call], *, is_decoder: b
     return [call for kind in kinds for call in vary(function, [calls[position] for position in kind])]
 
 
+def are_steady(calls: Sequence[Call]) -> bool:
+    """Whether they differ at most in their batch size. Token ids follow the text, even if these few are alike."""
+    sizes = {tuple(tensor.shape[1:] for tensor in call.tensors()) for call in calls}
+    return len(sizes) == 1 and all(tensor.is_floating_point() or tensor.ndim < 2 for tensor in calls[0].tensors())
+
+
 def _of_a_decoder(function: Callable[..., Any], calls: Sequence[Call]) -> Iterator[Call]:
     """A step of one token stays so, since attention takes another path for it. A cache's tensors vary together."""
     call = max(calls, key=sampling.size_of)

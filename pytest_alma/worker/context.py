@@ -44,6 +44,7 @@ class BuildInputs:
 
     `resources` are released with the model. A step that tunes aims at `quality`, and ends by `deadline`.
     `brief` is what the scenario tells the steps that know it. If it `is_part`, other work runs between its calls.
+    If it `is_steady`, the first of the `calls` has the sizes that nearly every call will have.
     """
 
     steps: Sequence[Step]
@@ -58,6 +59,7 @@ class BuildInputs:
     quality: Quality | None = None
     brief: object = None
     is_part: bool = False
+    is_steady: bool = False
 
     @classmethod
     def of(cls, job: Job, steps: Sequence[Step], calls: Sequence[Call], resources: ExitStack) -> BuildInputs:
@@ -71,7 +73,7 @@ class BuildInputs:
         """For a further build, with a folder of this name. It is neither tuned by the metric nor saved by default."""
         settings, store = replace(self.settings, dynamic_shapes=dynamic), self.store.below(name)
         plain = replace(self, calls=calls, settings=settings, store=store, saves=False, quality=None, brief=None)
-        return replace(plain, **changes)
+        return replace(plain, **{"is_steady": False, **changes})
 
     @property
     def own_steps(self) -> list[str]:

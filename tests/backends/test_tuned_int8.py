@@ -113,6 +113,13 @@ def test_outliers_are_smoothed_so_that_no_layer_returns_to_float(measure, name):
     assert result.output_error < 0.05
 
 
+@slow
+def test_openvino_does_not_cut_off_channels_that_were_quiet_in_calibration(measure):
+    torch.manual_seed(0)
+    calibration = [x * torch.tensor([0.01] * 8 + [1] * 8) for x in samples(2)]
+    assert measure("OPENVINO_INT8", nn.Linear(16, 64), samples(1), calibration=calibration).output_error < 0.1
+
+
 def test_a_limit_that_cannot_be_met_is_missed_by_a_model_that_is_still_int8(measure):
     model, (batch, *_) = zoo.mlp()
     exact = model(batch).detach()

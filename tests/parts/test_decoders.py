@@ -1,5 +1,7 @@
 """Decoders with a key-value cache, on models of two layers with random weights."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -144,6 +146,8 @@ def test_a_saved_decoder_takes_other_batches_lengths_and_beams(measure, tmp_path
     with pytest.raises(UnsupportedInput, match=rf"^{path}: .*StaticCache"):
         generate(**inputs(1, 5), max_new_tokens=4, cache_implementation="static")
     assert cli.main(["verify", result.artifact]) == 0
+    manifests = "".join(one.read_text() for one in Path(result.artifact).glob("*/manifest.json"))
+    assert ("SNIPPETS_MODE" in manifests, "usual_shapes" in manifests) == (conversion == "OPENVINO", False)
 
 
 def test_the_tracing_exporters_diff_is_torchs():

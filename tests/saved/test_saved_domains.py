@@ -287,6 +287,22 @@ def test_bert_takes_a_single_token(ship, name):
         torch.testing.assert_close(saved(**batch)[0], model(**batch)[0], rtol=1e-4, atol=1e-4)
 
 
+@slow
+def test_openvino_never_gets_more_keys_than_values(ship):
+    class Attends(Net):
+        def forward(self, x, keys, values):
+            return nn.functional.scaled_dot_product_attention(self.layer(x), keys, values)
+
+    def inputs(keys, values):
+        return draw(1, 2, 1), draw(1, 2, keys), draw(1, 2, values).flip(-1)
+
+    _, saved = ship("OPENVINO", Attends(), [inputs(5, 5), inputs(9, 9)], dynamic_shapes=True)
+    with pytest.raises(UnsupportedInput, match=HERE):
+        saved(*inputs(7, 6))
+    assert_right(saved, Attends(), *inputs(6, 6))
+
+
+@slow
 def test_openvino_takes_the_length_of_a_slice(ship):
     def regrouped(hidden):
         inner = hidden[:, 1:-1][:, :30]

@@ -19,14 +19,16 @@ from torch import nn
 from ...errors import ConversionError, one_line
 from ...saved.forms import Names, Opening, SavedForm
 from ...worker.context import Context
-from ..shared import build_cache, captured, graphs
+from ..shared import build_cache, captured, graphs, processor
 from ..shared.graphs import Graph, Runner
+from .steps import IS_PART, USUAL_SHAPES
 
 # The import itself reports usage. Releases that do not know the first variable honour the second.
 NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "CI": "true"}
 with patch.dict(os.environ, NO_TELEMETRY):
     import openvino
 
+ATTENTION = "ScaledDotProductAttention"
 _RUNTIME = "OpenVINO"
 _HINTS = {None: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 _PRECISIONS = {"f16": "fp16", "bf16": "bf16"}
@@ -46,7 +48,8 @@ def file_of(graph: Graph, context: Context) -> Path:
     return context.artifact(f"{graph.name}.xml", lambda target: _save(graph, context, target))
 
 
-def settings_for(graph: Graph, context: Context, properties: Mapping[str, Any]) -> dict[str, Any]:
+def settings_for(model: Any, graph: Graph, context: Context, properties: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of `opened` for the graph's model."""
     return {
         "PERFORMANCE_HINT": "LATENCY",
         # Left alone, this follows the CPU, and a float32 model would run in bfloat16 on some.
@@ -56,8 +59,37 @@ def settings_for(graph: Graph, context: Context, properties: Mapping[str, Any]) 
         "INFERENCE_NUM_THREADS": context.threads * context.settings.callers,
         "ENABLE_HYPER_THREADING": True,
         "ENABLE_CPU_PINNING": False,
+        **(_for_a_part(model, graph, context) if context.inputs.is_part else {}),
         **properties,
     }
+
+
+def _for_a_part(model: Any, graph: Graph, context: Context) -> dict[str, Any]:
+    settings: dict[str, Any] = {IS_PART: True}
+    # Fused attention first copies the keys into another order, which for one token takes longer than the product.
+    if {queries for queries, _ in attention_lengths(model, graph)} == {1}:
+        settings["SNIPPETS_MODE"] = "DISABLE"
+    if context.inputs.is_steady and graph.is_whole and any(graph.dynamic):
+        settings[USUAL_SHAPES] = [list(context.calls[0].args[position].shape) for position in positions_of(model)]
+    return settings
+
+
+def attention_lengths(model: Any, graph: Graph) -> list[tuple[int, int]]:
+    """How many queries and keys each attention has for the graph's example, as far as the shapes tell it."""
+    if not any(node.get_type_name() == ATTENTION for node in model.get_ops()):
+        return []
+    fixed = _with_shapes(model, [graph.example[position].shape for position in positions_of(model)])
+    nodes = (node for node in fixed.get_ops() if node.get_type_name() == ATTENTION)
+    shapes = ((node.get_input_partial_shape(0), node.get_input_partial_shape(1)) for node in nodes)
+    return [
+        (q[-2].get_min_length(), k[-2].get_min_length()) for q, k in shapes if q.rank.is_static and k.rank.is_static
+    ]
+
+
+def _with_shapes(model: Any, shapes: Sequence[Sequence[int]]) -> Any:
+    fixed = model.clone()
+    fixed.reshape({index: openvino.PartialShape(list(shape)) for index, shape in enumerate(shapes)})
+    return fixed
 
 
 def runner(
@@ -68,18 +100,18 @@ def runner(
     inspect: Callable[[Any], None] = lambda _: None,
 ) -> Runner:
     """`inspect` sees the compiled model."""
-    settings = settings_for(graph, context, properties)
 
     def load(wide: Graph) -> Runner:
         path = file_of(wide, context)
+        model = _read(path)
+        settings = settings_for(model, graph, context, properties)
         if graph.is_whole:
             context.saved_form = SavedForm("openvino", partial(_write, path), settings, in_float32=wide is not graph)
         graphs.add_size(context, build_cache.size_of(path.parent))
-        with _explained():
-            compiled = openvino.Core().compile_model(path, "CPU", settings)
+        compiled, run = opened(model, settings)
         _record_kernels(compiled, context)
         inspect(compiled)
-        return per_thread(compiled)
+        return run
 
     return graphs.in_float32(graph, load)
 
@@ -89,11 +121,14 @@ def open_saved(path: Path, opening: Opening) -> Runner:
     settings = dict(opening.options)
     if opening.threads:
         settings["INFERENCE_NUM_THREADS"] = opening.threads
+    model = _read(path)
+    positions = [opening.names.inputs.index(port.get_node().get_friendly_name()) for port in model.inputs]
+    return opened(model, settings, positions)[1]
+
+
+def _read(path: Path) -> Any:
     with _explained():
-        compiled = openvino.Core().compile_model(path, "CPU", settings)
-    return per_thread(
-        compiled, [opening.names.inputs.index(port.get_node().get_friendly_name()) for port in compiled.inputs]
-    )
+        return openvino.Core().read_model(path)
 
 
 def _write(source: Path, path: Path, names: Names) -> list[str]:
@@ -138,7 +173,7 @@ def _explained() -> Iterator[None]:
 def _mask_by_adding(model: Any) -> None:
     """A boolean mask gives NaN for a position that sees no other, as left padding does, and that spreads to all."""
     for node in model.get_ops():
-        given = node.input_values() if node.get_type_name() == "ScaledDotProductAttention" else []
+        given = node.input_values() if node.get_type_name() == ATTENTION else []
         if len(given) > 3 and given[3].get_element_type() == openvino.Type.boolean:
             added = openvino.opset13.select(given[3], np.float32(0), np.finfo(np.float32).min)
             node.input(3).replace_source_output(openvino.opset13.convert_like(added, given[0]).output(0))
@@ -174,16 +209,41 @@ def positions_of(model: Any) -> list[int]:
     return [int(port.get_node().get_friendly_name().removeprefix("input_")) for port in model.inputs]
 
 
-def per_thread(compiled: Any, positions: Sequence[int] = ()) -> Runner:
-    """A request serves one call at a time, and the next call overwrites its outputs."""
-    positions, local = positions or positions_of(compiled), threading.local()
+def opened(model: Any, options: Mapping[str, Any], positions: Sequence[int] = ()) -> tuple[Any, Runner]:
+    """The compiled model, and what calls it.
+
+    For fixed shapes OpenVINO fuses more, and changes layouts for free. So the usual shapes get a build of their own,
+    and the one for all others waits for its first call.
+    """
+    settings, positions = dict(options), positions or positions_of(model)
+    is_part, usual = settings.pop(IS_PART, False), list(map(tuple, settings.pop(USUAL_SHAPES, ())))
+
+    def compiled(source: Any) -> Any:
+        with _explained():
+            return openvino.Core().compile_model(source, "CPU", settings)
+
+    first = compiled(_with_shapes(model, usual) if usual else model)
+    run = _per_thread(first)
+    general = cache(partial(lambda source: _per_thread(compiled(source)), model)) if usual else None
 
     def call(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        arrays = [tensors[position].numpy(force=True) for position in positions]
+        if is_part:
+            processor.rest_torchs_threads()
+        return (general() if general and [array.shape for array in arrays] != usual else run)(arrays)
+
+    return first, call
+
+
+def _per_thread(compiled: Any) -> Callable[[Sequence[Any]], list[torch.Tensor]]:
+    """A request serves one call at a time, and the next call overwrites its outputs."""
+    local = threading.local()
+
+    def call(arrays: Sequence[Any]) -> list[torch.Tensor]:
         if not hasattr(local, "request"):
             local.request = compiled.create_infer_request()
         request = local.request
-        arrays = [tensors[position].numpy(force=True) for position in positions]
-        request.infer(arrays, share_inputs=True, share_outputs=True)
+        request.infer(dict(enumerate(arrays)), share_inputs=True, share_outputs=True)
         return [torch.from_numpy(output.data.copy()) for output in request.output_tensors]
 
     return call

@@ -5,6 +5,8 @@ from ...saved.formats import Format
 from ...saved.snippets import IMPORT_CPU_FEATURES, Snippet, literal
 
 _PACKAGES = (Package("openvino", "openvino", ">=2026.4,<2027"),)
+# Among a build's options, these two are ours. All others are OpenVINO's properties.
+IS_PART, USUAL_SHAPES = "is_part", "usual_shapes"
 
 STEPS = (
     Step(
@@ -46,7 +48,8 @@ STEPS = (
 def _snippet(saved: Snippet) -> list[str]:
     # These are left out: the first two are the defaults, and the third only lets the threads asked for be used.
     usual = {"PERFORMANCE_HINT": "LATENCY", "NUM_STREAMS": "1", "ENABLE_HYPER_THREADING": True}
-    chosen = [f"{name}={literal(value)}" for name, value in saved.options.items() if usual.get(name) != value]
+    properties = {name: value for name, value in saved.options.items() if name not in (IS_PART, USUAL_SHAPES)}
+    chosen = [f"{name}={literal(value)}" for name, value in properties.items() if usual.get(name) != value]
     vnni = 'assert cpu["AVX512VNNI"] or not cpu["SSE2"], "int8 sums overflow without VNNI: use pytest_alma.load"'
     return [
         "import openvino as ov",

@@ -21,7 +21,11 @@ _ATTENTION: Any = torch.nn.functional.scaled_dot_product_attention
 
 @contextmanager
 def for_export(*, dynamic: bool) -> Iterator[None]:
-    with without_fused_attention(), patch.object(torch, "max_pool1d", _max_pool1d) if dynamic else nullcontext():
+    with (
+        without_fused_attention(),
+        patch.object(torch, "max_pool1d", _max_pool1d) if dynamic else nullcontext(),
+        patch.object(torch.nn.functional, "scaled_dot_product_attention", _paired) if dynamic else nullcontext(),
+    ):
         yield
 
 
@@ -79,6 +83,12 @@ def _max_pool1d(
     given = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
     pairs = [[first, *([size] if isinstance(size, int) else size)] for first, size in given]
     return torch.max_pool2d(x.unsqueeze(-2), pairs[0], pairs[1], pairs[2], pairs[3], ceil_mode).squeeze(-2)
+
+
+def _paired(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    """Neither torch nor OpenVINO checks for as many values as keys, and OpenVINO stays wrong after a call without."""
+    torch._check(key.size(-2) == value.size(-2))
+    return _ATTENTION(query, key, value, *args, **kwargs)
 
 
 def _attention(query: Any, key: Any, value: Any, *args: Any, enable_gqa: bool = False, **kwargs: Any) -> Any:

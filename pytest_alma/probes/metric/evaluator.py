@@ -120,7 +120,7 @@ def _optimism(workload: Workload) -> list[Caution]:
 def _rebatched(call: Call, workload: Workload) -> list[Call]:
     """The call's samples in batches of the timed size, if that gives them a timed shape."""
     rows, size = call.batch_size(), workload.calls[0].batch_size()
-    if not rows or not size or rows == size or not workload.by_first_dimension:
+    if not rows or not size or rows == size or not workload.by_first_dimension or call.has_sound():
         return [call]
     parts = [call.take(np.arange(start, start + size) % rows) for start in range(0, rows, size)]
     return parts if any(parts[0].signature() == timed.signature() for timed in workload.timed) else [call]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 from typing import Any
 from unittest.mock import patch
 
@@ -12,11 +11,11 @@ from ..runtime import NO_TELEMETRY, openvino
 with patch.dict(os.environ, {**NO_TELEMETRY, "NNCF_CI": "1"}):
     import nncf
     from nncf.quantization import range_estimator
+    from nncf.quantization.algorithms.smooth_quant.algorithm import SmoothQuant
     from openvino import opset13 as operators
 
-__all__ = ["nncf", "openvino", "operators", "range_estimator"]
+__all__ = ["SmoothQuant", "nncf", "openvino", "operators", "range_estimator"]
 
-ATTENTION = "ScaledDotProductAttention"
 QUANTIZABLE = ("MatMul", "Convolution", "GroupConvolution")
 OTHERS = (
     *("ConvolutionBackpropData", "GroupConvolutionBackpropData"),
@@ -42,14 +41,6 @@ def count(model: Any) -> int:
         else:
             found += kind in OTHERS or (kind in QUANTIZABLE and any(given))
     return found
-
-
-def most_keys(model: Any, shapes: Sequence[Sequence[int]]) -> int:
-    """The length of the longest attention for inputs of these shapes, as far as the shapes tell it."""
-    fixed = model.clone()
-    fixed.reshape({index: list(shape) for index, shape in enumerate(shapes)})
-    keys = [node.get_input_partial_shape(1) for node in fixed.get_ops() if node.get_type_name() == ATTENTION]
-    return max((shape[-2].get_min_length() for shape in keys if shape.rank.is_static), default=0)
 
 
 def source_of(node: Any, position: int) -> Any:

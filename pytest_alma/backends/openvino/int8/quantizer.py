@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
+import numpy as np
 from torch import nn
 
 from ....parts.part import WholeCall
@@ -33,16 +36,18 @@ class _Scheme:
     """`smoothing` is the share of an outlier that moves into the weights.
 
     Only without it does NNCF keep the activations in int8 between the layers, as suits a CNN.
+    `quiet` is the share of a layer's input channels that all count as large as the largest of them.
     """
 
     smoothing: float | None
+    quiet: float = 0.75
     with_convolutions: bool = False
     with_attention: bool = False
 
 
-_FOR_MATMULS = (_Scheme(0.85), _Scheme(0.6))
-_FOR_LONG_ATTENTION = (_Scheme(0.85, with_attention=True), _Scheme(0.6))
-_FOR_CONVOLUTIONS = (_Scheme(None), _Scheme(0.5, with_convolutions=True))
+_FOR_MATMULS = (_Scheme(0.7), _Scheme(0.6))
+_FOR_LONG_ATTENTION = (_Scheme(0.7, with_attention=True), _Scheme(0.6))
+_FOR_CONVOLUTIONS = (_Scheme(None), _Scheme(0.5, quiet=0.5, with_convolutions=True))
 
 
 def convert(model: nn.Module, context: Context, **properties: Any) -> Runner:
@@ -92,15 +97,15 @@ def _makers(
         node.get_friendly_name(): known.of(layers.source_of(node, 1).data, node.get_friendly_name().partition("/")[0])
         for node in found
     }
-    settings = runtime.settings_for(graph, context, properties)
+    settings = runtime.settings_for(source, graph, context, properties)
 
     def load(model: Any) -> Runner:
-        return runtime.per_thread(openvino.Core().compile_model(model, "CPU", settings))
+        return runtime.opened(model, settings)[1]
 
     def make(scheme: _Scheme) -> _Quantization:
-        return _Quantization(
-            partial(variants.with_only, _quantized(source, names, scheme, context), names), names, load
-        )
+        with _smoothing_only_outliers(scheme.quiet):
+            quantized = _quantized(source, names, scheme, context)
+        return _Quantization(partial(variants.with_only, quantized, names), names, load)
 
     # For one token, rounding the activations gains no time and costs the most quality.
     whole = context.brief(WholeCall)
@@ -112,16 +117,29 @@ def _makers(
 def _schemes(source: Any, found: Sequence[Any], graph: Graph) -> Sequence[_Scheme]:
     if 2 * sum(node.get_type_name() == "MatMul" for node in found) <= len(found):
         return _FOR_CONVOLUTIONS
-    shapes = [graph.example[position].shape for position in runtime.positions_of(source)]
-    pays = not sums_can_overflow() and layers.most_keys(source, shapes) >= _LONG_ATTENTION
+    lengths = [] if sums_can_overflow() else runtime.attention_lengths(source, graph)
+    pays = any(keys >= _LONG_ATTENTION for _, keys in lengths)
     return _FOR_LONG_ATTENTION if pays else _FOR_MATMULS
+
+
+def _smoothing_only_outliers(quiet: float) -> AbstractContextManager[Any]:
+    """NNCF would magnify a channel that was quiet in calibration, and then cut it off when other data wakes it.
+
+    Most channels after a ReLU or GELU are such. The calibration data cannot show the harm, so tuning would miss it.
+    """
+    scales = layers.SmoothQuant._calculate_scale_and_ratio
+
+    def floored(sizes: Any, *others: Any) -> Any:
+        return scales(type(sizes)(np.maximum(sizes.data, np.quantile(sizes.data, quiet))), *others)
+
+    return patch.object(layers.SmoothQuant, "_calculate_scale_and_ratio", staticmethod(floored))
 
 
 def _quantized(source: Any, names: Collection[str], scheme: _Scheme, context: Context) -> Any:
     positions = runtime.positions_of(source)
     calls = [graphs.as_float32(call.args) for call in context.calibration]
     others = [node.get_friendly_name() for node in source.get_ops() if node.get_type_name() in layers.QUANTIZABLE]
-    left_alone = [*_LEFT_ALONE] if scheme.with_attention else [*_LEFT_ALONE, layers.ATTENTION]
+    left_alone = [*_LEFT_ALONE] if scheme.with_attention else [*_LEFT_ALONE, runtime.ATTENTION]
     strength = scheme.smoothing or -1
     # After a ReLU most values are small, and their sums seldom overflow.
     overflow = nncf.OverflowFix.FIRST_LAYER if scheme.smoothing is None else nncf.OverflowFix.ENABLE

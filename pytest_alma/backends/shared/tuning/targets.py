@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any, TypeVar
 
@@ -63,16 +63,21 @@ class _Errors:
     """The output check, on calibration data and against the float graph. A part is judged by the whole call."""
 
     def __init__(self, graph: Graph, context: Context) -> None:
-        self._context = context
+        self._context, self._module = context, graph.module
         self._calls = _spread(context.calibration, _CALLS_TO_JUDGE)
         self._selection = Selection(context.settings.outputs, TOLERANCES["int8"])
-        named = [Call((), dict(zip(context.adapter.input_names, call.args, strict=True))) for call in self._calls]
-        self._masks = padding.masks_of(named, graph.module)
+        self._named = [Call((), dict(zip(context.adapter.input_names, one.args, strict=True))) for one in self._calls]
+        self._masks = padding.masks_of(self._named, graph.module)
+
+    @cached_property
+    def _expected(self) -> list[comparing.Snapshot]:
+        """A first draft that meets the metric's limit never needs these."""
         with without_fused_attention():
-            self._expected = [self._snapshot(graph.module, call) for call in self._calls]
-            self._selection.require_matches(self._expected)
-            answer = partial(self._snapshot, graph.module)
-            self._selection.axes = padding.axes_of(named, graph.module, dict(enumerate(self._expected)), answer)
+            expected = [self._snapshot(self._module, call) for call in self._calls]
+            self._selection.require_matches(expected)
+            answer = partial(self._snapshot, self._module)
+            self._selection.axes = padding.axes_of(self._named, self._module, dict(enumerate(expected)), answer)
+        return expected
 
     def harm(self, candidate: Runner) -> float:
         pairs = (self._pair(candidate, index) for index in _spread(range(len(self._calls)), _CALLS_TO_RANK))
