@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .jobs.lazyload import lazyload
     from .results import Result
     from .saved.loading import load
+    from .tasks.preparing import prepare
 
 # pytest imports this package at every start, so these names load on first use.
 _HOMES = {
@@ -22,6 +23,7 @@ _HOMES = {
     "Result": ".results",
     "lazyload": ".jobs.lazyload",
     "load": ".saved.loading",
+    "prepare": ".tasks.preparing",
     "register_step": ".conversions.registry",
 }
 
@@ -41,6 +43,7 @@ __all__ = [
     "load",
     "load_model",
     "parse_benchmark_args",
+    "prepare",
     "register_step",
     "save_dict_to_json",
     "setup_device",

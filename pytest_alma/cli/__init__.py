@@ -35,7 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str] | None) -> int:
     parser = argparse.ArgumentParser(
-        prog="pytest-alma", description="List conversions, work with results files, bisect, and verify saved models."
+        prog="pytest-alma",
+        description="Optimize a model, list conversions, work with results, bisect, and verify saved models.",
     )
     parser.add_argument("--version", action="version", version=metadata.version("pytest-alma"))
     subparsers = parser.add_subparsers(dest="command", required=True)

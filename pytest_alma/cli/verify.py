@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import runpy
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..errors import UsageError, one_line
+from ..errors import UsageError
 from ..reports.text import printable
+from ..tasks.factories import Factory
 
 HELP = "Load saved models on this machine, and run their self-checks."
 
@@ -25,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    make = _factory(arguments.model) if arguments.model else None
+    make = Factory.named(arguments.model) if arguments.model else None
     statuses = []
     for folder in arguments.folders:
         status, text = _verified(folder.expanduser(), make)
@@ -53,18 +52,3 @@ def _verified(folder: Path, make: Callable[[], Any] | None) -> tuple[int, str]:
     if differences := loading.differences_from(saved):
         return _UNREADABLE, f"{unchecked} {differences} Save it again here, or compare its outputs yourself."
     return _HOLDS, f"{unchecked} It was checked on this kind of machine, with these runtimes, when it was saved."
-
-
-def _factory(named: str) -> Callable[[], Any]:
-    file, _, name = named.rpartition(":")
-    if not Path(file).is_file():
-        raise UsageError(f"--model takes FILE.py:FUNCTION, and {named!r} names no file.")
-    sys.path.insert(0, str(Path(file).absolute().parent))
-
-    def make() -> Any:
-        try:
-            return runpy.run_path(file)[name]()
-        except Exception as error:
-            raise UsageError(f"--model={named} raised {one_line(error)}") from error
-
-    return make

@@ -72,11 +72,11 @@ def pack(
     )
 
 
-def repack(job: Job, folder: Path, data: Data, conversion: Conversion, metric: object = None) -> Job:
-    """The job's model, which is not written again, with another conversion and data, and perhaps another metric."""
-    references, own = pickling.References(), {CONVERSION_FILE: conversion, BATCHES_FILE: data, METRIC_FILE: metric}
+def repack(job: Job, folder: Path, data: Data, conversion: Conversion) -> Job:
+    """The job's model, which is not written again, with another conversion and data."""
+    references, own = pickling.References(), {CONVERSION_FILE: conversion, BATCHES_FILE: data}
     for name in (*_FIXES, EXAMPLES_FILE):
-        if own.get(name) is not None:
+        if name in own:
             _store(own[name], folder / name, references, isolate=True)
         elif (job.folder / name).exists():
             atomic.link(job.folder / name, folder / name)

@@ -32,12 +32,11 @@ def _take(workers: Sequence[Worker]) -> list[float | None]:
 
 def _seconds(side: ModelSide, cores: list[int]) -> float | None:
     from ..jobs import pickling
-    from ..saved import loading, manifest
+    from ..saved import loading
 
     if (folder := files.written(side).folder) is None:
         return None
-    saved = manifest.read(folder)
-    needs_original = saved.format == manifest.OF_PARTS or loading.needs_a_model(folder, saved)
+    needs_original = loading.needs_the_original(folder)
     call = side.runnable.workload.timed[0].to(side.loaded.device)
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "request").write_bytes(pickle.dumps((side.job, folder, needs_original, cores)))

@@ -38,27 +38,31 @@ def sweep(root: Path) -> None:
 
 
 def publish(staged: Path, root: Path, nodeid: str, others: Iterable[str] = ()) -> Path:
-    """Move a model from a scratch folder to the item's place. `others` are the node ids that may want that name.
-
-    An earlier folder that the user has changed or added to is kept, under a name that says so.
-    """
+    """Move a model from a scratch folder to the item's place. `others` are the node ids that may want that name."""
     with atomic.exclusive(root):
         target = own_folder(root, nodeid) or _new_place(root, nodeid, others)
-        if not os.path.lexists(target):
-            return staged.rename(target)
-        is_spare = _is_as_saved(target, nodeid)
-        # In plain sight, so that a process which is killed between the two renames loses nothing.
-        places = (root / f"{target.name}.outdated-{number}" for number in count(1))
-        aside = next(place for place in places if not os.path.lexists(place))
-        try:
-            target.rename(aside)
-            staged.rename(target)
-        finally:
-            if not os.path.lexists(target):
-                aside.rename(target)
-        if is_spare:
-            shutil.rmtree(aside.rename(staged.with_name(".replaced")), ignore_errors=True)
+        put(staged, target, nodeid)
         return target
+
+
+def put(staged: Path, target: Path, nodeid: str) -> Path | None:
+    """An earlier folder that is another's, or that the user has changed or added to, is kept. Returns its new name."""
+    if not os.path.lexists(target):
+        staged.rename(target)
+        return None
+    is_spare = _is_as_saved(target, nodeid) or (target.is_dir() and not os.listdir(target))
+    # In plain sight, so that a process which is killed between the two renames loses nothing.
+    places = (target.with_name(f"{target.name}.outdated-{number}") for number in count(1))
+    aside = next(place for place in places if not os.path.lexists(place))
+    try:
+        target.rename(aside)
+        staged.rename(target)
+    finally:
+        if not os.path.lexists(target):
+            aside.rename(target)
+    if is_spare:
+        shutil.rmtree(aside.rename(staged.with_name(".replaced")), ignore_errors=True)
+    return None if is_spare else aside
 
 
 def own_folder(root: Path, nodeid: str) -> Path | None:

@@ -15,7 +15,7 @@ from packaging.version import InvalidVersion, Version
 
 from ..errors import AlmaError, UsageError, one_line
 from ..system import machine
-from . import generators, hosts, parts, self_check
+from . import generators, hosts, originals, parts, self_check
 from . import manifest as manifests
 from .calling import SavedModel, in_file_order
 from .forms import Names, Opening
@@ -27,6 +27,7 @@ def load(path: str | os.PathLike[str], model: Any = None, *, threads: int | None
 
     One from `alma.generate` also has `generate`. On another machine or runtime, it has to pass its self-check.
     A folder of parts, or of only weights, also needs `model`, the unconverted model, which is changed in place.
+    One that `pytest-alma optimize` wrote for a model of transformers holds its own.
     `threads` replaces the number that the model was measured with. For torch's own formats it is torch's
     process-wide setting, which stays as it is unless `threads` is given.
     """
@@ -36,6 +37,13 @@ def load(path: str | os.PathLike[str], model: Any = None, *, threads: int | None
         raise UsageError(f"threads must be a whole number of at least 1, not {threads!r}.")
     folder = Path(path).expanduser()
     manifest = _admitted(folder)
+    if model is None and originals.is_in(manifest):
+        with _explained(folder):
+            return originals.as_module(_loaded(folder, manifest, originals.opened(folder), threads))
+    return _loaded(folder, manifest, model, threads)
+
+
+def _loaded(folder: Path, manifest: Manifest, model: Any, threads: int | None) -> Any:
     if manifest.format == manifests.OF_PARTS:
         with _explained(folder):
             return parts.installed(folder, manifest, model, partial(load, threads=threads))
@@ -60,6 +68,9 @@ def load(path: str | os.PathLike[str], model: Any = None, *, threads: int | None
 def verify(folder: Path, model: Any = None) -> bool:
     """Raises what `load` would on another machine. Returns whether each file has a self-check."""
     manifest = _admitted(folder)
+    if model is None and originals.is_in(manifest):
+        with _explained(folder):
+            model = originals.opened(folder)
     if manifest.format == manifests.OF_PARTS:
         with _explained(folder):
             return all(parts.opened(folder, manifest, model, verify))
@@ -72,7 +83,16 @@ def verify(folder: Path, model: Any = None) -> bool:
 def needs_a_model(folder: Path, manifest: Manifest) -> bool:
     """Whether some of it is only weights, which cannot run without the model's code."""
     inner = parts.folders(folder, manifest) if manifest.format == manifests.OF_PARTS else []
-    return any(one.file_format.only_weights for one in (manifest, *map(manifests.read, inner)))
+    is_weights = any(one.file_format.only_weights for one in (manifest, *map(manifests.read, inner)))
+    return is_weights and not originals.is_in(manifest)
+
+
+def needs_the_original(folder: Path) -> bool:
+    """Whether `load` has to be given the unconverted model."""
+    manifest = manifests.read(folder)
+    return (manifest.format == manifests.OF_PARTS or manifest.file_format.only_weights) and not originals.is_in(
+        manifest
+    )
 
 
 def differences_from(manifest: Manifest) -> str:

@@ -83,8 +83,6 @@ def _shortage(experiment: Experiment, referee: Referee) -> str | None:
 
 def _as_answer(result: Result, winner: Candidate, experiment: Experiment, referee: Referee, contest: Contest) -> Result:
     said = result.cautions
-    if experiment.final_metric and not referee.division.shortage:
-        said = tuple(one for one in said if one.kind != cautions.OPTIMISTIC)
     if contest.interrupted:
         said += (Caution(cautions.INTERRUPTED, "the search was interrupted, so this is only the best so far"),)
     settings = replace(experiment.settings, parts="auto") if winner.by_parts else experiment.settings

@@ -111,10 +111,6 @@ class Referee:
             self.division = batches.divided(data, settings.max_batches, affordable)
             with self._job(packed, EAGER, self.division.screening) as job:
                 self._base = reference_metric.added_to(job, bench, self._blank.test)
-            self._final_reference = self._base.reference_metric
-            if self._experiment.final_metric:
-                with self._job(packed, EAGER, batches.first_only(data), self._experiment.final_metric) as job:
-                    self._final_reference = reference_metric.added_to(job, bench).reference_metric
             return self._time_eager(bench)
 
     def screen(self, candidate: Candidate, seconds: float, bar: float) -> Showing:
@@ -134,16 +130,17 @@ class Referee:
             shutil.rmtree(job.folder, ignore_errors=True)  # it may be as large as the model
         reused = (result.conversion_time or 0) * (1 if job.built_folder.exists() else 0.5)
         confirming = self._confirming(self.now() - start - reused, with_file=self.needs_files)
+        if last_check := self._experiment.last_check:
+            confirming += last_check.seconds / (result.speedup or 1)
         return Showing(result, objection, confirming=confirming)
 
     def confirm(self, candidate: Candidate, seconds: float) -> Showing:
         self._dismiss_resident()
         experiment, earlier = self._as(candidate), self.screened.get(candidate)
         max_time = min(self._settings.max_time, _CONFIRMING_SHARE * self._settings.search_time, seconds / 4)
-        data, metric = self.division.confirming, self._experiment.final_metric
         try:
-            with self._bench(seconds) as bench, self._job(self._base, candidate, data, metric) as job:
-                job = replace(job.with_settings(max_time=max_time), reference_metric=self._final_reference)
+            with self._bench(seconds) as bench, self._job(self._base, candidate, self.division.confirming) as job:
+                job = job.with_settings(max_time=max_time)
                 benchmark = Benchmark(experiment, bench, self._start_of(candidate), self._session.traced, UntilStable)
                 if earlier:
                     _take_over_build(earlier.candidate.job, job)
@@ -210,7 +207,10 @@ class Referee:
         if not (files and files.folder):
             return self.mask.reason(f"it was {files.reason}") if files else "it has no file to save"
         self.files[candidate] = files
-        return _in_words(fitness.objection_to_file(result))
+        if (found := fitness.objection_to_file(result)) or not self._experiment.last_check:
+            return _in_words(found)
+        self._progress("the last check", self.now())
+        return self.mask.reason(self._experiment.last_check.objection(files.folder))
 
     def _confirming(self, own_seconds: float, *, with_file: bool) -> float:
         """Both sides start afresh and are timed for longer. Saving tries a graph on many further inputs."""
@@ -254,12 +254,12 @@ class Referee:
         return replace(brief.with_settings(request_rate=None), is_rough=True, holds_back=self.division.holds_back)
 
     @contextmanager
-    def _job(self, packed: Job, candidate: Candidate, data: Data, metric: object = None) -> Iterator[Job]:
+    def _job(self, packed: Job, candidate: Candidate, data: Data) -> Iterator[Job]:
         if (drawn := data.calibration) and not candidate.conversion.calibrates:
             # These still shape a build, which others can then share. A note on how many calibrated would be untrue.
             data = replace(data, calibration=replace(drawn, reached=len(drawn.batches), whole=True))
         folder = self._resources.enter_context(self._session.pool.folder("job"))
-        job = self._as(candidate).repacked(packed, folder, data, metric)
+        job = self._as(candidate).repacked(packed, folder, data)
         try:
             yield job
         finally:

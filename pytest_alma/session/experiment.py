@@ -36,11 +36,19 @@ def placement_of(conversion: Conversion, settings: Settings) -> Placement:
 
 
 @dataclass(frozen=True)
+class LastCheck:
+    """`objection` says why a saved folder may not win. It takes the unconverted model about these `seconds`."""
+
+    objection: Callable[[Path], str | None]
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
 class Experiment:
     """`batches` are checked and timed. They calibrate too, unless the settings have `calibration`.
 
     The `scenario`'s spec says what it takes for a model and for batches. AUTO tries only conversions that keep the
-    precision if it is `lossless_only`, and judges its winner by a `final_metric` on other data, if there is one.
+    precision if it is `lossless_only`, and its winner's folder has to pass any `last_check`.
     """
 
     conversion: Conversion
@@ -49,7 +57,7 @@ class Experiment:
     batches: Any
     scenario: str = scenarios.DEFAULT.name
     lossless_only: bool = False
-    final_metric: Callable[[Any], Any] | None = None
+    last_check: LastCheck | None = None
 
     @property
     def spec(self) -> scenarios.Spec:
@@ -105,10 +113,10 @@ class Experiment:
             finally:
                 pickling.kept_in_process.clear()
 
-    def repacked(self, job: Job, folder: Path, drawn: data.Data, metric: object = None) -> Job:
+    def repacked(self, job: Job, folder: Path, drawn: data.Data) -> Job:
         """Its job, from that of an experiment which differs only in its conversion and its `parts`."""
         self._require_divisible()
-        return packing.repack(job.with_settings(parts=self.settings.parts), folder, drawn, self._with_parts, metric)
+        return packing.repack(job.with_settings(parts=self.settings.parts), folder, drawn, self._with_parts)
 
     def _require_divisible(self) -> None:
         if not (self.settings.parts or self.settings.keep) or self.conversion.is_eager:

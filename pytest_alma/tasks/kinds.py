@@ -1,0 +1,54 @@
+"""The tasks that are known, and which of them a transformers model is for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+TEXT, IMAGES, SOUND, TENSORS = "text", "images", "sound", "tensors"
+
+
+@dataclass(frozen=True)
+class Task:
+    """`heads` end the names of the Auto classes that load it, as in AutoModelForCTC. It takes any `medium` if None."""
+
+    name: str
+    medium: str | None
+    heads: tuple[str, ...] = ()
+
+
+TEXT_CLASSIFICATION = Task("text-classification", TEXT, ("SequenceClassification",))
+TOKEN_CLASSIFICATION = Task("token-classification", TEXT, ("TokenClassification",))
+EMBEDDINGS = Task("embeddings", None)
+SPEECH = Task("speech", SOUND, ("SpeechSeq2Seq", "CTC"))
+GENERATION = Task("generation", TEXT, ("Seq2SeqLM", "CausalLM"))
+IMAGE_CLASSIFICATION = Task("image-classification", IMAGES, ("ImageClassification",))
+OTHER = Task("other", None)
+TASKS = {
+    one.name: one
+    for one in (TEXT_CLASSIFICATION, TOKEN_CLASSIFICATION, EMBEDDINGS, SPEECH, GENERATION, IMAGE_CLASSIFICATION, OTHER)
+}
+
+
+def of(config: Any, architecture: str | None) -> Task:
+    """By the class that the model was saved from. One without a head gives embeddings."""
+    if found := next((task for task in TASKS.values() if head_of(task, config, architecture)), None):
+        return found
+    return EMBEDDINGS if _is_loaded_by("", config, architecture) else OTHER
+
+
+def head_of(task: Task, config: Any, architecture: str | None) -> str | None:
+    return next((head for head in task.heads if _is_loaded_by(head, config, architecture)), None)
+
+
+def auto_class(head: str) -> str:
+    return f"AutoModelFor{head}" if head else "AutoModel"
+
+
+def _is_loaded_by(head: str, config: Any, architecture: str | None) -> bool:
+    import transformers
+
+    if own := getattr(config, "auto_map", {}).get(auto_class(head)):
+        return bool(own.rpartition(".")[2] == architecture)
+    classes = getattr(transformers, auto_class(head))._model_mapping._model_mapping.get(config.model_type, ())
+    return architecture in ([classes] if isinstance(classes, str) else classes)

@@ -1,0 +1,197 @@
+"""`pytest_alma.prepare`: a model's name and a file of data, as what `alma.run` takes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError, one_line, suggestion
+from ..jobs.calls import Call
+from ..system import clock
+from . import kinds, media, sources
+from .agreement import Agreement, Measure, answers_of, measure_for
+from .media import Medium
+from .sources import Source
+
+# Of each five samples in a row, by their position.
+_CHOOSING, _UNSEEN, _CALIBRATING = (0, 3), (1, 4), (2,)
+_CYCLE = 5
+_MOST_BATCHES = 32
+# Noise can make a transcriber go on until its limit.
+_MOST_HEARD_TOKENS = {True: 128, False: 8}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A model with its data, divided by use. Pass `model`, `batches`, `calibration` and `agreement` to `alma.run`.
+
+    A model that generates text has `prompts` and `tokenizer` instead, for `alma.generate`.
+    """
+
+    source: Source
+    medium: Medium
+    samples: list[Any]
+    has_data: bool
+
+    @property
+    def model(self) -> Any:
+        """The model, or its `generate` method if it transcribes with one."""
+        return self.source.model.generate if self._transcribes else self.source.model
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.source.processor
+
+    @property
+    def prompts(self) -> list[Any]:
+        """Each text is a user's message, if the tokenizer has a chat template."""
+        is_chat = bool(getattr(self.tokenizer, "chat_template", None))
+        return [[{"role": "user", "content": one}] if is_chat and isinstance(one, str) else one for one in self.samples]
+
+    @property
+    def batches(self) -> list[Call]:
+        """Those to check and time."""
+        return self._batches(_CHOOSING)
+
+    @property
+    def calibration(self) -> list[Call]:
+        """Batches of other samples."""
+        return self._batches(_CALIBRATING)
+
+    @cached_property
+    def agreement(self) -> Agreement:
+        """A metric from 0 to 1: how far a model answers as the original does."""
+        calls = self._for_a_metric(_CHOOSING)
+        # A build takes any size only in the dimensions that it has seen to vary.
+        if len({call.batch_size() for call in (*calls, self.batches[0])}) == 1:
+            calls += [
+                call for call in self.extremes[:2] if call.batch_size() != calls[0].batch_size() and self.takes(call)
+            ]
+        return self._agreement(calls)
+
+    @cached_property
+    def unseen(self) -> Agreement:
+        """The same metric, on samples that nothing else here holds."""
+        return self._agreement(self._for_a_metric(_UNSEEN))
+
+    @cached_property
+    def measure(self) -> Measure:
+        return measure_for(self.source, lambda: answers_of(self.model, _AS_IT_IS, self._call(self.samples[:1]))[0])
+
+    @property
+    def unseen_count(self) -> int:
+        return len(self._share(_UNSEEN))
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether each use has samples of its own."""
+        return len(self.samples) >= _CYCLE
+
+    @property
+    def extremes(self) -> list[Call]:
+        return [self._completed(call) for call in self.medium.extremes(self.samples)]
+
+    def takes(self, call: Call) -> bool:
+        """Whether the original does."""
+        try:
+            answers_of(self.model, _AS_IT_IS, call)
+        except Exception:
+            return False
+        return True
+
+    def seconds_per_sample(self) -> float:
+        """From the second call, since the first one is slow."""
+        some = self.samples[: self.medium.together]
+        self._agreement([self._call(some[:1])])
+        start = clock.now()
+        self._agreement([self._call(some)])
+        return (clock.now() - start) / len(some)
+
+    @property
+    def _transcribes(self) -> bool:
+        return self.source.task is kinds.SPEECH and bool(self.source.config.is_encoder_decoder)
+
+    def _share(self, positions: Sequence[int]) -> list[Any]:
+        return [one for at, one in enumerate(self.samples) if at % _CYCLE in positions] or self.samples
+
+    def _batches(self, positions: Sequence[int]) -> list[Call]:
+        share, size = self._share(positions), self.medium.batch_size
+        starts = range(0, max(len(share) - size, 0) + 1, size)[:_MOST_BATCHES]
+        return [self._call([share[at % len(share)] for at in range(start, start + size)]) for start in starts]
+
+    def _for_a_metric(self, positions: Sequence[int]) -> list[Call]:
+        share, size = self._share(positions), self.medium.together
+        if isinstance(self.medium, media.Text):
+            share = sorted(share, key=lambda sample: len(repr(sample)))  # less padding takes less time
+        return [self._call(share[start : start + size]) for start in range(0, len(share), size)]
+
+    def _call(self, samples: Sequence[Any]) -> Call:
+        try:
+            return self._completed(self.medium.call(samples))
+        except UsageError:
+            raise
+        except Exception as error:
+            raise UsageError(f"the model's tokenizer or processor raised {one_line(error)}") from error
+
+    def _completed(self, call: Call) -> Call:
+        limit = {"max_new_tokens": _MOST_HEARD_TOKENS[self.has_data]} if self._transcribes else {}
+        return Call(call.args, call.kwargs | limit)
+
+    def _agreement(self, calls: list[Call]) -> Agreement:
+        model, measure = self.model, self.measure
+        try:
+            return Agreement(measure, calls, [one for call in calls for one in answers_of(model, measure, call)])
+        except Exception as error:
+            raise UsageError(
+                f"the unconverted model raised {one_line(error)}. {self._what_it_got(calls[0])}"
+            ) from error
+
+    def _what_it_got(self, call: Call) -> str:
+        if not self.has_data and self.source.example is None:
+            return "Its input was made up. Pass --data, or let a function return (model, example)."
+        if call.arrays() and (self.tokenizer is not None or isinstance(self.medium, media.Tensors)):
+            return f"It was called on {call.shapes()}."
+        return (
+            f"It was called on a list of {self.medium.plural}. Return (model, function) to make its input from those."
+        )
+
+
+class _AsItIs(Measure):
+    def answers(self, outputs: Any, call: Call) -> list[Any]:
+        return [outputs]
+
+
+_AS_IT_IS = _AsItIs()
+
+
+def prepare(
+    model: str | os.PathLike[str],
+    data: str | os.PathLike[str] | None = None,
+    *,
+    task: str | None = None,
+    columns: Sequence[str] = (),
+    batch_size: int = 1,
+    samples: int | None = None,
+    trust_remote_code: bool = False,
+) -> Prepared:
+    """Load a model and its data as `pytest-alma optimize` does, whose flags these arguments are.
+
+    At most `samples` of the data are used. They are chosen by their content, so every run takes the same ones.
+    """
+    if task is not None and task not in kinds.TASKS:
+        raise UsageError(f"there is no task {task!r}.{suggestion(task, kinds.TASKS)} Use {', '.join(kinds.TASKS)}.")
+    path = None if data is None else Path(data).expanduser()
+    if path is not None and not (str(data) and path.exists()):
+        raise UsageError(f"there is no file or folder {str(data)!r}. Check the path of the data.")
+    if columns and not (path and path.is_file()):
+        raise UsageError("--column names a column of a table. Pass that file with --data.")
+    source = sources.find(os.fspath(model), kinds.TASKS[task] if task else None, trust_remote_code=trust_remote_code)
+    medium = media.of(source, path, batch_size)
+    found = medium.read(path, [columns] if isinstance(columns, str) else columns) if path else medium.generated()
+    if not found:
+        raise UsageError(f"{path} is empty. Give it some samples of what the model gets in use.")
+    return Prepared(source, medium, found[: samples or media.MOST_SAMPLES], has_data=path is not None)
