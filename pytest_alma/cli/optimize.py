@@ -16,7 +16,7 @@ from ..reports import outputs, terminal
 from ..reports.contents import merge
 from ..reports.progress import ProgressLine
 from ..reports.text import capital, printable
-from ..results import Result, cautions, counted_in, units
+from ..results import Result, cautions, counted_in, figures, units
 from ..settings import DEFINITIONS, SHARE, from_text
 from ..system import clock
 from ..tasks.kinds import TASKS
@@ -210,7 +210,8 @@ class _Run:
         _say("Quality", prepared.measure.in_words(_agreement(result, plan), samples))
         if self.test:
             _say("Test", str(self.test))
-        start = f", which gives its first answer after {units.duration(result.load_time)}" if result.load_time else ""
+        load_time = figures.LOAD_TIME.of(result)
+        start = f", which gives its first answer {units.duration(load_time)} after Python starts" if load_time else ""
         _say("Saved", f"{self.shown}{start}")
         print("", textwrap.indent(str(result.snippet), "    "), sep="\n")
 

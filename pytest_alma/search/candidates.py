@@ -31,7 +31,7 @@ class Candidate:
 
     Candidates with the same `export` start from that artifact, and share it. One that is `instead_of` another
     is tried only if that one fails. `promise` is what installing it might gain, as measured in docs/figures.md.
-    With an `obstacle`, it is not tried.
+    With an `obstacle`, it is not tried. `lined_up` fills in that and `is_lossless`.
     """
 
     name: str
@@ -42,6 +42,7 @@ class Candidate:
     promise: str | None = None
     by_parts: bool = False
     obstacle: str | None = None
+    is_lossless: bool = True
 
     @property
     def conversion(self) -> Conversion:
@@ -128,7 +129,7 @@ def lined_up(situation: Situation) -> list[Candidate]:
     known = tables[situation.spec.generates, kind == "cpu"]
     own = [Candidate(name) for name in selectors.listed_names()[len(CATALOGUE) :]]
     return [
-        replace(one, obstacle=_obstacle(one, situation))
+        replace(one, obstacle=_obstacle(one, situation), is_lossless=one.conversion.is_lossless)
         for one in (*known[:_BEFORE_OWN_STEPS], *own, *known[_BEFORE_OWN_STEPS:])
         if one.conversion.suits(situation.spec) and kind in one.conversion.devices and not one.conversion.spreads
     ]

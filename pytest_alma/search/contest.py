@@ -24,6 +24,8 @@ _ROOM_FOR_ESTIMATE = 2
 _GRACE = 0.08
 # A screening's interval is wide for lack of rounds, which does not make two conversions alike.
 _WIDEST_TIE = math.log(1.1)
+# Runtimes of one precision rarely differ by this factor, so a candidate of this cost is then not worth its time.
+_OUT_OF_REACH, _COSTLY = 1.5, 4
 
 
 @dataclass(frozen=True)
@@ -121,21 +123,33 @@ class Contest:
             return candidate.obstacle or f"it is only for models that {candidate.instead_of} fails on"
         if candidate.obstacle:
             return candidate.obstacle
+        if leader := self._out_of_reach(candidate):
+            return f"it takes long to build, and those of its precision are far behind {leader.name}"
         return "too little of search_time was left" if seconds <= self._expected(candidate) else None
+
+    def _out_of_reach(self, candidate: Candidate) -> Candidate | None:
+        """The leader, if it is so far ahead of several lossless runtimes that no compiler will make up for that."""
+        leader = next(iter(self._in_order()), EAGER)
+        peers = [shown.speedup for one, shown in self._shown.items() if one.is_lossless and one is not EAGER]
+        if candidate.cost < _COSTLY or not candidate.is_lossless or sum(map(bool, peers)) < 2:
+            return None
+        return leader if self._shown[leader].speedup > _OUT_OF_REACH * max(1, *peers) else None
 
     def _retry_by_parts(self, candidate: Candidate) -> None:
         """A plain export that fails would fail again for all that start from it, so those go by parts at once."""
         if not (self._has_parts and self._shown[candidate].broke and candidate.export) or candidate.by_parts:
             return
         self._waiting.insert(1, replace(candidate, by_parts=True))
-        if candidate.conversion.is_lossless:
+        if candidate.is_lossless:
             self._waiting[2:] = [
                 replace(one, by_parts=True) if one.export == candidate.export else one for one in self._waiting[2:]
             ]
 
     def _slice(self, candidate: Candidate) -> float:
-        """Enough stays to confirm the best so far, or this one."""
-        reserve = max(shown.confirming for shown in map(self._shown.get, (EAGER, *self._in_order()[:1])) if shown)
+        """Enough stays to confirm this one, or the best so far and, as a lossy one may fail then, a lossless one."""
+        order = [one for one in self._in_order() if one is not EAGER]
+        finalists = {*order[:1], *[one for one in order if one.is_lossless][:1]}
+        reserve = max(self._shown[EAGER].confirming, sum(self._shown[one].confirming for one in finalists))
         left = self._budget - self._referee.now() - reserve
         is_last = all(one.obstacle or one.instead_of for one in self._waiting[1:])
         return (

@@ -51,6 +51,8 @@ _IN_THE_RUNNING = 0.85
 _ROUNDS_TO_LOSE = 4
 # The system's answer to a full host is to kill any process, so a candidate is stopped when only this share is free.
 _LEAST_FREE = 0.04
+# What a full measurement adds to a brief one: a longer warm-up, and the memory.
+_FURTHER_PASSES = 3
 # To start an interpreter and import a runtime, for the load time.
 _START_SECONDS = 5.0
 
@@ -159,8 +161,9 @@ class Referee:
     def _time_eager(self, bench: Bench) -> Showing:
         """From here on there is an answer, whatever becomes of the candidates."""
         start, job = self.now(), self._rough(self._base)
+        probes = [MEMORY] if job.settings.max_memory else []
         try:
-            (side,) = measure([], UntilStable(job.settings), bench, [MEMORY], checked=True, beside=self._eager_worker())
+            (side,) = measure([], UntilStable(job.settings), bench, probes, beside=self._eager_worker())
         finally:
             self.mask.learn(job)
         trial, experiment = Trial(side, paired=False).succeeded(), self._as(EAGER)
@@ -168,7 +171,8 @@ class Referee:
         missed = limits.missed(result, self._settings)
         self.outcomes[EAGER] = Outcome(outcome.masked(result, self.mask), missed)
         self.holds_out = not self.division.holds_back or len(side.loaded.labels if side.loaded else ()) > 1
-        self._eager_seconds = self.now() - start
+        one_pass = min(turn.seconds for turn in side.timing.turns) if side.timing else 0.0
+        self._eager_seconds = self.now() - start + _FURTHER_PASSES * one_pass
         self._first_of_eager = Showing(
             result, str(missed) if missed else None, confirming=self._confirming(0.0, with_file=False)
         )

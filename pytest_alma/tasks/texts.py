@@ -80,7 +80,7 @@ def _of_records(path: Path, content: str) -> Columns:
 
 
 def _of_table(path: Path, content: str, wanted: Sequence[str]) -> Columns:
-    rows = [cells for row in _rows(path, content) if any(cells := list(map(_cell, row)))]
+    rows = list(filter(any, (list(map(_cell, row)) for row in _rows(path, content))))
     names = {_folded(name) for name in (*wanted, *_USUAL_NAMES) if not name.isdigit()}
     starts = (at for at, row in enumerate(rows[:_LONGEST_TITLE]) if names & set(map(_folded, filter(None, row))))
     # A spreadsheet pads a title with empty cells.

@@ -86,7 +86,7 @@ class ModelSide(Side):
                 pacer.make_calls(self.job.slow_calls)
                 most = max(least, min(_WARM_UP_SECONDS, self._settings.max_time))
                 for_calls = 0 if hurried or self.job.is_rough else _WARM_UP_SECONDS
-                settled = pacer.warm_up(least, most, hurried=hurried, for_calls=for_calls)
+                settled = pacer.warm_up(least, most, hurried=hurried, for_calls=for_calls, rough=self.job.is_rough)
             else:
                 pacer.make_calls(self._settings.warmup)
             self._choose_timer()

@@ -9,11 +9,12 @@ from torch import nn
 
 import pytest_alma
 from pytest_alma.conversions.selectors import parse
+from pytest_alma.saved import manifest
 from pytest_alma.scenarios.generation.prompts import Prompts
 from pytest_alma.search import candidates
 from pytest_alma.search.candidates import Candidate
 from pytest_alma.session.artifacts import Destination
-from pytest_alma.session.experiment import Experiment
+from pytest_alma.session.experiment import Experiment, LastCheck
 from pytest_alma.session.session import Session
 from pytest_alma.settings import Settings
 
@@ -78,24 +79,29 @@ class Dawdling(nn.Module):
         return self.layer(x)
 
 
-def test_the_winner_is_judged_by_the_final_metric_and_saved(pool, tmp_path, monkeypatch):
+def test_the_winners_folder_passes_the_last_check_and_is_saved(pool, tmp_path, monkeypatch):
     names = ("ONNX_CPU", "ONNX_INT8_DYNAMIC", "COMPILE_INDUCTOR_DEFAULT")
     monkeypatch.setattr(candidates, "_ON_A_CPU", [Candidate(name, export="model.onnx") for name in names])
     model, inputs = Dawdling().eval(), list(torch.randn(8, 4, 32))
     right = model(inputs[0]).detach()
 
-    def closeness(offset):
-        return lambda converted: offset - float((converted(inputs[0]) - right).abs().max())
+    def closeness(converted):
+        return 1 - float((converted(inputs[0]) - right).abs().max())
 
-    settings = Settings(device="cpu", threads=1, max_time=0.1, metric=closeness(1), max_metric_drop=0.5)
-    experiment = Experiment(parse("AUTO"), settings, model, inputs, final_metric=closeness(7))
+    def objection(folder):
+        checked.append(manifest.read(folder).conversion)
+        return "it is the first" if len(checked) == 1 else None
+
+    settings, checked = Settings(device="cpu", threads=1, max_time=0.1, metric=closeness, max_metric_drop=0.5), []
+    experiment = Experiment(parse("AUTO"), settings, model, inputs, last_check=LastCheck(objection))
     phases = []
     with closing(Destination.of("models", tmp_path)) as destination:
         session = Session(pool=pool, destination=destination)
         result = session.benchmark(experiment, progress=lambda phase, _: phases.append(phase))
     trials = {one.conversion: one for one in result.trials}
-    assert result.chosen in names[:2]
-    assert result.metric == pytest.approx(7, abs=0.5)
+    assert (sorted(checked), result.chosen) == (list(names[:2]), checked[1])
+    assert trials[checked[0]].reason == "measured afresh, it is the first"
+    assert result.metric == pytest.approx(1, abs=0.5)
     assert trials["ONNX_CPU"].output_error < 1e-4 < trials["ONNX_INT8_DYNAMIC"].output_error
     assert trials["COMPILE_INDUCTOR_DEFAULT"].reason == "it has no file to save"
     assert result.load_time > 0

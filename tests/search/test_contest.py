@@ -123,6 +123,21 @@ def test_a_costly_one_is_left_out_when_time_is_short_and_a_cheap_one_is_not():
     assert (trials["COSTLY"].seconds, trials["COSTLY"].reason) == (None, "too little of search_time was left")
 
 
+@pytest.mark.parametrize(("int8", "is_tried"), [(2.9, True), (3.1, False)])
+def test_a_costly_lossless_one_is_left_out_when_two_of_its_kind_are_far_behind(int8, is_tried):
+    scripts = {"A": Script(2), "B": Script(1.8), "INT8": Script(int8, 0.01), "COMPILER": Script(2), "CHEAP": Script()}
+    lined_up = [*map(Candidate, "AB"), Candidate("INT8", is_lossless=False), Candidate("COMPILER", 4)]
+    _, trials, referee = contest(scripts, [*lined_up, Candidate("CHEAP")])
+    assert ("COMPILER" in referee.log, "CHEAP" in referee.log) == (is_tried, True)
+    assert ("far behind INT8" in trials["COMPILER"].reason) != is_tried
+
+
+def test_time_stays_for_a_lossless_one_in_case_the_lossy_leader_fails_afresh():
+    scripts = {"A": Script(2), "INT8": Script(4, 0.01, afresh="too wrong"), "HANGS": Script(seconds=math.inf)}
+    lined_up = [Candidate("A"), Candidate("INT8", is_lossless=False), Candidate("HANGS")]
+    assert contest(scripts, lined_up, budget=40)[0].name == "A"
+
+
 def test_a_conversion_that_breaks_is_tried_by_parts_and_so_are_those_that_share_its_export():
     scripts = {"ONNX_CPU": Script(0), "ONNX_CPU by parts": Script(2), "ONNX_INT8_TUNED by parts": Script(3)}
     candidates = [Candidate(name, export="model.onnx") for name in ("ONNX_CPU", "ONNX_INT8_TUNED")]

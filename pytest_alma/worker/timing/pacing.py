@@ -59,10 +59,13 @@ class Pacer:
         self._best_pace = math.inf
         self.slow_calls = 0
 
-    def warm_up(self, least: float, most: float, *, hurried: bool = False, for_calls: float = 0) -> bool:
+    def warm_up(
+        self, least: float, most: float, *, hurried: bool = False, for_calls: float = 0, rough: bool = False
+    ) -> bool:
         """Call until two windows in a row are no faster than those before. False if time ran out first.
 
         A model can be evenly slow for its first calls, so a number of them is made too, for up to `for_calls` seconds.
+        For a `rough` figure, one window is enough if it took most of the time.
         """
         start = clock.now()
         best, calm = math.inf, 0
@@ -73,6 +76,8 @@ class Pacer:
             elapsed = self.agreed(clock.now() - start)
             # One window of a slow model is long enough to show that it has settled.
             if elapsed >= least and calm >= (1 if pace > 4 * _WINDOW else 2) and self.calls >= LEAST_CALLS:
+                return True
+            if rough and 2 * (self._unit_seconds or 0) >= most:
                 return True
             is_short_of_calls = self.calls < LEAST_CALLS and elapsed < for_calls
             if elapsed >= most and (calm or elapsed >= 2 * most) and not is_short_of_calls:
