@@ -1,177 +1,194 @@
-"""How good AUTO's choice is, what it costs, and whether its figure holds.
+"""How good the choice of `pytest-alma optimize` is, what it costs, and whether its figure holds.
 
-    python benchmarks/search.py TEXTS [--models distilbert minilm] [--images FOLDER] [--optimum PYTHON]
+    python benchmarks/search.py --texts FILE --images FOLDER [--models distilbert] [--optimum PYTHON] [--catalogue]
 
-TEXTS has one text on each line. Trying the whole catalogue takes hours for each model. The last two models
-played no part in the order of the candidates. Given a Python that has optimum-intel, the winner is also
-compared with the float and int8 models of `optimum-cli export openvino`, if they are as exact as it has to be.
+FILE has one text on each line. The last two models played no part in the making of the search. Given a Python that has
+optimum-intel, the winner is also compared with the float and int8 models of `optimum-cli export openvino`, which count
+if they agree with the original as well as the winner has to. --catalogue tries every conversion, which is slow.
 """
 
 import argparse
-import json
+import os
+import pickle
+import re
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean
+from types import SimpleNamespace
 
 import torch
-import transformers
+from engine import in_turns, ratio
 
-# Its name, the classes that load it in transformers and in optimum-intel, and its task.
+import pytest_alma
+from pytest_alma.conversions import selectors
+from pytest_alma.jobs import sampling
+from pytest_alma.results import results_file
+from pytest_alma.scenarios.generation.prompts import Prompts
+from pytest_alma.search import fitness
+from pytest_alma.session.session import Session
+from pytest_alma.settings import Settings
+from pytest_alma.tasks import plan as plans
+
+# Its name, the end of the name of the class that loads it, and the argument that has its data.
 MODELS = {
-    "distilbert": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "SequenceClassification", "text"),
-    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "", "text"),
+    "distilbert": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "SequenceClassification", "texts"),
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "FeatureExtraction", "texts"),
     "resnet50": ("microsoft/resnet-50", "ImageClassification", "images"),
-    "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "CausalLM", "generation"),
-    "vit": ("google/vit-base-patch16-224", "ImageClassification", "images"),
-    "distilgpt2": ("distilbert/distilgpt2", "CausalLM", "generation"),
+    "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "CausalLM", "texts"),
+    "e5": ("intfloat/e5-small-v2", "FeatureExtraction", "texts"),
+    "distilgpt2": ("distilbert/distilgpt2", "CausalLM", "texts"),
 }
-THREADS, NEW_TOKENS, BATCHES, PROCESSES = 2, 64, 24, 5
+OPTIMUM_TASKS = {
+    "SequenceClassification": "text-classification",
+    "FeatureExtraction": "feature-extraction",
+    "ImageClassification": "image-classification",
+    "CausalLM": "text-generation-with-past",
+}
+THREADS, NEW_TOKENS, TIMED_BATCHES, PROMPTS = 2, 32, 8, 2
+LENGTH = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
 
 
-def original(key):
+def optimized(name, data, folder, search_time):
+    """The command's result, and the samples that it used. Its caches are empty."""
+    flags = [f"--data={data}", f"--search-time={search_time}", f"--threads={THREADS}", "--device=cpu"]
+    flags += [f"--max-new-tokens={NEW_TOKENS}", f"--save={folder / 'alma'}", f"--write-test={folder / 'test_it.py'}"]
+    command = [Path(sys.executable).with_name("pytest-alma"), "optimize", name, *flags, f"--output={folder}/r.json"]
+    start = time.perf_counter()
+    subprocess.run(command, env=os.environ | {"PYTEST_ALMA_CACHE": str(folder / "cache")}, check=False)
+    seconds, (result,) = time.perf_counter() - start, results_file.load(folder / "r.json").results
+    samples = result.artifact and re.search(r"samples=(\d+)", (folder / "test_it.py").read_text())
+    return result, seconds, int(samples[1]) if samples else None
+
+
+def catalogue(prepared, folder):
+    """Every conversion as an ordinary item within the same limits, with no saving and no search for a fault."""
+    os.environ["PYTEST_ALMA_CACHE"] = str(folder / "cache-of-all")
+    experiment = plans.of(prepared, None, 1e9).experiment({"device": "cpu", "threads": THREADS}, NEW_TOKENS)
+    start, results = time.perf_counter(), {}
+    with closing(Session(explains=False)) as session:
+        for name in selectors.listed_names():
+            result = session.run(replace(experiment, conversion=selectors.parse(name))).result
+            if result.status != "skipped":
+                results[name] = result
+                said = getattr(fitness.objection(result), "reason", "")
+                print(
+                    f"    {name}: {result.speedup or 0:.2f} after {time.perf_counter() - start:.0f} s {said}",
+                    flush=True,
+                )
+    return results, time.perf_counter() - start
+
+
+def calls_of(prepared, generates):
+    """Those to time, those that show the quality, and for a generator the original's texts, which it is to read."""
+    if not generates:
+        batches = prepared.batches
+        timed = [batches[at].kwargs for at in sampling.spread(list(map(sampling.size_of, batches)), TIMED_BATCHES)]
+        return timed, [call.kwargs for call in prepared.unseen.calls], None
+    prompts = Prompts(prepared.tokenizer, prepared.prompts[:8], NEW_TOKENS)
+    rows = prompts.as_data(Settings(), calibrates=False).timing.batches
+    ids = [torch.tensor([row]) for row in rows]
+    made = [prepared.model.generate(one, do_sample=False, **LENGTH) for one in ids[:4]]
+    return [with_mask(one) for one in ids[-PROMPTS:]], [with_mask(one[:, :-1]) for one in made], made
+
+
+def with_mask(ids):
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+def started(stack, python, *arguments):
+    script = Path(__file__).with_name("search_side.py")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    return stack.enter_context(subprocess.Popen([python, script, *map(str, arguments)], **pipes))
+
+
+def asked(process, request):
+    pickle.dump(request, process.stdin)
+    process.stdin.flush()
+    return pickle.load(process.stdout)
+
+
+def agreement(prepared, process, judged, made):
+    outputs = iter(asked(process, ("answer", judged)))
+    if made is None:
+        return prepared.unseen(lambda **_: SimpleNamespace(**next(outputs)))
+    hits = [next(outputs)["tokens"][0, -NEW_TOKENS:] == one[0, -NEW_TOKENS:] for one in made]
+    return float(torch.cat(hits).float().mean())
+
+
+def in_fresh_processes(key, prepared, sides, arguments):
+    """The seconds of each side's turns, and the agreement of the peers. Each process has a bias of its own."""
     name, head, _ = MODELS[key]
-    return getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel").from_pretrained(name).eval()
+    timed, judged, made = calls_of(prepared, head == "CausalLM")
+    request = ("time", timed, LENGTH if made else None)
+    seconds, agreements = {side: [] for side in sides}, {}
+    for _ in range(arguments.processes):
+        with ExitStack() as stack:
+            running = {side: started(stack, *how, name, head, THREADS) for side, how in sides.items()}
+            for side, process in running.items():
+                asked(process, request)
+                if side.startswith("optimum") and side not in agreements:
+                    agreements[side] = agreement(prepared, process, judged, made)
+            turns = {side: lambda process=process: asked(process, request) for side, process in running.items()}
+            for side, taken in in_turns(turns, max(2, arguments.rounds // (4 if made else 1))).items():
+                seconds[side] += taken
+    return seconds, agreements
 
 
-def batches_for(key, arguments):
-    name, _, task = MODELS[key]
-    if task == "images":
-        from PIL import Image
-
-        processor = transformers.AutoImageProcessor.from_pretrained(name)
-        paths = sorted(arguments.images.iterdir())[:BATCHES]
-        return [dict(processor(Image.open(path).convert("RGB"), return_tensors="pt")) for path in paths]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    return [dict(tokenizer(text, return_tensors="pt")) for text in arguments.texts.read_text().splitlines()[:BATCHES]]
-
-
-def time_here(key, how, folder, calls_file):
-    """In a process of its own: the seconds for one pass, and the outputs. `how` is eager, alma or optimum."""
-    torch.set_num_threads(THREADS)
-    _, head, task = MODELS[key]
-    if how == "optimum":
-        import optimum.intel
-
-        kind = getattr(optimum.intel, f"OVModelFor{head or 'FeatureExtraction'}")
-        model = kind.from_pretrained(folder, ov_config={"INFERENCE_NUM_THREADS": THREADS})
-    elif how == "alma":
-        import pytest_alma
-
-        model = pytest_alma.load(folder, original(key))
-    else:
-        model = original(key)
-
-    def answer(call):
-        if task != "generation":
-            return model(**call)[0]
-        made = model.generate(**call, do_sample=False, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS)
-        return made[:, -NEW_TOKENS:]
-
-    calls, seconds = torch.load(calls_file), []
-    with torch.no_grad():
-        while len(seconds) < 3 or sum(seconds) < 5:
-            start = time.perf_counter()
-            outputs = list(map(answer, calls))
-            seconds.append(time.perf_counter() - start)
-    print(json.dumps([median(seconds[1:]), [one.flatten().tolist() for one in outputs]]))
-
-
-def in_fresh_processes(key, sides, calls_file):
-    """For each side, its speed-up over eager, and how far its outputs are from eager's. The sides take turns."""
-    sides = {"eager": (sys.executable, "eager", ""), **sides}
-    runs = {name: [] for name in sides}
-    for number in range(PROCESSES):
-        for name in list(sides)[:: -1 if number % 2 else 1]:
-            python, how, folder = sides[name]
-            printed = subprocess.check_output([python, __file__, "--time", key, how, folder, calls_file], text=True)
-            runs[name].append(json.loads(printed.splitlines()[-1]))
-
-    def distance(own, right):
-        own, right = torch.tensor(own), torch.tensor(right)
-        return float(
-            (own != right).float().mean() if MODELS[key][2] == "generation" else (own - right).norm() / right.norm()
-        )
-
-    eager = runs.pop("eager")
-    return {
-        name: (
-            median(theirs[0] / ours[0] for ours, theirs in zip(own, eager, strict=True)),
-            max(map(distance, own[0][1], eager[0][1])),
-        )
-        for name, own in runs.items()
-    }
-
-
-def compare(key, arguments, scratch):
+def compare(key, arguments, folder):
     """Prints the model's figures, and returns the winner's speed-up."""
-    from pytest_alma.conversions import selectors
-    from pytest_alma.scenarios import GENERATION, INFERENCE
-    from pytest_alma.scenarios.generation.prompts import Prompts
-    from pytest_alma.search import fitness
-    from pytest_alma.session.artifacts import Destination
-    from pytest_alma.session.experiment import Experiment
-    from pytest_alma.session.session import Session
-    from pytest_alma.settings import Settings
-
-    name, _, task = MODELS[key]
-    model, calls = original(key), batches_for(key, arguments)
-    spec, batches = INFERENCE, calls
-    if task == "generation":
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        spec, batches = GENERATION, Prompts(tokenizer, [call["input_ids"][0] for call in calls], NEW_TOKENS)
-    given = {"device": "cpu", "threads": THREADS, "dynamic_shapes": task == "text", "cold_cache": True}
-    settings = Settings(**spec.defaults, **given, search_time=arguments.search_time)
-
-    def timed(session, names):
-        start = time.perf_counter()
-        with closing(session):
-            experiments = (Experiment(selectors.parse(one), settings, model, batches, spec.name) for one in names)
-            results = [session.run(experiment).result for experiment in experiments]
-            results = [session.destination.publish(one) if session.destination else one for one in results]
-        return results, time.perf_counter() - start
-
-    (auto,), seconds = timed(Session(), ["AUTO"])
-    everything, all_seconds = timed(Session(explains=False), selectors.listed_names())
-    best = max((one for one in everything if not fitness.objection(one)), key=lambda one: one.speedup)
+    name, head, kind = MODELS[key]
+    data = getattr(arguments, kind)
+    auto, whole, samples = optimized(name, data, folder, arguments.search_time)
     print(f"\n{key}, on {auto.machine.cpu}: {auto.chosen} at {auto.speedup:.2f} times eager")
-    print(
-        f"  the winner / the best of the catalogue, {best.conversion}: {auto.speedup / best.speedup:.3f} (0.95 or more)"
-    )
-    print(f"  its time / that of trying all: {seconds / all_seconds:.3f} (0.25 or less)")
-    print(f"  its time / search_time: {seconds / arguments.search_time:.3f} (1.1 or less)")
-
-    (saved,), _ = timed(Session(destination=Destination.of("models", scratch)), ["AUTO"])
-    sides = {"alma": (sys.executable, "alma", saved.artifact)} if saved.artifact else {}
+    print(f"  the search's time / search_time: {auto.total_elapsed_time / arguments.search_time:.3f} (1.1 or less)")
+    print(f"  the whole command took {whole:.0f} s", flush=True)
+    prepared = pytest_alma.prepare(name, data, samples=samples)
+    sides = {"eager": (sys.executable, "eager", "")}
+    sides["alma"] = (sys.executable, "alma", auto.artifact) if auto.artifact else sides["eager"]
     for weights in ("fp32", "int8") if arguments.optimum else ():
-        export = ["export", "openvino", f"--model={name}", f"--weight-format={weights}", scratch / weights]
-        subprocess.run([arguments.optimum.with_name("optimum-cli"), *export], check=True)
-        sides[weights] = arguments.optimum, "optimum", scratch / weights
-    torch.save(calls[: 2 if task == "generation" else None], scratch / "calls.pt")
-    fresh = in_fresh_processes(key, sides, scratch / "calls.pt")
-    own, _ = fresh.pop("alma", (1.0, 0.0))
-    print(
-        f"  {saved.chosen}'s speed-up in a fresh process / the reported one: {own / saved.speedup:.3f} (0.95 to 1.05)"
-    )
-    for weights, (speedup, distance) in fresh.items():
-        verdict = "1.0 or more" if distance <= saved.error_budget else "which is not exact enough to count"
-        print(f"  the winner / optimum's {weights}, {distance:.3g} from eager: {own / speedup:.3f} ({verdict})")
+        flags = [f"--model={name}", f"--task={OPTIMUM_TASKS[head]}", "--library=transformers"]
+        export = [
+            arguments.optimum.with_name("optimum-cli"),
+            "export",
+            "openvino",
+            *flags,
+            f"--weight-format={weights}",
+        ]
+        subprocess.run([*export, folder / weights], check=True, capture_output=True)
+        sides[f"optimum's {weights}"] = arguments.optimum, "optimum", folder / weights
+    seconds, agreements = in_fresh_processes(key, prepared, sides, arguments)
+    scaled = [one * auto.speedup for one in seconds["alma"]]
+    print(f"  its speed-up in a fresh process / the reported one: {ratio(seconds['eager'], scaled)} (0.95 to 1.05)")
+    for side, value in agreements.items():
+        verdict = "1.0 or more" if value >= prepared.measure.least else "it does not agree well enough to count"
+        print(f"  the winner / {side}, which agrees {value:.4f}: {ratio(seconds[side], seconds['alma'])} ({verdict})")
+    if arguments.catalogue:
+        results, all_seconds = catalogue(prepared, folder)
+        best = max((one for one in results.values() if not fitness.objection(one)), key=lambda one: one.speedup)
+        share = results[auto.chosen].speedup / best.speedup
+        print(f"  the winner / the best of all {len(results)}, {best.conversion}: {share:.3f} (0.95 or more)")
+        print(f"  the command's time / that of trying all: {whole / all_seconds:.3f} (0.25 or less)")
     return auto.speedup
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("texts", type=Path)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--texts", type=Path)
     parser.add_argument("--images", type=Path, help="a folder of photographs")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--optimum", type=Path, metavar="PYTHON")
+    parser.add_argument("--catalogue", action="store_true")
     parser.add_argument("--search-time", type=float, default=300)
+    parser.add_argument("--processes", type=int, default=3, help="fresh processes for each side")
+    parser.add_argument("--rounds", type=int, default=8, help="in each set of processes")
     arguments = parser.parse_args()
-    if arguments.images is None and any(MODELS[key][2] == "images" for key in arguments.models):
-        parser.error("a model of images needs --images")
+    if lacking := {MODELS[key][2] for key in arguments.models if getattr(arguments, MODELS[key][2]) is None}:
+        parser.error(f"these models need --{' and --'.join(sorted(lacking))}")
     speedups = []
     for key in arguments.models:
         with tempfile.TemporaryDirectory() as scratch:
@@ -180,4 +197,4 @@ def main():
 
 
 if __name__ == "__main__":
-    time_here(*sys.argv[2:]) if sys.argv[1:2] == ["--time"] else main()
+    main()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
+from ..conversions.step import TOLERANCES
 from ..errors import AlmaError, ConversionError, OutputMismatch, UsageError, ran_out_of_memory
 from ..jobs import pickling
 from ..jobs.data import Data
@@ -185,7 +186,10 @@ class Referee:
         if reference.error:
             self._dismiss_resident()
         trial = self.screened[candidate] = Trial(own, reference).succeeded()
-        wanted: dict[Probe[Any], object] = {METRIC: job.has_metric, MEMORY: job.settings.max_memory}
+        # Outputs that differ only by float32's rounding will score as eager's do, which confirming then shows.
+        is_exact = own.check is not None and own.check.error is not None and own.check.error <= TOLERANCES["fp32"]
+        is_scored = job.has_metric and not (is_exact and candidate.is_lossless)
+        wanted: dict[Probe[Any], object] = {METRIC: is_scored, MEMORY: job.settings.max_memory}
         probes = [probe for probe, is_wanted in wanted.items() if is_wanted]
         if not probes or statistics.speedup(own.rounds(reference)) < least:
             return trial
@@ -194,7 +198,7 @@ class Referee:
         return Trial(replace(own, found=again.found, error=again.error), reference).succeeded()
 
     def _objection_at_screening(self, result: Result, memory: Memory | None) -> str | None:
-        """Limits on time wait for the full measurement, and so does the metric of one that is out of the running."""
+        """Limits on time wait for the full measurement, and so does the metric of one that is exact or far behind."""
         misses = limits.quality_misses(result, self._settings)
         if memory:
             known = replace(result, peak_memory=memory.host, peak_device_memory=memory.device)
