@@ -31,6 +31,7 @@ class Division:
     shortage: str | None = None
     holds_back: bool = False
     ratio: float = 1.0
+    screened_tokens: int = 0
 
 
 def first_only(data: Data) -> Data:
@@ -63,8 +64,9 @@ def _of_prompts(data: PromptData, drawn: Drawn, most: int) -> Division:
     choosing, rest = _split(drawn, LEAST)
     held_out = _split(drawn if shortage else rest, most)[0]
     screening = replace(data, timing=choosing, new_tokens=min(data.new_tokens, _SCREENING_TOKENS))
-    ratio = len(held_out.batches) * data.new_tokens / (len(choosing.batches) * screening.new_tokens)
-    return Division(screening, replace(data, timing=held_out), shortage, ratio=ratio)
+    tokens = len(choosing.batches) * screening.new_tokens
+    ratio = len(held_out.batches) * data.new_tokens / tokens
+    return Division(screening, replace(data, timing=held_out), shortage, ratio=ratio, screened_tokens=tokens)
 
 
 def _shortage(needed: int, count: int, what: str) -> str | None:

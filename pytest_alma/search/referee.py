@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -199,6 +200,11 @@ class Referee:
 
     def _objection_at_screening(self, result: Result, memory: Memory | None) -> str | None:
         """Limits on time wait for the full measurement, and so does the metric of one that is exact or far behind."""
+        if result.token_agreement is not None:
+            # One of these few tokens must not decide, so the candidate gets one standard error in its favour.
+            error = math.sqrt(result.token_agreement * (1 - result.token_agreement) / self.division.screened_tokens)
+            lenient = replace(result, token_agreement=result.token_agreement + error)
+            result = result if limits.quality_misses(lenient, self._settings) or fitness.objection(lenient) else lenient
         misses = limits.quality_misses(result, self._settings)
         if memory:
             known = replace(result, peak_memory=memory.host, peak_device_memory=memory.device)

@@ -80,7 +80,10 @@ class ModelSide(Side):
     def warm_up(self, cores: list[int], hurried: bool) -> WarmUp:
         settled, pacer = True, self.pacer
         with self.warming_up(cores) as cautions:
-            if self._settings.warmup == "auto":
+            if self._settings.warmup == "auto" and self.job.is_rough and self.job.spec.generates:
+                # A whole call takes seconds, and the first ones have already run each step many times.
+                self._trial_timer().time([self.runnable.shortened(self.runnable.timed[0])])
+            elif self._settings.warmup == "auto":
                 # A GPU's clocks take time to rise.
                 least = 0.3 if self.loaded.device.type != "cpu" else 0.03 if hurried else 0.1
                 pacer.make_calls(self.job.slow_calls)
