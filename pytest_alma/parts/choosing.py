@@ -24,7 +24,7 @@ from ..system import clock
 from ..worker import binding, converting, models, workload
 from ..worker.context import BuildInputs
 from ..worker.observations import Check
-from . import caches, names, obstacles, sizes
+from . import caches, magnifying, names, obstacles, sizes
 from .part import Part, Plan, WholeCall, in_one_form
 from .recording import Recording, Site, record
 from .selection import Selection, below
@@ -35,6 +35,7 @@ _LEAST_SHARE = 0.01
 _TIME_KEPT_BACK = 0.35
 _CALLS_RECORDED, _CALLS_CHECKED, _CALLS_TO_CALIBRATE, _CALLS_TO_TUNE = 16, 4, 32, 8
 _KEPT = "keep leaves it as it is"
+_NAME_IT = "Name it in parts if that size never changes"
 
 
 @dataclass(frozen=True)
@@ -50,20 +51,28 @@ class Chosen:
 
 @dataclass(frozen=True)
 class Scope:
-    """The user's callable with its `timed` calls, the `further` ones that it is known to get, and its tolerance."""
+    """The user's callable and its tolerance.
+
+    The check adds `probes` to the `timed` calls, and it is known to get the `further` ones.
+    """
 
     function: Callable[..., Any]
     timed: Sequence[Call]
+    probes: Sequence[Call]
     further: Sequence[Call]
     tolerance: float
 
 
 class Chooser:
-    """It leaves the model as it is. A site that is in `failures` beforehand is not tried again."""
+    """It leaves the model as it is. A site that is in `failures` beforehand is not tried again.
+
+    Afterwards, `magnifies` says that the whole call is beyond its tolerance by the rounding of sound parts alone.
+    """
 
     def __init__(self, scope: Scope, survey: Recording, selection: Selection, inputs: BuildInputs) -> None:
         self.chosen: dict[str, Chosen] = {}
         self.failures: dict[str, ConversionError | OutputMismatch] = {}
+        self.magnifies = False
         self._scope, self._survey, self._selection, self._inputs = scope, survey, selection, inputs
         self._reasons: dict[str, str] = {}
         self._waiting: list[Site] = []
@@ -73,7 +82,7 @@ class Chooser:
 
     def choose(self) -> None:
         self._consider(self._survey.outermost.values())
-        while self._waiting or self._withdraw_the_coarsest():
+        while self._waiting or self._withdraw_the_coarsest() or self._withdraw_the_unsteady():
             if self._waiting:
                 # What only leads to other sites goes first, so that one recording serves all that lie below.
                 self._waiting.sort(
@@ -143,6 +152,8 @@ class Chooser:
             self._reasons[site.name] = reason
         elif not site.has_cache and (reason := obstacles.first(self._with_calls(site))):
             self._descend(site, reason)
+        elif self._must_take_any_size(site) and obstacles.takes_a_size(site):
+            self._descend(site, f"it takes a whole number, which a graph would fix. {_NAME_IT}")
         else:
             try:
                 self.chosen[site.name] = self._converted(site, must_be_right=may_give_way)
@@ -161,6 +172,14 @@ class Chooser:
 
     def _may_give_way(self, site: Site) -> bool:
         return self._selection.is_auto and self._selection.pattern_of(site) is None
+
+    def _has_dynamic_graph(self, site: Site) -> bool:
+        steps = conversion.steps if (conversion := self._selection.conversion_of(site)) else ()
+        return any(step.fixes_shapes for step in steps) and not converting.without_dynamic_shapes(steps)
+
+    def _must_take_any_size(self, site: Site) -> bool:
+        """A decoder has nothing to give way to."""
+        return self._may_give_way(site) and not site.has_cache and self._has_dynamic_graph(site)
 
     def _give_way(self, site: Site, failure: ConversionError | OutputMismatch) -> None:
         self.failures[site.name] = failure
@@ -188,14 +207,34 @@ class Chooser:
             self._give_way(site, OutputMismatch(f"with it converted, the whole call's {mismatch}"))
         return bool(mismatch)
 
+    def _withdraw_the_unsteady(self) -> bool:
+        """At a near tie, a float32 part or the code after it may decide otherwise. Only the first can be helped."""
+        settings, tolerance = self._inputs.settings, self._scope.tolerance
+        loosest = max([tolerance, *(one.tolerance for one in self.chosen.values())])
+        is_exact = settings.check and settings.tolerance is None and loosest <= TOLERANCES["fp32"]
+        if not (self.chosen and is_exact) or clock.now() > self._end:
+            return False
+        whole, shadows = self._whole, magnifying.Shadows((one.site, one.part) for one in self.chosen.values())
+        with self.in_place() as hybrid:
+            if not whole.check(hybrid, tolerance).mismatch:
+                return False
+            of_parts = Reference(hybrid, whole.calls, settings.outputs)
+        with self.in_place(shadows.stand_ins) as shadowed:
+            is_explained = not of_parts.check(shadowed, tolerance).mismatch
+        self.magnifies = is_explained and not shadows.wrong
+        wrong = [site for site in shadows.wrong if self._may_give_way(site)]
+        for site in wrong:
+            del self.chosen[site.name]
+            self._give_way(site, OutputMismatch(f"in the converted call, its {shadows.wrong[site]}"))
+        return bool(wrong)
+
     def _converted(self, site: Site, *, must_be_right: bool) -> Chosen:
         conversion = self._selection.conversion_of(site)
         assert conversion is not None
         calibration = _uniform(site, self._calibration_of(site)) if conversion.calibrates else []
         recorded = _uniform(site, site.calls)
         function = caches.around(caches.as_graph(site.module, site.method)) if site.has_cache else site.function
-        is_graph = any(step.fixes_shapes for step in conversion.steps)
-        if is_graph and not converting.without_dynamic_shapes(conversion.steps):
+        if self._has_dynamic_graph(site):
             calls = Examples([*recorded, *calibration]).calls()
             invented = sizes.others(function, calls, is_decoder=site.has_cache)
         else:
@@ -213,12 +252,19 @@ class Chooser:
                 invented = []
                 continue
             worst = max(checks[: len(real)], key=badness)
+            if worst.mismatch and worst.error is None and invented:  # the graph may have fixed one of our sizes
+                invented = []
+                continue
             if worst.mismatch and self._inputs.settings.check and (must_be_right or self._gives_only_labels):
-                raise OutputMismatch(f"its {worst.mismatch}")
+                mismatch = OutputMismatch(f"its {worst.mismatch}")
+                mismatch.part = site.name
+                raise mismatch
             right = [call for call, one in zip(wanted, checks[len(real) :], strict=True) if not one.mismatch]
+            if not worst.mismatch and len(right) < len(wanted) and self._must_take_any_size(site):
+                raise ConversionError(f"its graph would fix a size that the module lets vary. {_NAME_IT}")
             if worst.mismatch or all(call in right for call in invented):
-                if len(invented) < len(wanted):
-                    chosen.part.report.notes.append("some sizes are fixed as recorded, since others did not convert")
+                if len(invented) < len(wanted) or (self._has_dynamic_graph(site) and obstacles.takes_a_size(site)):
+                    chosen.part.report.notes.append("some sizes are fixed as recorded, since its graph takes no others")
                 return replace(chosen, error=worst.error)
             invented = [call for call in invented if call in right]
 
@@ -280,7 +326,7 @@ class Chooser:
 
     @cached_property
     def _whole(self) -> Reference:
-        return Reference(self._scope.function, self._scope.timed, self._inputs.settings.outputs)
+        return Reference(self._scope.function, [*self._scope.timed, *self._scope.probes], self._inputs.settings.outputs)
 
     @cached_property
     def _gives_only_labels(self) -> bool:
@@ -298,7 +344,7 @@ class Chooser:
 
     def _with_calls(self, site: Site) -> Site:
         if not site.calls:
-            calls = [*self._scope.timed, *self._scope.further]
+            calls = [*self._scope.timed, *self._scope.probes, *self._scope.further]
             for name, found in self._recorded(site, calls, _CALLS_RECORDED).items():
                 self._survey.sites[name].calls = found
         if not site.calls:

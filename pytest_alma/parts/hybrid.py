@@ -30,7 +30,7 @@ from ..worker.converting import Converted, Variant
 from ..worker.observations import BuildReport
 from ..worker.runnable import Runnable
 from ..worker.workload import Workload
-from . import names, obstacles, setups, weights
+from . import magnifying, names, obstacles, setups, weights
 from .choosing import Chooser, Scope
 from .part import Part, Plan
 from .recording import Recording, record
@@ -44,7 +44,10 @@ _PASSES, _SECONDS_FOR_PASSES = 5, 1.0
 
 @dataclass(frozen=True)
 class Subject:
-    """What the worker knows of the user's model. `fresh` loads it anew, and `examples` gives the metric's calls."""
+    """What the worker knows of the user's model. `fresh` loads it anew, and `examples` gives the metric's calls.
+
+    `remarks` become part of the report, whichever way it is converted.
+    """
 
     model: nn.Module
     conversion: Conversion
@@ -52,28 +55,29 @@ class Subject:
     tolerance: float
     fresh: Callable[[], nn.Module]
     examples: Callable[[], Sequence[Call]]
+    remarks: BuildReport
 
 
 @dataclass(frozen=True)
 class _Choice:
-    """What the first worker found. Without `plans`, the model is converted whole."""
+    """What the first worker found. Without `plans`, the model is converted whole.
 
+    `share` is that of the call's time which the item's conversion takes over.
+    """
+
+    share: float = 1.0
     plans: Sequence[Plan] = ()
     rows: Sequence[results.Part] = ()
     freed: Sequence[str] = ()
     setups: Sequence[Setup] = ()
+    magnifies: bool = False
 
 
 class Hybrid(Converted):
     """`parts` are in place for as long as the inputs' resources last. `freed` names the weights that they replace."""
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        conversion: Conversion,
-        choice: _Choice,
-        parts: Sequence[Part],
-        whole: BuildInputs,
+        self, function: Callable[..., Any], choice: _Choice, parts: Sequence[Part], whole: BuildInputs
     ) -> None:
         self.parts, self.freed = list(zip(choice.plans, parts, strict=True)), choice.freed
         self.setups = choice.setups
@@ -81,11 +85,12 @@ class Hybrid(Converted):
         for plan, part in self.parts:
             whole.resources.enter_context(names.method_replaced(modules[plan.path], plan.method, part))
         report = _report(self.parts, choice.rows, weights.size_in_use(function, choice.freed))
-        if (share := sum(row.share for row in choice.rows if row.conversion == conversion.name)) < _LEAST_HONEST_SHARE:
-            text = (
-                f"{conversion.name} runs only {units.share(share)} of the call's work, by the unconverted call's time"
+        if choice.magnifies:
+            self.least_tolerance = magnifying.MOST_ERROR
+            report.notes.append(
+                f"the tolerance is {magnifying.MOST_ERROR:g}, since the pipeline's own code magnifies rounding:"
+                " each part is within float32's in every call"
             )
-            report.cautions.append(Caution(PARTIAL, text))
         if whole.settings.isolate:  # otherwise they may be the user's own
             weights.free(function, choice.freed)
         inputs = replace(whole, settings=replace(whole.settings, dynamic_shapes=True))
@@ -108,13 +113,20 @@ def convert(subject: Subject, inputs: BuildInputs) -> Converted | None:
         choice: _Choice = pickling.load(stored, inputs.device)
         modules = names.modules_of(function)
         parts = [plan.build(modules[plan.path], inputs) for plan in choice.plans]
-        return Hybrid(function, subject.conversion, choice, parts, inputs) if parts else None
+        return _assembled(subject, choice, parts, inputs)
     is_pipeline = _is_pipeline(subject, inputs)
     if not (is_pipeline or settings.parts or settings.keep):
         return None
     choice, parts = _chosen(subject, inputs, is_pipeline=is_pipeline)
     inputs.store.artifact(file, partial(pickling.save, choice))
-    return Hybrid(function, subject.conversion, choice, parts, inputs) if parts else None
+    return _assembled(subject, choice, parts, inputs)
+
+
+def _assembled(subject: Subject, choice: _Choice, parts: Sequence[Part], inputs: BuildInputs) -> Converted | None:
+    if choice.share < _LEAST_HONEST_SHARE:
+        runs = f"{subject.conversion.name} runs only {units.share(choice.share)}"
+        subject.remarks.cautions.append(Caution(PARTIAL, f"{runs} of the call's work, by the unconverted call's time"))
+    return Hybrid(models.unwrapped(subject.model), choice, parts, inputs) if parts else None
 
 
 def _is_pipeline(subject: Subject, inputs: BuildInputs) -> bool:
@@ -144,8 +156,9 @@ def _chosen(subject: Subject, inputs: BuildInputs, *, is_pipeline: bool) -> tupl
     # Weights can be changed where they are, and then the loop's cache needs no crossing.
     edits_in_place = selection.is_open and not any(step.fixes_shapes for step in inputs.steps)
     if edits_in_place and conversion.suits(GENERATION) and any(map(obstacles.generates, survey.sites.values())):
-        return _Choice(), []
-    scope = Scope(function, timed, _further_calls(subject, inputs), subject.tolerance)
+        return _Choice(sum(site.share for site in survey.outermost.values())), []
+    probes = _taken(subject.model, subject.workload.calls[len(timed) :], inputs)
+    scope = Scope(function, timed, probes, _further_calls(subject, inputs), subject.tolerance)
     chooser = Chooser(scope, survey, selection, inputs)
     if selection.is_open and not is_pipeline:
         try:
@@ -163,7 +176,9 @@ def _chosen(subject: Subject, inputs: BuildInputs, *, is_pipeline: bool) -> tupl
     methods = [(one.site.module, one.site.method) for one in chosen]
     with setups.noted(methods) as read:
         freed = weights.needless(function, timed, methods)
-    choice = _Choice([one.plan for one in chosen], _timed_rows(chooser, scope), freed, read)
+    rows = _timed_rows(chooser, scope)
+    share = sum(row.share for row in rows if row.conversion == conversion.name)
+    choice = _Choice(share, [one.plan for one in chosen], rows, freed, read, chooser.magnifies)
     return choice, [one.part for one in chosen]
 
 
@@ -203,13 +218,23 @@ def _further_calls(subject: Subject, inputs: BuildInputs) -> list[Call]:
     """Some of the metric's, and ours with other rows or padding, for which a part may get another kind of call."""
     examples, first = subject.examples(), subject.workload.calls[0]
     found = [examples[at] for at in sampling.spread(list(map(sampling.size_of, examples)), _METRICS_CALLS)]
-    ours = subject.workload.calls[len(subject.workload.timed) :]
+    ours = []
     # A sound's first dimension is time, and a transcriber makes up a long text for an instant of it.
     is_sound = any(isinstance(one, np.ndarray) and one.ndim == 1 and one.dtype.kind == "f" for one in first.arrays())
     if (rows := first.batch_size()) and not is_sound:
-        ours.append(first.take(np.zeros(1 if rows > 1 else 2, int)))
+        ours.append(_with_unequal_texts(first.take(np.zeros(1 if rows > 1 else 2, int))))
     ours += filter(None, [padding.with_other_mask(first, models.unwrapped(subject.model))])
     return [*(call.to(inputs.device) for call in found), *_taken(subject.model, ours, inputs)]
+
+
+def _with_unequal_texts(call: Call) -> Call:
+    """transformers passes a mask on only where something is padded."""
+
+    def unequal(value: Any) -> Any:
+        is_pair = isinstance(value, list) and len(value) == 2 and isinstance(value[0], str)
+        return [value[0], " ".join(value)] if is_pair and value[0] == value[1] else value
+
+    return Call(tuple(map(unequal, call.args)), {name: unequal(value) for name, value in call.kwargs.items()})
 
 
 def _taken(model: nn.Module, calls: Sequence[Call], inputs: BuildInputs) -> list[Call]:

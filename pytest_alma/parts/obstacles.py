@@ -41,6 +41,8 @@ def first(site: Site) -> str | None:
     """The site needs its `calls`."""
     if hooked := setups.hooked(site.module):
         return f"the hook on its {units.listed(hooked)} would not run"
+    if site.is_differentiated:
+        return "the pipeline needs its gradient"
     with torch_state.random_state_kept():
         if site.has_cache and (found := _in_its_cache(site)):
             return found
@@ -49,6 +51,12 @@ def first(site: Site) -> str | None:
     if not found and site.set_outside:
         return f"each call changes its {units.listed(site.set_outside)}, which a converted copy would not follow"
     return found
+
+
+def takes_a_size(site: Site) -> bool:
+    """Any whole number may be a length or a count that follows the pipeline's inputs, although these calls agree."""
+    calls = map(caches.as_tensors, site.calls)
+    return any(type(leaf) is int and leaf > 0 for call in calls for _, leaf in trees.leaves(call))
 
 
 def _on_tensors(site: Site) -> Site:

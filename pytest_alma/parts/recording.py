@@ -18,7 +18,7 @@ from ..jobs import trees
 from ..jobs.calls import Call
 from ..system import clock, torch_state
 from ..worker.finishing import finished
-from . import caches, names
+from . import caches, names, stand_ins
 
 MOST_BYTES = 2**30
 
@@ -30,7 +30,7 @@ class Site:
     `calls` are copies of a few of its `count` calls, from before it ran and after the module's own pre-hooks.
     `inner` holds the sites that it called directly, in the order in which they first ran. `share` includes theirs.
     `outermost_seconds` are those of its `seconds` in which no other watched site had called it.
-    It `has_cache` if some call gave it a key-value cache.
+    It `has_cache` if some call gave it a key-value cache, and `is_differentiated` if one was made for gradients.
     `set_outside` names the attributes within the module that other code changed, or read after a change.
     It is known only if all sites were watched.
     """
@@ -43,6 +43,7 @@ class Site:
     outermost_seconds: float = 0.0
     share: float = 0.0
     has_cache: bool = False
+    is_differentiated: bool = False
     calls: list[Call] = field(default_factory=list)
     inner: dict[str, Site] = field(default_factory=dict)
     set_outside: list[str] = field(default_factory=list)
@@ -231,6 +232,7 @@ class _Recorder:
         site.count += 1
         cache = caches.given_to(Call(args, kwargs))
         site.has_cache |= cache is not None
+        site.is_differentiated |= bool(stand_ins.to_differentiate((args, kwargs)))
         if self._wanted(site) and self._room <= 0:
             self._is_complete = False
         elif self._wanted(site):

@@ -95,10 +95,11 @@ def _stand_in(build: Build, part: nn.Module, guard: setups.Guard) -> Callable[..
         try:
             guard()
             with torch.no_grad():
-                return run(*args, **kwargs)
+                outputs = run(*args, **kwargs)
         except UnsupportedInput as error:
             text = f"{build.options['name']}: {calling.for_a_part(str(error))}"
             raise UnsupportedInput(text) from error.__cause__
+        return stand_ins.refusing_gradients(build.options["name"], outputs, (args, kwargs))
 
     return call
 

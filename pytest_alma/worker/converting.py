@@ -35,7 +35,10 @@ class Converted:
     """The converted model, which is called as the original is and returns the same structure.
 
     `report` says what the steps did. The checks in each variant's context add to it after the first calls.
+    Its outputs may be off by `least_tolerance`, whatever its precision.
     """
+
+    least_tolerance = 0.0
 
     def __init__(self, variants: Sequence[Variant], inputs: BuildInputs, report: BuildReport, kind: Kind) -> None:
         self.variants, self.inputs, self.report = variants, inputs, report

@@ -85,7 +85,7 @@ class ConvertedModel:
     """Creating it applies the steps, makes the first calls, and collects the evidence in its `report`."""
 
     def __init__(self, loaded: LoadedModel, steps: Sequence[Step], seconds_left: float) -> None:
-        self._loaded, self._steps = loaded, steps
+        self._loaded, self._steps, self._least_tolerance = loaded, steps, 0.0
         job, scenario, self.report = loaded.job, loaded.scenario, loaded.remarks
         deadline = clock.now() + seconds_left
         inputs = replace(loaded.inputs, steps=scenario.adapted(steps), brief=scenario.brief(job), deadline=deadline)
@@ -103,6 +103,7 @@ class ConvertedModel:
                     converted = converting.convert(loaded.model, inputs)
             seconds = clock.now() - start
             self.report = report = converted.report
+            self._least_tolerance = converted.least_tolerance
             report.notes[:0], report.cautions[:0] = loaded.remarks.notes, loaded.remarks.cautions
             del loaded.model  # a runtime with its own copy of the weights no longer needs these
             with self._diagnosis.of_errors(converted) if self._is_whole else nullcontext():
@@ -127,7 +128,7 @@ class ConvertedModel:
         default = max(TOLERANCES.get(precision or "", 0) for precision in precisions)
         # Where the metric judges what rounding costs, only an output that is as good as lost counts as broken.
         is_judged = loaded.job.metric_limit is not None and default > TOLERANCES["fp32"]
-        return max(default, coarse.AS_GOOD_AS_LOST) if is_judged else default
+        return max(default, coarse.AS_GOOD_AS_LOST) if is_judged else max(default, self._least_tolerance)
 
     def store_outputs(self) -> None:
         torch.save(self._loaded.scenario.expected(self.runnable, self.tolerance()), self._loaded.job.expected_file)
@@ -146,7 +147,8 @@ class ConvertedModel:
         loaded = self._loaded
         fresh = partial(loading.fresh_model, loaded.job, loaded.device, loaded.workload.calls)
         conversion = replace(loaded.conversion, steps=tuple(self._steps))
-        subject = Subject(loaded.model, conversion, loaded.workload, self.tolerance(), fresh, loaded.evaluator.examples)
+        examples = loaded.evaluator.examples
+        subject = Subject(loaded.model, conversion, loaded.workload, self.tolerance(), fresh, examples, loaded.remarks)
         return loaded.scenario.by_parts(subject, inputs)
 
     def _against_plain_rounding(self, check: Check) -> Check:

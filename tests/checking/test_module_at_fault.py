@@ -187,7 +187,7 @@ def test_no_module_is_named_for_an_error_that_is_spread_or_a_step_that_spoils_al
     assert "To get around it" not in message
 
 
-@pytest.mark.parametrize("finish", [torch.Tensor.numpy])
+@pytest.mark.parametrize("finish", [torch.Tensor.numpy, lambda rows: ["a label"] * len(rows)], ids=["array", "labels"])
 def test_a_fault_is_found_within_a_pipelines_part(failure, finish):
     net = Net({2: Overflows})
 

@@ -74,6 +74,17 @@ def test_a_module_that_the_pipeline_sets_up_for_each_call_is_no_part(change, nam
         assert obstacles.first(site).startswith(f"each call changes its {name},")
 
 
+def test_a_module_that_the_pipeline_differentiates_is_no_part():
+    layer = nn.Linear(4, 4)
+
+    def guide(x):
+        with torch.enable_grad():
+            return torch.autograd.grad(layer(x.requires_grad_()).sum(), x)
+
+    with torch.no_grad():
+        assert obstacles.first(record(guide, [Call((X,), {})]).sites["layer"]) == "the pipeline needs its gradient"
+
+
 def test_other_sizes_are_found_for_each_dimension_that_may_vary():
     layer = nn.Linear(16, 4)
 

@@ -11,6 +11,7 @@ from torch import nn
 
 import pytest_alma
 from pytest_alma import ConversionError, OutputMismatch, UnsupportedInput, UsageError, cli
+from pytest_alma.conversions import registry
 from pytest_alma.jobs.calls import Call
 from pytest_alma.parts.weights import Freed
 from pytest_alma.results.cautions import PARTIAL, of_kind
@@ -132,6 +133,8 @@ def test_what_is_kept_stays_at_its_precision_and_the_label_is_honest(measure, tm
     loaded = pytest_alma.load(result.artifact, net("overflow"))
     torch.testing.assert_close(loaded(X[:5]), net("overflow")(X[:5]), atol=0.01, rtol=0.01)
     assert loaded[1].layer.weight.dtype == torch.float32
+    with pytest.raises(UnsupportedInput, match=r"^2: a converted part has no gradient"):
+        (loaded(given := X.clone().requires_grad_()) + given).sum().backward()
 
 
 def test_a_mapping_gives_a_part_its_own_conversion(measure):
@@ -155,6 +158,51 @@ def test_a_broken_part_fails_although_the_labels_around_it_stay(measure):
 
     with pytest.raises(OutputMismatch, match=r"^body: its output has a relative error"):
         measure("FP16", classify, [X], parts=("body",))
+
+
+class Sized(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer = nn.Linear(1, 8)
+
+    def forward(self, x, length=None):
+        if length is None:
+            return self.layer(x) + torch.tensor([step**0.5 for step in range(len(x))])[:, None]
+        return self.layer(x).repeat(length, 1)
+
+
+@pytest.mark.parametrize("passes_length", [True, False])
+def test_a_module_whose_graph_would_fix_a_size_gives_way(measure, tmp_path, passes_length):
+    def pipeline():
+        body = Sized()
+        return lambda text: body(torch.ones(len(text), 1), len(text) if passes_length else None).detach().numpy()
+
+    result = measure("JIT_TRACE", pipeline(), ["a"], save=tmp_path, isolate=False)
+    assert converted(result) == {"body.layer": "JIT_TRACE"}
+    np.testing.assert_allclose(pytest_alma.load(result.artifact, pipeline())("a dog"), pipeline()("a dog"), rtol=1e-5)
+    named = measure("JIT_TRACE", pipeline(), ["a"], parts=("body",), isolate=False)
+    assert any(note.startswith("body: some sizes are fixed as recorded") for note in named.notes)
+
+
+def test_only_a_sound_parts_rounding_may_be_magnified(measure, monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {})
+    body = net()
+
+    def run(off, levels, **settings):
+        pytest_alma.register_step(name := f"OFF_{len(registry._registered)}", lambda model, _: lambda x: model(x) * off)
+
+        def quantise(text):
+            return (body(X) * levels).round().numpy()
+
+        return measure(name, quantise, ["cat"], parts=("body",), isolate=False, **settings)
+
+    result = run(1 + 5e-5, 20)
+    assert 1e-4 < result.output_error < 0.01
+    assert any("the pipeline's own code magnifies rounding" in note for note in result.notes)
+    for off, levels, settings in [(1 + 5e-4, 20, {}), (1 + 5e-5, 20, {"tolerance": 1e-4})]:
+        with pytest.raises(OutputMismatch, match=r"the tolerance is 0\.0001"):
+            run(off, levels, **settings)
 
 
 def test_tuning_calibrates_on_what_the_pipeline_feeds_and_aims_at_its_metric(measure):

@@ -77,3 +77,20 @@ def test_a_profiler_can_leave_out_the_operators():
         with torch.profiler.record_function("named"):
             torch.ones(2).sum()
     assert [event.name for event in profiler.events() if "named" in event.name or "aten" in event.name] == ["named"]
+
+
+def test_a_call_leaves_dynamos_list_of_compiled_code_as_it_is(request):
+    import torch
+
+    frames = torch._C._dynamo.eval_frame
+    if not hasattr(frames, "_set_lru_cache"):
+        assert torch.__version__ < "2.10"
+        return
+    request.addfinalizer(lambda: frames._set_lru_cache(True))
+    private_apis.keep_compiled_code_in_order()
+    compiled, orders = torch.compile(scaled, backend="eager", dynamic=False), []
+    for size in (1, 2, 1, 2):
+        compiled(torch.ones(size))
+        orders.append([id(entry.code) for entry in frames._debug_get_cache_entry_list(scaled.__code__)])
+    assert len(orders[1]) == 2
+    assert orders[1] == orders[2] == orders[3]

@@ -10,11 +10,10 @@ from functools import partial
 from typing import Any
 
 from ...errors import AlmaError, one_line
-from ...jobs import trees
 from ...jobs.calls import Call
 from ...parts import names, stand_ins
 from ...parts.recording import Site
-from ...system import clock, torch_state
+from ...system import clock
 from ...worker import converting, models
 from ...worker.context import BuildInputs
 from ...worker.converting import Converted
@@ -123,15 +122,9 @@ class Isolation:
 
 
 def _answered_by(converted: Converted, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The original runs too, for what it does to its arguments, such as filling a cache."""
-    call = Call(args, kwargs)
-    with torch_state.random_state_kept():
-        given = trees.tensors(call.on(converted)) if converted.suits(call) else None
-    right = original(*args, **kwargs)
-    if given is None:
-        return right
-    pairs = zip(given, trees.tensors(right), strict=True)
-    return trees.with_tensors(right, [got.to(wanted, copy=True) for got, wanted in pairs])
+    if converted.suits(Call(args, kwargs)):
+        return stand_ins.answered_by(converted, original, *args, **kwargs)
+    return original(*args, **kwargs)
 
 
 def _is_alike(message: str, whole: str) -> bool:
