@@ -159,6 +159,16 @@ def test_the_tracing_exporters_diff_is_torchs():
 
 
 @pytest.mark.slow
+def test_a_call_without_a_cache_converts_as_for_detecting_the_language(measure, tmp_path):
+    def given(rows):
+        return {**sound(rows, 0), "decoder_input_ids": torch.ones(rows, 1, dtype=torch.long), "use_cache": False}
+
+    result = measure("ONNX_CPU", whisper(), [Call((), given(1))], parts=("model.decoder",), save=tmp_path)
+    loaded = pytest_alma.load(result.artifact, whisper())
+    torch.testing.assert_close(loaded(**given(3)).logits, whisper()(**given(3)).logits, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.slow
 def test_openvino_rounds_only_the_weights_of_a_decoder(measure):
     calls = [Call((), {**sound(1, 5), "max_new_tokens": 4})]
     result = measure("OPENVINO_INT8", whisper().generate, calls, parts=("model.decoder",), tolerance=0.5)

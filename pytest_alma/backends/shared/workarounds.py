@@ -15,6 +15,7 @@ from ...checking.capture.guards import only_excludes_one
 from ...worker.models import without_fused_attention
 
 _SPLIT: Any = torch.Tensor.split
+_CUMSUM: Any = torch.cumsum
 _INT: Any = torch.Tensor.__int__
 _ATTENTION: Any = torch.nn.functional.scaled_dot_product_attention
 
@@ -35,6 +36,8 @@ def for_onnx_tracing(*, dynamic: bool) -> Iterator[None]:
         without_fused_attention(),
         patch.object(torch.nn.functional, "scaled_dot_product_attention", _attention),
         patch.object(torch, "diff", _diff),
+        patch.object(torch, "cumsum", _cumsum),
+        patch.object(torch.Tensor, "cumsum", _cumsum),
         patch.object(torch.Tensor, "split", _split) if dynamic else nullcontext(),
     ):
         yield
@@ -107,6 +110,11 @@ def _diff(input: torch.Tensor, n: int = 1, dim: int = -1, prepend: Any = None, a
     for _ in range(n):
         values = values[1:] ^ values[:-1] if values.dtype is torch.bool else values[1:] - values[:-1]
     return values.transpose(dim, 0)
+
+
+def _cumsum(input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torch counts flags as integers, and the tracing exporter hands them to ONNX as they are."""
+    return _CUMSUM(input.long() if input.dtype is torch.bool else input, *args, **kwargs)
 
 
 def _split(tensor: torch.Tensor, split_size: Any, dim: int = 0) -> Sequence[torch.Tensor]:
