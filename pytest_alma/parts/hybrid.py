@@ -176,7 +176,7 @@ def _chosen(subject: Subject, inputs: BuildInputs, *, is_pipeline: bool) -> tupl
     methods = [(one.site.module, one.site.method) for one in chosen]
     with setups.noted(methods) as read:
         freed = weights.needless(function, timed, methods)
-    rows = _timed_rows(chooser, scope)
+    rows = _timed_rows(chooser, scope, survey.seconds)
     share = sum(row.share for row in rows if row.conversion == conversion.name)
     choice = _Choice(share, [one.plan for one in chosen], rows, freed, read, chooser.magnifies)
     return choice, [one.part for one in chosen]
@@ -219,9 +219,7 @@ def _further_calls(subject: Subject, inputs: BuildInputs) -> list[Call]:
     examples, first = subject.examples(), subject.workload.calls[0]
     found = [examples[at] for at in sampling.spread(list(map(sampling.size_of, examples)), _METRICS_CALLS)]
     ours = []
-    # A sound's first dimension is time, and a transcriber makes up a long text for an instant of it.
-    is_sound = any(isinstance(one, np.ndarray) and one.ndim == 1 and one.dtype.kind == "f" for one in first.arrays())
-    if (rows := first.batch_size()) and not is_sound:
+    if (rows := first.batch_size()) and not first.has_sound():
         ours.append(_with_unequal_texts(first.take(np.zeros(1 if rows > 1 else 2, int))))
     ours += filter(None, [padding.with_other_mask(first, models.unwrapped(subject.model))])
     return [*(call.to(inputs.device) for call in found), *_taken(subject.model, ours, inputs)]
@@ -247,16 +245,21 @@ def _taken(model: nn.Module, calls: Sequence[Call], inputs: BuildInputs) -> list
     return found
 
 
-def _timed_rows(chooser: Chooser, scope: Scope) -> list[results.Part]:
+def _timed_rows(chooser: Chooser, scope: Scope, seconds_for_all: float) -> list[results.Part]:
     """Each part's speed-up in its place, from the quickest of a few passes with and without the parts, in turns.
 
     A module may also run inside another part. That time is the other's, and must not count twice.
     """
     seconds: dict[tuple[str, bool], float] = {}
+    watch = partial(record, scope.function, only=chooser.chosen, wanted=lambda _: False)
+    # Of slow calls a few are enough, if they reach every part.
+    calls = scope.timed[:: 1 + int(seconds_for_all / _SECONDS_FOR_PASSES)]
+    if len(calls) < len(scope.timed) and chooser.chosen.keys() - watch(calls).sites.keys():
+        calls = scope.timed
     for _ in _few_passes():
         with chooser.in_place():
-            after = record(scope.function, scope.timed, only=chooser.chosen, wanted=lambda _: False)
-        before = record(scope.function, scope.timed, only=chooser.chosen, wanted=lambda _: False)
+            after = watch(calls)
+        before = watch(calls)
         for name in chooser.chosen:
             if name not in after.sites:
                 raise ConversionError(f"the whole call did not run the converted {name}")

@@ -104,6 +104,7 @@ class _Sample:
         self._first_sizes: dict[Hashable, list[int]] = {}
         self._telling: dict[Hashable, tuple[int, Call]] = {}
         self._spread: list[tuple[int, Call]] = []
+        self.size = 0
 
     def offer(self, call: Call) -> None:
         keys = ((self._by_shape, call.signature()), (self._telling, self._variation(call)))
@@ -117,6 +118,9 @@ class _Sample:
                 self._spread.append(kept)
             if len(self._spread) > self._most:
                 self._spread, self._stride = self._spread[::2], 2 * self._stride
+            self.size = sum(
+                {id(x): x.numel() * x.element_size() for one in self.calls() for x in one.tensors()}.values()
+            )
         self._seen += 1
 
     def _variation(self, call: Call) -> Hashable:
@@ -127,11 +131,6 @@ class _Sample:
     def calls(self) -> list[Call]:
         kept = dict([*self._by_shape.values(), *self._telling.values(), *self._spread])
         return [kept[number] for number in sorted(kept)]
-
-    def size(self) -> int:
-        return sum(
-            {id(one): one.numel() * one.element_size() for call in self.calls() for one in call.tensors()}.values()
-        )
 
 
 class _Recorder:
@@ -239,9 +238,9 @@ class _Recorder:
             # A decoder's first steps are few among its later ones, and have a graph of their own to calibrate.
             is_later = cache is not None and bool(cache.get_seq_length())
             sample = self._samples.setdefault(site, {}).setdefault(is_later, _Sample(self._most_calls))
-            self._room += sample.size()
+            self._room += sample.size
             sample.offer(Call(args, kwargs))
-            self._room -= sample.size()
+            self._room -= sample.size
         self._own_seconds += self._now() - start
         running.append(site)
         try:

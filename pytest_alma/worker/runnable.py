@@ -98,7 +98,9 @@ class Runnable:
                 if variant.positions[members[0]] == 0:
                     self._doubt_the_count(variant.context.adapter.restore(given))
                 del given
-                for _ in range(PRIMING_CALLS - 1):
+                # A call on texts or sounds is a whole pipeline, which is slow, and whose parts the timed calls warm up.
+                is_only_checked = variant.positions[members[0]] >= len(self.workload.samples) and not used.tensors()
+                for _ in range(0 if is_only_checked else PRIMING_CALLS - 1):
                     original.on(model)
             writes = differ(used, original)
             yield from ((variant.positions[member], Request(model, calls[member], writes)) for member in members)

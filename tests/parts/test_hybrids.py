@@ -240,4 +240,6 @@ def test_a_diffusion_pipeline_takes_other_steps_batches_and_seeds(measure, tmp_p
     call = Call((), {"num_inference_steps": 2, "generator": torch.Generator().manual_seed(0)})
     result = measure(name, painter(), [call], save=tmp_path)
     assert converted(result)["unet"] == name
+    (manifest,) = tmp_path.glob("*/*unet/manifest.json")
+    assert ("usual_shapes" in manifest.read_text()) == (name == "OPENVINO")
     assert abs(paint(pytest_alma.load(result.artifact, painter())) - paint(painter())).mean() < 5
