@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import shutil
 import sys
 import textwrap
@@ -66,11 +67,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    logging.disable(logging.WARNING)  # libraries warn of their own affairs as they load, and again at each call
     try:
         return _Run(arguments).status()
     except KeyboardInterrupt:
         _show("\npytest-alma: interrupted, and nothing was saved.\n")
         return _INTERRUPTED
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 class _Run:

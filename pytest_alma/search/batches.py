@@ -44,12 +44,12 @@ def are_alike(data: Data) -> bool:
     return len({Call((batch,), {}).signature() for batch in every}) == 1
 
 
-def divided(data: Data, max_batches: int, affordable: int) -> Division:
-    """At most `max_batches` are timed, and fewer if not so many are `affordable`."""
+def divided(data: Data, max_batches: int, affordable: int, *, has_metric: bool = False) -> Division:
+    """At most `max_batches` are timed, and fewer if not so many are `affordable`. A metric needs none held back."""
     drawn = _distinct(data.timing)
     if isinstance(data, PromptData):
         return _of_prompts(data, drawn, min(max_batches, max(LEAST, affordable)))
-    most, count = min(max_batches, max(2 * LEAST, affordable)), len(drawn.batches)
+    most, count = min(max_batches, max(1 if has_metric else 2 * LEAST, affordable)), len(drawn.batches)
     needed = (2 if data.calibration else 3) * LEAST
     if count < needed or data.calibration:
         used = replace(data, timing=_split(drawn, most)[0])

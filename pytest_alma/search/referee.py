@@ -46,8 +46,8 @@ if TYPE_CHECKING:
 # The most seconds to time a candidate in the screening, and the winner as a share of the budget.
 _SCREENING_SECONDS = 1.5
 _CONFIRMING_SHARE = 1 / 15
-# The share of the budget that one pass of the eager model over the timed batches may take.
-_PASS_SHARE = 0.03
+# The share of the budget that one pass of the eager model over the timed batches may take. Parts need many passes.
+_PASS_SHARE, _PASS_SHARE_OF_A_PIPELINE = 0.015, 0.004
 # A candidate below this share of the best speed-up is neither its rival nor its tie.
 _IN_THE_RUNNING = 0.85
 _ROUNDS_TO_LOSE = 4
@@ -111,8 +111,9 @@ class Referee:
             data: Data = pickling.load(packed.folder / BATCHES_FILE)
             with self._job(packed, EAGER, batches.first_only(data)) as job:
                 self.survey = survey.of(job, bench)
-            affordable = int(_PASS_SHARE * settings.search_time / max(self.survey.call_seconds, 1e-6))
-            self.division = batches.divided(data, settings.max_batches, affordable)
+            share = _PASS_SHARE if self.survey.has_parts or packed.spec.generates else _PASS_SHARE_OF_A_PIPELINE
+            affordable = int(share * settings.search_time / max(self.survey.call_seconds, 1e-6))
+            self.division = batches.divided(data, settings.max_batches, affordable, has_metric=packed.has_metric)
             with self._job(packed, EAGER, self.division.screening) as job:
                 self._base = reference_metric.added_to(job, bench, self._blank.test)
             return self._time_eager(bench)
