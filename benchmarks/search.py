@@ -49,7 +49,7 @@ OPTIMUM_TASKS = {
     "ImageClassification": "image-classification",
     "CausalLM": "text-generation-with-past",
 }
-THREADS, NEW_TOKENS, TIMED_BATCHES, PROMPTS = 2, 32, 8, 2
+THREADS, NEW_TOKENS, TIMED_BATCHES = 2, 32, 8
 LENGTH = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
 
 
@@ -68,7 +68,7 @@ def optimized(name, data, folder, search_time):
 def catalogue(prepared, folder):
     """Every conversion as an ordinary item within the same limits, with no saving and no search for a fault."""
     os.environ["PYTEST_ALMA_CACHE"] = str(folder / "cache-of-all")
-    experiment = plans.of(prepared, None, 1e9).experiment({"device": "cpu", "threads": THREADS}, NEW_TOKENS)
+    experiment = plans.of(prepared, None, 1e9, NEW_TOKENS).experiment({"device": "cpu", "threads": THREADS})
     start, results = time.perf_counter(), {}
     with closing(Session(explains=False)) as session:
         for name in selectors.listed_names():
@@ -89,11 +89,11 @@ def calls_of(prepared, generates):
         batches = prepared.batches
         timed = [batches[at].kwargs for at in sampling.spread(list(map(sampling.size_of, batches)), TIMED_BATCHES)]
         return timed, [call.kwargs for call in prepared.unseen.calls], None
-    prompts = Prompts(prepared.tokenizer, prepared.prompts[:8], NEW_TOKENS)
+    prompts = Prompts(prepared.tokenizer, prepared.prompts, NEW_TOKENS)
     rows = prompts.as_data(Settings(), calibrates=False).timing.batches
     ids = [torch.tensor([row]) for row in rows]
-    made = [prepared.model.generate(one, do_sample=False, **LENGTH) for one in ids[:4]]
-    return [with_mask(one) for one in ids[-PROMPTS:]], [with_mask(one[:, :-1]) for one in made], made
+    made = [prepared.model.generate(one, do_sample=False, **LENGTH) for one in ids]
+    return [with_mask(one) for one in ids], [with_mask(one[:, :-1]) for one in made], made
 
 
 def with_mask(ids):

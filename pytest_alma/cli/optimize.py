@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import logging
 import shutil
 import sys
@@ -23,6 +24,7 @@ from ..system import clock
 from ..tasks.kinds import TASKS
 
 if TYPE_CHECKING:
+    from ..session.outcome import Outcome
     from ..session.session import Session
     from ..tasks.plan import Plan
 
@@ -71,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         return _Run(arguments).status()
     except KeyboardInterrupt:
-        _show("\npytest-alma: interrupted, and nothing was saved.\n")
+        _show("\npytest-alma: interrupted.\n")
         return _INTERRUPTED
     finally:
         logging.disable(logging.NOTSET)
@@ -86,6 +88,8 @@ class _Run:
         self.settings = {name: from_text(name, text) for name, text in texts.items() if text is not None}
         self.least = _least(arguments.min_agreement)
         self.batch_size = from_text("batch_size", arguments.batch_size or "1")
+        if arguments.max_new_tokens < 1:
+            raise UsageError(f"--max-new-tokens must be at least 1, not {arguments.max_new_tokens}.")
         if self.batch_size == "auto":
             raise UsageError("--batch-size takes a number here. Give the one that you serve most.")
         if not arguments.save.strip():
@@ -110,14 +114,15 @@ class _Run:
                 guard.require_free(self.test)
             plan, spent = self._planned()
             session.destination = Destination.of(str(folder.parent), Path())
-            result, error = self._searched(session, plan, spent)
+            ended = self._searched(session, plan, spent)
+            result, agreement = ended.result, ended.last_score or ended.result.token_agreement or 0.0
             if result.artifact:
-                result = self._published(result, plan, folder)
-        self._print_search(result, error)
+                result = self._published(result, plan, folder, agreement)
+        self._print_search(result, ended.error)
         problems = list(outputs.write(self.reports, merge([result])).values())
         if result.artifact and self.test and result.pin:
-            guard.write(self.test, plan, result.pin, self._options(plan), self.arguments.max_new_tokens)
-        self._print_ending(result, plan, folder)
+            guard.write(self.test, plan, self._marker(result.pin), self._options(plan))
+        self._print_ending(result, plan, folder, agreement)
         if problems:
             raise UsageError("; ".join(problems))
         return 0 if result.artifact else _NOTHING_SAVED
@@ -136,46 +141,55 @@ class _Run:
         prepared = preparing.prepare(given.model, given.data, batch_size=self.batch_size, **options)
         _say("Model", f"{given.model}: {type(prepared.source.model).__name__}, for {prepared.source.task.name}")
         start = clock.now()
-        made = plan.of(prepared, self.least, self.settings.setdefault("search_time", Settings.search_time))
+        seconds = self.settings.setdefault("search_time", Settings.search_time)
+        made = plan.of(prepared, self.least, seconds, given.max_new_tokens)
         used, medium = len(made.prepared.samples), prepared.medium
         _say("Data", f"{used} {medium.plural} from {given.data}{medium.described}" if given.data else "generated")
         limit = made.prepared.measure.in_words(made.least, f"the {medium.plural}")
         _say("Limit", f"{limit}, against the original{f'. {capital(made.remark)}' if made.remark else ''}")
         return made, clock.now() - start
 
-    def _searched(self, session: Session, plan: Plan, spent: float) -> tuple[Result, AlmaError | None]:
+    def _searched(self, session: Session, plan: Plan, spent: float) -> Outcome:
         from ..session.outcome import Label
-        from ..tasks.guard import short_name
+        from ..tasks import guard
 
         start, settings = clock.now(), dict(self.settings)
-        if plan.generates and self.batch_size > 1:
+        if plan.prepared.generates and self.batch_size > 1:
             settings["batch_size"] = self.batch_size
-        experiment = plan.experiment(settings, self.arguments.max_new_tokens)
+        experiment = plan.experiment(settings)
         spent += clock.now() - start
         left = max(settings["search_time"] - spent, 1e-3)
         experiment = replace(experiment, settings=replace(experiment.settings, search_time=left))
         progress = ProgressLine("searching", _show, in_place=sys.stderr.isatty())
         try:
-            label = Label(short_name(self.arguments.model))
+            label = Label(guard.label(self.arguments.model))
             ended = session.run(experiment, label, lambda phase, seconds: progress.show(phase, spent + seconds))
         finally:
             progress.clear()
         if ended.error and not ended.result.trials:
             raise UsageError(str(ended.error))
-        return replace(ended.result, total_elapsed_time=spent + (ended.result.total_elapsed_time or 0)), ended.error
+        elapsed = spent + (ended.result.total_elapsed_time or 0)
+        return replace(ended, result=replace(ended.result, total_elapsed_time=elapsed))
 
-    def _published(self, result: Result, plan: Plan, folder: Path) -> Result:
+    def _published(self, result: Result, plan: Plan, folder: Path, agreement: float) -> Result:
         from ..saved import folders
         from ..session import outcome
         from ..tasks import serving
 
         staged = Path(str(result.artifact))
-        serving.complete(staged, plan.prepared, {"agreement": _agreement(result, plan)})
+        serving.complete(staged, plan.prepared, {"agreement": agreement})
         serving.require_free(self.shown)
         if kept := folders.put(staged, folder, result.nodeid):
             _say("Note", f"{self.shown} held another model or changes of yours, which are now in {kept.name}")
         code = "\n".join(serving.lines(self.shown, folder, plan.prepared))
         return outcome.with_file(result, str(folder), code, f"saved in {self.shown}")
+
+    def _marker(self, pin: str) -> str:
+        """The limits hold only on the device and with the threads that they were met with."""
+        given = (
+            f", {name}={json.dumps(self.settings[name])}" for name in ("device", "threads") if name in self.settings
+        )
+        return f"{pin.removesuffix(')')}{''.join(given)})"
 
     def _options(self, plan: Plan) -> dict[str, Any]:
         """Those that make `prepare` give a test the same model and samples."""
@@ -184,8 +198,8 @@ class _Run:
             "data": self.data,
             "columns": given.column,
             "task": given.task,
-            "batch_size": self.batch_size > 1 and not plan.generates and self.batch_size,
-            "samples": not plan.generates and len(plan.prepared.samples),
+            "batch_size": self.batch_size > 1 and not plan.prepared.generates and self.batch_size,
+            "samples": len(plan.prepared.samples),
             "trust_remote_code": given.trust_remote_code,
         }
         return {name: value for name, value in options.items() if value}
@@ -196,11 +210,13 @@ class _Run:
         for text in (*said, *result.warnings[:1], *([str(error)] if error else ())):
             _say("Note", text)
 
-    def _print_ending(self, result: Result, plan: Plan, folder: Path) -> None:
+    def _print_ending(self, result: Result, plan: Plan, folder: Path, agreement: float) -> None:
         if not result.artifact:
             stale = f" {self.shown} is left from an earlier run." if folder.is_dir() and any(folder.iterdir()) else ""
             _say("Result", f"{'Keep the original. ' * (result.status == 'success')}Nothing was saved.{stale}")
             return
+        from ..tasks import serving
+
         prepared = plan.prepared
         rate = units.rate(result.throughput or 0, counted_in(result))
         setting = (
@@ -210,18 +226,16 @@ class _Run:
             "Gain", f"{units.ratio(result.speedup or 1)} the original's speed, with {result.chosen}: {rate} ({setting})"
         )
         which = "generated" if not prepared.has_data else "unseen" if not plan.lossless_only else "of your"
-        samples = f"{which} prompts" if plan.generates else f"{prepared.unseen_count} {which} {prepared.medium.plural}"
-        _say("Quality", prepared.measure.in_words(_agreement(result, plan), samples))
+        count = len(prepared.prompts) if prepared.generates else prepared.unseen_count
+        _say("Quality", prepared.measure.in_words(agreement, f"{count} {which} {prepared.medium.plural}"))
         if self.test:
             _say("Test", str(self.test))
         load_time = figures.LOAD_TIME.of(result)
         start = f", which gives its first answer {units.duration(load_time)} after Python starts" if load_time else ""
         _say("Saved", f"{self.shown}{start}")
+        if prepared.tokenizer is None and (takes := serving.shapes(folder)):
+            _say("Takes", takes)
         print("", textwrap.indent(str(result.snippet), "    "), sep="\n")
-
-
-def _agreement(result: Result, plan: Plan) -> float:
-    return (result.token_agreement or 0.0) if plan.generates else plan.unseen
 
 
 def _least(text: str | None) -> float | None:

@@ -60,9 +60,12 @@ def divided(data: Data, max_batches: int, affordable: int, *, has_metric: bool =
 
 
 def _of_prompts(data: PromptData, drawn: Drawn, most: int) -> Division:
-    shortage = _shortage(2 * LEAST, len(drawn.batches), "prompts")
-    choosing, rest = _split(drawn, LEAST)
-    held_out = _split(drawn if shortage else rest, most)[0]
+    if data.choosing:
+        shortage, choosing, held_out = None, data.choosing, drawn
+    else:
+        shortage = _shortage(2 * LEAST, len(drawn.batches), "prompts")
+        choosing, rest = _split(drawn, LEAST)
+        held_out = _split(drawn if shortage else rest, most)[0]
     screening = replace(data, timing=choosing, new_tokens=min(data.new_tokens, _SCREENING_TOKENS))
     tokens = len(choosing.batches) * screening.new_tokens
     ratio = len(held_out.batches) * data.new_tokens / tokens

@@ -51,8 +51,11 @@ class Referee(Protocol):
     def now(self) -> float:
         """The seconds of the budget that are spent."""
 
-    def screen(self, candidate: Candidate, seconds: float, bar: float) -> Showing:
-        """A candidate that is clearly below the speed-up of `bar` needs no closer look."""
+    def screen(self, candidate: Candidate, seconds: float, bar: float, most: float) -> Showing:
+        """A candidate that is clearly below the speed-up of `bar` needs no closer look.
+
+        One that has converted rightly in its seconds may take up to `most`, so that this work is not thrown away.
+        """
 
     def confirm(self, candidate: Candidate, seconds: float) -> Showing: ...
 
@@ -112,7 +115,7 @@ class Contest:
                 self._current = f"{candidate.name} ({number} of {number + ahead})"
                 bar = max((self._shown[one].speedup for one in self._in_order()), default=0.0)
                 start = self._referee.now()
-                self._shown[candidate] = self._referee.screen(candidate, seconds, bar)
+                self._shown[candidate] = self._referee.screen(candidate, seconds, bar, min(self._left(), 1.5 * seconds))
                 self._seconds[candidate] = self._referee.now() - start
                 self._retry_by_parts(candidate)
             del self._waiting[0]
@@ -145,12 +148,15 @@ class Contest:
                 replace(one, by_parts=True) if one.export == candidate.export else one for one in self._waiting[2:]
             ]
 
-    def _slice(self, candidate: Candidate) -> float:
+    def _left(self) -> float:
         """Enough stays to confirm this one, or the best so far and, as a lossy one may fail then, a lossless one."""
         order = [one for one in self._in_order() if one is not EAGER]
         finalists = {*order[:1], *[one for one in order if one.is_lossless][:1]}
         reserve = max(self._shown[EAGER].confirming, sum(self._shown[one].confirming for one in finalists))
-        left = self._budget - self._referee.now() - reserve
+        return self._budget - self._referee.now() - reserve
+
+    def _slice(self, candidate: Candidate) -> float:
+        left = self._left()
         is_last = all(one.obstacle or one.instead_of for one in self._waiting[1:])
         return (
             left if is_last else min(left, max(_SLICE * self._budget, _ROOM_FOR_ESTIMATE * self._expected(candidate)))
@@ -167,6 +173,8 @@ class Contest:
         for candidate in dict.fromkeys([*self._in_order(), EAGER]):
             screened, start = self._shown[candidate], self._referee.now()
             seconds = (1 + _GRACE) * self._budget - start
+            if self.interrupted and candidate is not EAGER:  # perhaps late in confirming it, which then starts anew
+                seconds = max(seconds, _ROOM_FOR_ESTIMATE * screened.confirming)
             if seconds <= screened.confirming / 2:
                 if candidate is EAGER:
                     break

@@ -29,12 +29,13 @@ from ..processes.deadline import Deadline, Progress
 from ..results import Result, statistics, units
 from ..session import limits, outcome, reference_metric
 from ..session.benchmark import Benchmark
-from ..session.experiment import Experiment
+from ..session.experiment import Experiment, Finding, LastCheck
 from ..session.masking import Mask
 from ..session.outcome import Outcome, Standing
 from ..session.trial import Trial
 from ..settings import Settings
 from ..system import atomic, clock
+from ..worker import models
 from ..worker.observations import ModelFiles
 from . import batches, fitness, survey
 from .candidates import EAGER, Candidate
@@ -42,6 +43,7 @@ from .contest import Showing
 
 if TYPE_CHECKING:
     from ..session.session import Session
+    from ..worker.side import ModelSide
 
 # The most seconds to time a candidate in the screening, and the winner as a share of the budget.
 _SCREENING_SECONDS = 1.5
@@ -55,6 +57,7 @@ _ROUNDS_TO_LOSE = 4
 _LEAST_FREE = 0.04
 # What a full measurement adds to a brief one: a longer warm-up, and the memory.
 _FURTHER_PASSES = 3
+_AFTER_THE_CHECK = ("warming up", "timing", METRIC.phase)
 # To start an interpreter and import a runtime, for the load time.
 _START_SECONDS = 5.0
 
@@ -118,10 +121,10 @@ class Referee:
                 self._base = reference_metric.added_to(job, bench, self._blank.test)
             return self._time_eager(bench)
 
-    def screen(self, candidate: Candidate, seconds: float, bar: float) -> Showing:
+    def screen(self, candidate: Candidate, seconds: float, bar: float, most: float) -> Showing:
         start = self.now()
         try:
-            with self._bench(seconds) as bench, self._job(self._base, candidate, self.division.screening) as job:
+            with self._bench(seconds, most) as bench, self._job(self._base, candidate, self.division.screening) as job:
                 self._take_over_export(candidate, job)
                 trial = self._screened(candidate, self._rough(job), bench, _IN_THE_RUNNING * bar)
         except AlmaError as error:
@@ -136,10 +139,11 @@ class Referee:
         reused = (result.conversion_time or 0) * (1 if job.built_folder.exists() else 0.5)
         confirming = self._confirming(self.now() - start - reused, with_file=self.needs_files)
         if last_check := self._experiment.last_check:
-            confirming += last_check.seconds / (result.speedup or 1)
+            confirming += _START_SECONDS + last_check.seconds / (result.speedup or 1)
         return Showing(result, objection, confirming=confirming)
 
     def confirm(self, candidate: Candidate, seconds: float) -> Showing:
+        start = self.now()
         self._dismiss_resident()
         experiment, earlier = self._as(candidate), self.screened.get(candidate)
         max_time = min(self._settings.max_time, _CONFIRMING_SHARE * self._settings.search_time, seconds / 4)
@@ -159,6 +163,8 @@ class Referee:
         objection = str(ended.error) if ended.error else None
         if earlier and not objection:
             objection = self._objection_to_winner(candidate, ended.result, standing)
+        if earlier and not objection and (check := experiment.last_check):
+            objection = self._objection_in_last_check(candidate, check, seconds - (self.now() - start))
         return Showing(ended.result, objection)
 
     def _time_eager(self, bench: Bench) -> Showing:
@@ -222,10 +228,20 @@ class Referee:
         if not (files and files.folder):
             return self.mask.reason(f"it was {files.reason}") if files else "it has no file to save"
         self.files[candidate] = files
-        if (found := fitness.objection_to_file(result)) or not self._experiment.last_check:
-            return _in_words(found)
-        self._progress("the last check", self.now())
-        return self.mask.reason(self._experiment.last_check.objection(files.folder))
+        return _in_words(fitness.objection_to_file(result))
+
+    def _objection_in_last_check(self, candidate: Candidate, check: LastCheck, seconds: float) -> str | None:
+        file = self._base.folder / "last-check.pt"
+        if not file.exists():
+            pickling.save(check, file)
+        try:
+            with self._bench(seconds) as bench, bench.pool.worker(self._base.as_eager(), bench.deadline) as worker:
+                bench.deadline.phase = "in the last check"
+                found = worker.run(_finding, file, self.files[candidate].folder)
+        except AlmaError as error:
+            return self._masked(error)
+        self.outcomes[candidate] = replace(self.outcomes[candidate], last_score=found.score)
+        return self.mask.reason(found.objection)
 
     def _confirming(self, own_seconds: float, *, with_file: bool) -> float:
         """Both sides start afresh and are timed for longer. Saving tries a graph on many further inputs."""
@@ -281,7 +297,7 @@ class Referee:
             self.mask.learn(job)
 
     @contextmanager
-    def _bench(self, seconds: float) -> Iterator[Bench]:
+    def _bench(self, seconds: float, once_checked: float = 0.0) -> Iterator[Bench]:
         """Its deadline also expires when the machine's memory is about to run out."""
         start, memory = clock.now(), psutil.virtual_memory()
         least_free = min(_LEAST_FREE * memory.total, memory.available / 2)
@@ -289,6 +305,8 @@ class Referee:
         def tick(phase: str, _: float) -> None:
             if psutil.virtual_memory().available < least_free:
                 deadline.timeout = 0
+            elif deadline.timeout and phase in _AFTER_THE_CHECK:
+                deadline.timeout = max(deadline.timeout, min(once_checked, self._settings.timeout))
             self._progress(phase, clock.now() - self._start)
 
         self._deadline = deadline = Deadline(min(seconds, self._settings.timeout), tick, counts_start_up=True)
@@ -298,7 +316,9 @@ class Referee:
             if deadline.timeout == 0:
                 error.args = (f"it ran the machine out of memory while {deadline.phase}",)
             elif deadline.expired and seconds < self._settings.timeout:
-                error.args = (f"it was still {deadline.phase} after its {units.duration(seconds)} of search_time",)
+                error.args = (
+                    f"it was still {deadline.phase} after its {units.duration(deadline.timeout)} of search_time",
+                )
             raise
         finally:
             self._waited += clock.now() - start - deadline.elapsed
@@ -306,6 +326,12 @@ class Referee:
     def _masked(self, error: AlmaError) -> str:
         self.mask.error(error)
         return str(error)
+
+
+def _finding(side: ModelSide, check: Path, folder: Path | None) -> Finding:
+    assert folder is not None
+    loaded: LastCheck = pickling.load(check)
+    return loaded.finding(folder, models.unwrapped(side.loaded.model))
 
 
 def _in_words(objection: fitness.Objection | None) -> str | None:

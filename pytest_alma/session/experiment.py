@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import scenarios
 from ..conversions import availability, parallelism, selectors
@@ -35,12 +36,20 @@ def placement_of(conversion: Conversion, settings: Settings) -> Placement:
     return placement
 
 
-@dataclass(frozen=True)
-class LastCheck:
-    """`objection` says why a saved folder may not win. It takes the unconverted model about these `seconds`."""
+class Finding(NamedTuple):
+    """A folder's score in a last check, and why it may not win."""
 
-    objection: Callable[[Path], str | None]
-    seconds: float = 0.0
+    score: float
+    objection: str | None = None
+
+
+class LastCheck(ABC):
+    """It runs in a fresh worker, where the unconverted model would take about its `seconds` over it."""
+
+    seconds: float
+
+    @abstractmethod
+    def finding(self, folder: Path, original: Any) -> Finding: ...
 
 
 @dataclass(frozen=True)

@@ -44,11 +44,12 @@ class Standing:
 
 @dataclass(frozen=True)
 class Outcome:
-    """With an `error`, the result holds what was measured before it."""
+    """With an `error`, the result holds what was measured before it. `last_score` is from a search's last check."""
 
     result: Result
     error: AlmaError | None = None
     trace: str | None = None
+    last_score: float | None = None
 
 
 def blank(label: Label, conversion: str, source: Source, scenario: str = DEFAULT.name) -> Result:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -19,8 +20,7 @@ from . import kinds
 from .pooling import Pooling
 from .sources import Source
 
-# Fewer say little about a mean.
-_LEAST_VECTORS = 8
+_LEAST_FOR_A_MEAN = 8
 
 
 class Measure:
@@ -65,11 +65,12 @@ class Labels(Measure):
     """A sample agrees only if all of its labels do, since most tokens and most of `several` labels are just empty."""
 
     several: bool = False
+    per_token: bool = False
     least, most_samples = 0.98, math.inf
 
     def answers(self, outputs: Any, call: Call) -> list[Any]:
         labels = outputs.logits > 0 if self.several else outputs.logits.argmax(-1)
-        if outputs.logits.ndim == 3 and "attention_mask" in call.kwargs:
+        if self.per_token and "attention_mask" in call.kwargs:
             labels = [row[mask == 1] for row, mask in zip(labels, call.kwargs["attention_mask"], strict=True)]
         return [tuple(row.flatten().tolist()) for row in labels]
 
@@ -77,9 +78,10 @@ class Labels(Measure):
         return fmean(one == other for one, other in zip(given, right, strict=True))
 
     def doubt(self, right: Sequence[Any], least: float) -> str | None:
-        if too_few := _too_few(len(right), least, "samples"):
+        if too_few := _too_few(len(right), _needed(least), "samples"):
             return too_few
-        is_one_sided = max(map(right.count, set(right))) >= least * len(right)
+        counts = Counter(map(frozenset, right) if self.per_token else right)
+        is_one_sided = max(counts.values()) >= least * len(right)
         return "the original gives nearly all samples the same label" if is_one_sided else None
 
     def in_words(self, value: float, samples: str) -> str:
@@ -89,6 +91,30 @@ class Labels(Measure):
         if self.several:
             return ["chosen = model(**inputs).logits > 0  # for each of model.config.id2label"]
         return ["labels = model(**inputs).logits.argmax(-1)  # model.config.id2label has their names"]
+
+
+class Scores(Measure):
+    """What a reranker or a regressor gives. Only their differences matter, so the error is relative to their spread."""
+
+    most_samples = 320
+
+    def answers(self, outputs: Any, call: Call) -> list[Any]:
+        return list(outputs.logits.double())
+
+    def agreement(self, given: Sequence[Any], right: Sequence[Any]) -> float:
+        actual, expected = torch.stack(list(given)), torch.stack(list(right))
+        # Equal scores still leave room for float32's rounding.
+        spread = max((expected - expected.mean(0)).norm(), 1e-3 * expected.norm())
+        return max(0.0, 1 - float(((actual - expected).norm() / spread).nan_to_num(1)))
+
+    def doubt(self, right: Sequence[Any], least: float) -> str | None:
+        return _too_few(len(right), _LEAST_FOR_A_MEAN, "samples")
+
+    def in_words(self, value: float, samples: str) -> str:
+        return f"an error of {units.error(1 - value)} of the scores' spread for {samples}"
+
+    def lines(self) -> list[str]:
+        return ["scores = model(**inputs).logits"]
 
 
 @dataclass(frozen=True)
@@ -109,8 +135,8 @@ class Cosine(Measure):
         return float(cosines.nan_to_num(0).mean())
 
     def doubt(self, right: Sequence[Any], least: float) -> str | None:
-        if len(right) < _LEAST_VECTORS:
-            return f"the last check has {len(right)} samples, and needs {_LEAST_VECTORS}"
+        if too_few := _too_few(len(right), _LEAST_FOR_A_MEAN, "samples"):
+            return too_few
         is_alike = self.agreement([torch.stack(list(right)).mean(0)] * len(right), right) >= least
         return "the original's embeddings are all within that cosine of their mean" if is_alike else None
 
@@ -138,7 +164,7 @@ class Words(Measure):
         return max(0.0, 1 - sum(map(_edits, given, right)) / max(1, sum(map(len, right))))
 
     def doubt(self, right: Sequence[Any], least: float) -> str | None:
-        return _too_few(sum(map(len, right)), least, "words")
+        return _too_few(sum(map(len, right)), _needed(least), "words")
 
     def in_words(self, value: float, samples: str) -> str:
         return f"the same words for {_percent(value)} of those in {samples}"
@@ -178,15 +204,19 @@ def measure_for(source: Source, first_outputs: Callable[[], Any]) -> Measure:
         return Cosine(source.pooling or Pooling())
     if task is kinds.EMBEDDINGS:
         return Cosine(None) if getattr(first_outputs(), "pooler_output", None) is not None else Measure()
-    # A single score, as a reranker gives, has no label that could change.
-    if task is kinds.OTHER or config.num_labels < 2 or config.problem_type == "regression":
+    if task is kinds.OTHER:
         return Measure()
-    return Labels(several=config.problem_type == "multi_label_classification")
+    if config.num_labels < 2 or config.problem_type == "regression":
+        return Measure() if task is kinds.TOKEN_CLASSIFICATION else Scores()
+    return Labels(config.problem_type == "multi_label_classification", task is kinds.TOKEN_CLASSIFICATION)
 
 
-def _too_few(count: int, least: float, what: str) -> str | None:
-    """With fewer, not even one may differ, and having none says little."""
-    needed = math.ceil(round(1 / max(1 - least, 0.01), 6))
+def _needed(least: float) -> int:
+    """With fewer answers, not even one may differ, and having none says little."""
+    return math.ceil(round(1 / max(1 - least, 0.01), 6))
+
+
+def _too_few(count: int, needed: int, what: str) -> str | None:
     return f"the last check has {count} {what}, and needs {needed}" if count < needed else None
 
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 from ..errors import UsageError
 from ..saved.snippets import literal
@@ -22,7 +23,7 @@ def require_free(file: Path) -> None:
     atomic.ensure_writable(file)
 
 
-def write(file: Path, plan: Plan, marker: str, options: Mapping[str, Any], new_tokens: int) -> None:
+def write(file: Path, plan: Plan, marker: str, options: Mapping[str, Any]) -> None:
     """`options` are those of `prepare` that differ from their defaults."""
     source = plan.prepared.source
     if source.factory:
@@ -32,8 +33,8 @@ def write(file: Path, plan: Plan, marker: str, options: Mapping[str, Any], new_t
     given = {name: _path(value, file) if isinstance(value, Path) else ascii(value) for name, value in options.items()}
     arguments = [model, *(f"{name}={value}" for name, value in given.items())]
     call = "alma.run(task.model, task.batches, calibration=task.calibration, metric=task.agreement)"
-    if plan.generates:
-        call = f"alma.generate(task.model, task.tokenizer, task.prompts, max_new_tokens={new_tokens})"
+    if plan.prepared.generates:
+        call = f"alma.generate(task.model, task.tokenizer, task.prompts, max_new_tokens={plan.new_tokens})"
     uses_paths = any(argument.partition("=")[2].startswith("HERE") for argument in arguments) or model.startswith(
         "HERE"
     )
@@ -48,7 +49,7 @@ def write(file: Path, plan: Plan, marker: str, options: Mapping[str, Any], new_t
         "",
         "",
         marker,
-        f"def test_{re.sub(r'[^a-z0-9]+', '_', short_name(source.name).lower()).strip('_') or 'model'}(alma):",
+        f"def test_{re.sub(r'[^a-z0-9]+', '_', _short_name(source.name).lower()).strip('_') or 'model'}(alma):",
         "    task = pytest_alma.prepare(",
         *(f"        {argument}," for argument in arguments),
         "    )",
@@ -59,7 +60,15 @@ def write(file: Path, plan: Plan, marker: str, options: Mapping[str, Any], new_t
         stream.write("\n".join(lines) + "\n")
 
 
-def short_name(model: str) -> str:
+def label(model: str) -> str:
+    """Another model's folder is never replaced, also if it has the same short name."""
+    whole = (
+        os.path.abspath(model) if os.path.exists(model.rpartition(".py:")[0] + ".py") or os.path.isdir(model) else model
+    )
+    return f"{_short_name(model)}-{crc32(os.fsencode(whole)):08x}"
+
+
+def _short_name(model: str) -> str:
     """Without the folders of this machine, or the model's owner."""
     return Path(os.path.abspath(model)).name.replace(".py:", "-")
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from hashlib import sha256
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,6 +15,7 @@ import numpy as np
 from ..errors import UsageError, one_line
 from ..jobs import fingerprints
 from ..jobs.calls import Call
+from ..results.cautions import QUESTIONABLE, of_kind
 from ..saved.manifest import checksum_of
 from ..saved.snippets import literal
 from ..worker import binding
@@ -20,12 +23,13 @@ from . import kinds, tensors, texts
 from .sources import Source, require
 
 MOST_SAMPLES = 1280
+_MOST_PROMPTS = 64
 _SENTENCE = (
     "The old bridge was closed for most of the winter, so people in the village took the ferry to work,"
     " and many of them said that they liked the slower mornings better than the drive along the river."
 )
 # A longer text would take much of the search's time, and shows nothing more about a file's limits.
-_LONGEST_PROBE = 2048
+_LONGEST_PROBE = 1024
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".avif")
 _SOUND_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff")
 
@@ -90,15 +94,17 @@ class Text(Medium):
             raise UsageError(f"{path} holds chats, which only a model for generation takes. Name another --column.")
         names = " and ".join(map(repr, found.columns))
         self.described = f", in the column{'s' * (len(found.columns) > 1)} {names}" if names else ""
-        return _shuffled({repr(sample): sample for sample in found.samples})
+        samples = _shuffled({repr(sample): sample for sample in found.samples})
+        return self._short_enough(samples) if task is kinds.GENERATION else samples
 
     def generated(self) -> list[Any]:
         words = _SENTENCE.split()
         return [" ".join(words[start : start + length]) for start in range(4) for length in (6, 12, 20, 30)]
 
     def extremes(self, samples: Sequence[Any]) -> list[Call]:
-        longest = " ".join(["a"] * _LONGEST_PROBE)
-        batches = [["a"], [longest], *[[longest, "a", "a a"], ["a"] * 33] * self._pads]
+        words = [word for sample in samples for word in (sample if isinstance(sample, str) else sample[0]).split()]
+        longest, shortest = " ".join(islice(cycle(words), _LONGEST_PROBE)), words[0]
+        batches = [[shortest], [shortest] * 17, [longest, shortest] if self._pads else [longest]]
         is_pair = isinstance(samples[0], tuple)
         return [self.call([(text, text) for text in batch] if is_pair else batch) for batch in batches]
 
@@ -110,6 +116,12 @@ class Text(Medium):
             f"{given} = {example}",
             f'inputs = tokenizer({given}, {"padding=True, " * self._pads}truncation=True, return_tensors="pt")',
         ]
+
+    def _short_enough(self, prompts: list[Any]) -> list[Any]:
+        """A prompt cannot be cut, and has to leave room for an answer."""
+        room = (getattr(self.source.config.get_text_config(), "max_position_embeddings", None) or math.inf) / 2
+        fitting = (one for one in prompts if len(self.source.processor.tokenize(str(one))) <= room)
+        return list(islice(fitting, _MOST_PROMPTS)) or prompts
 
     def _processed(self, given: list[Any]) -> Any:
         columns = map(list, zip(*given, strict=True)) if isinstance(given[0], tuple) else [given]
@@ -188,6 +200,11 @@ class Sound(_Files):
         random = np.random.default_rng(0)
         return [random.normal(0, 0.05, self._rate * (2 + number) // 2).astype(np.float32) for number in range(5)]
 
+    def extremes(self, samples: Sequence[Any]) -> list[Call]:
+        (sound,) = self._loaded(samples[:1])
+        short = np.resize(sound, self._rate // 2)
+        return [self.call([short]), self.call([np.resize(sound, 20 * self._rate), short])]
+
     def lines(self, folder: str, sample: Any) -> list[str]:
         options = ", ".join(f"{name}={value}" for name, value in self._options.items())
         reading = ["import numpy", f"sounds = [numpy.zeros({self._rate})]"]
@@ -229,6 +246,12 @@ class Tensors(Medium):
         if self.source.task is kinds.GENERATION:
             raise UsageError("a model for generation takes prompts as text. Pass a .txt, .csv or .jsonl file.")
         batches = tensors.read(path, self._rows)[:MOST_SAMPLES]
+        remarks = binding.remarks(batches[0], self.source.model) if batches else []
+        if isinstance(next(iter(batches), None), tuple | list) and (doubts := of_kind(remarks, QUESTIONABLE)):
+            raise UsageError(
+                f"{path} does not say which tensors are labels: {doubts[0].partition('; ')[0]}."
+                " Save each batch as a dictionary, by the names of the model's arguments."
+            )
         return _shuffled({str(fingerprints.of(batch)): batch for batch in batches})
 
     def generated(self) -> list[Any]:
@@ -248,7 +271,12 @@ class Tensors(Medium):
     def extremes(self, samples: Sequence[Any]) -> list[Call]:
         call = self.call(samples)
         rows = call.batch_size()
-        return [call.take(np.arange(count) % rows) for count in (1, rows + 1)] if rows else []
+        found = [call.take(np.arange(count) % rows) for count in (1, rows + 1)] if rows else []
+        if "input_ids" in call.kwargs:  # texts that were all padded to one length
+            found.append(
+                call.map_tensors(lambda tensor: tensor[:, : (tensor.shape[1] + 1) // 2] if tensor.ndim > 1 else tensor)
+            )
+        return found
 
 
 def of(source: Source, data: Path | None, batch_size: int) -> Medium:

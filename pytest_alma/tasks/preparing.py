@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..errors import UsageError, one_line, suggestion
+from ..jobs import sampling
 from ..jobs.calls import Call
+from ..probes.metric.examples import varying
 from ..system import clock
 from . import kinds, media, sources
 from .agreement import Agreement, Measure, answers_of, measure_for
@@ -20,6 +25,7 @@ from .sources import Source
 # Of each five samples in a row, by their position.
 _CHOOSING, _UNSEEN, _CALIBRATING = (0, 3), (1, 4), (2,)
 _CYCLE = 5
+CHOOSING_PROMPTS = 2
 _MOST_BATCHES = 32
 # Noise can make a transcriber go on until its limit.
 _MOST_HEARD_TOKENS = {True: 128, False: 8}
@@ -49,8 +55,15 @@ class Prepared:
     @property
     def prompts(self) -> list[Any]:
         """Each text is a user's message, if the tokenizer has a chat template."""
-        is_chat = bool(getattr(self.tokenizer, "chat_template", None))
-        return [[{"role": "user", "content": one}] if is_chat and isinstance(one, str) else one for one in self.samples]
+        return self._as_prompts(self.samples[CHOOSING_PROMPTS:] or self.samples)
+
+    @property
+    def prompts_to_choose_by(self) -> list[Any]:
+        return self._as_prompts(self.samples[:CHOOSING_PROMPTS])
+
+    @property
+    def generates(self) -> bool:
+        return self.source.task is kinds.GENERATION
 
     @property
     def batches(self) -> list[Call]:
@@ -67,10 +80,10 @@ class Prepared:
         """A metric from 0 to 1: how far a model answers as the original does."""
         calls = self._for_a_metric(_CHOOSING)
         # A build takes any size only in the dimensions that it has seen to vary.
-        if len({call.batch_size() for call in (*calls, self.batches[0])}) == 1:
-            calls += [
-                call for call in self.extremes[:2] if call.batch_size() != calls[0].batch_size() and self.takes(call)
-            ]
+        for call in sorted(self.extremes.calls, key=sampling.size_of):
+            seen = [*calls, self.batches[0]]
+            if varying([*seen, call]) != varying(seen):
+                calls.append(call)
         return self._agreement(calls)
 
     @cached_property
@@ -80,28 +93,33 @@ class Prepared:
 
     @cached_property
     def measure(self) -> Measure:
-        return measure_for(self.source, lambda: answers_of(self.model, _AS_IT_IS, self._call(self.samples[:1]))[0])
+        return measure_for(self.source, lambda: self._agreement([self._call(self.samples[:1])], _AsItIs()).answers[0])
 
     @property
     def unseen_count(self) -> int:
         return len(self._share(_UNSEEN))
 
-    @property
-    def is_divided(self) -> bool:
-        """Whether each use has samples of its own."""
-        return len(self.samples) >= _CYCLE
+    @cached_property
+    def extremes(self) -> Agreement:
+        """The outputs for the smallest and largest inputs, as far as the original takes them."""
+        measure, calls, answers = Measure(), [], []
+        # Generated ids go their own way after one difference, and have no length to get wrong.
+        for call in () if self._transcribes else self.medium.extremes(self.samples):
+            with suppress(Exception):
+                answers += answers_of(self.model, measure, call)
+                calls.append(call)
+        return Agreement(measure, calls, answers)
 
-    @property
-    def extremes(self) -> list[Call]:
-        return [self._completed(call) for call in self.medium.extremes(self.samples)]
-
-    def takes(self, call: Call) -> bool:
-        """Whether the original does."""
+    def seconds_per_token(self) -> float:
+        ids = torch.ones(1, 1, dtype=torch.long)
+        generate = partial(self.model.generate, ids, attention_mask=ids, do_sample=False, num_beams=1)
         try:
-            answers_of(self.model, _AS_IT_IS, call)
-        except Exception:
-            return False
-        return True
+            generate(max_new_tokens=1)
+            start = clock.now()
+            generate(min_new_tokens=4, max_new_tokens=4)
+        except Exception as error:
+            raise UsageError(f"the unconverted model cannot generate: {one_line(error)}") from error
+        return (clock.now() - start) / 4
 
     def seconds_per_sample(self) -> float:
         """From the second call, since the first one is slow."""
@@ -115,6 +133,10 @@ class Prepared:
     def _transcribes(self) -> bool:
         return self.source.task is kinds.SPEECH and bool(self.source.config.is_encoder_decoder)
 
+    def _as_prompts(self, samples: list[Any]) -> list[Any]:
+        is_chat = bool(getattr(self.tokenizer, "chat_template", None))
+        return [[{"role": "user", "content": one}] if is_chat and isinstance(one, str) else one for one in samples]
+
     def _share(self, positions: Sequence[int]) -> list[Any]:
         return [one for at, one in enumerate(self.samples) if at % _CYCLE in positions] or self.samples
 
@@ -127,6 +149,8 @@ class Prepared:
         share, size = self._share(positions), self.medium.together
         if isinstance(self.medium, media.Text):
             share = sorted(share, key=lambda sample: len(repr(sample)))  # less padding takes less time
+        if self._transcribes and len(share) < size:
+            share = share * size  # or no call would show that the batch size varies
         return [self._call(share[start : start + size]) for start in range(0, len(share), size)]
 
     def _call(self, samples: Sequence[Any]) -> Call:
@@ -141,8 +165,8 @@ class Prepared:
         limit = {"max_new_tokens": _MOST_HEARD_TOKENS[self.has_data]} if self._transcribes else {}
         return Call(call.args, call.kwargs | limit)
 
-    def _agreement(self, calls: list[Call]) -> Agreement:
-        model, measure = self.model, self.measure
+    def _agreement(self, calls: list[Call], measure: Measure | None = None) -> Agreement:
+        model, measure = self.model, measure or self.measure
         try:
             return Agreement(measure, calls, [one for call in calls for one in answers_of(model, measure, call)])
         except Exception as error:
@@ -163,9 +187,6 @@ class Prepared:
 class _AsItIs(Measure):
     def answers(self, outputs: Any, call: Call) -> list[Any]:
         return [outputs]
-
-
-_AS_IT_IS = _AsItIs()
 
 
 def prepare(

@@ -14,7 +14,7 @@ from ..errors import UsageError
 from ..saved import loading, manifest, originals, snippets
 from ..saved.snippets import literal
 from ..system import atomic
-from . import kinds, media
+from . import media
 from .preparing import Prepared
 
 
@@ -27,6 +27,8 @@ def require_free(folder: Path) -> None:
             manifest.read(folder)
         except UsageError:
             raise UsageError(f"{folder} holds other files than a saved model. Give --save a new folder.") from None
+    if os.path.ismount(folder.resolve()):
+        raise UsageError(f"{folder} is a mount point, so it cannot appear whole. Give --save a folder inside it.")
     if Path.cwd().is_relative_to(folder.resolve()):
         raise UsageError(f"this command runs inside {folder}, which would be replaced. Give --save a new folder.")
 
@@ -47,6 +49,11 @@ def complete(folder: Path, prepared: Prepared, measured: dict[str, Any]) -> None
     manifest.write(folder, manifest.sealed(completed))
 
 
+def shapes(folder: Path) -> str:
+    """Without a processor, only the data shows which sizes vary, so the user has to know."""
+    return " or ".join(build.shapes for build in manifest.read(folder).builds if build.arguments)
+
+
 def lines(shown: Path, folder: Path, prepared: Prepared) -> list[str]:
     """`shown` is the folder as the user named it."""
     source, quoted = prepared.source, literal(shown.as_posix())
@@ -55,7 +62,7 @@ def lines(shown: Path, folder: Path, prepared: Prepared) -> list[str]:
         saved = snippets.Snippet(shown, manifest.read(folder))
         named = ", ".join(f"{name}={name}" for name in saved.build.arguments or ())
         imports, calling = "pytest_alma", [f"outputs = model({named or '...'})  # as you call the original"]
-    elif source.task is kinds.GENERATION:
+    elif prepared.generates:
         imports, calling = "pytest_alma, transformers", _generating(quoted, prepared)
     else:
         reading = prepared.medium.lines(quoted, prepared.samples[0])
@@ -71,10 +78,8 @@ def _original(prepared: Prepared) -> list[str]:
     if source.factory is None:
         return [f"original = pytest_alma.prepare({literal(source.name)}, trust_remote_code=True).model"]
     has_companion = source.processor is not None or source.example is not None
-    return [
-        f"from {source.factory.file.stem} import {source.factory.function}",
-        f"original = {source.factory.function}(){'[0]' * has_companion}",
-    ]
+    made = f"runpy.run_path({literal(str(source.factory.file))})[{literal(source.factory.function)}]()"
+    return ["import runpy", f"original = {made}{'[0]' * has_companion}"]
 
 
 def _generating(folder: str, prepared: Prepared) -> list[str]:

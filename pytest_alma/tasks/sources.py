@@ -154,7 +154,11 @@ def _processor(name: str, medium: str, trusts: bool) -> Any:
 def _of_transformers(source: Source) -> Source:
     """Its tokenizer then cuts a text where the model would fail or its own library cuts it, also once it is saved."""
     if source.medium == TEXT and source.processor is not None and source.task is not kinds.GENERATION:
-        limits = (getattr(source.config, "max_position_embeddings", None), source.pooling and source.pooling.longest)
+        # RoBERTa and its kin count positions from after their padding token.
+        unused = 2 if getattr(source.config, "pad_token_id", None) == 1 else 0
+        positions = getattr(source.config, "max_position_embeddings", None) or 0
+        is_set = source.processor.model_max_length <= positions
+        limits = (None if is_set else positions - unused, source.pooling and source.pooling.longest)
         known = (limit for limit in limits if limit and limit > 0)
         source.processor.model_max_length = min([source.processor.model_max_length, *known])
     return source

@@ -1,6 +1,7 @@
 """`pytest-alma optimize` from end to end. tests/tasks has its parts."""
 
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import transformers
 
 import pytest_alma
 from pytest_alma import cli
-from pytest_alma.saved import manifest
+from pytest_alma.saved import loading, manifest
 from pytest_alma.search import candidates
 from pytest_alma.search.candidates import Candidate
 from pytest_alma.tasks import plan, serving
@@ -70,8 +71,22 @@ def test_a_wrong_argument_is_named_and_nothing_is_touched(optimize, tmp_path, ar
 def test_a_file_that_refuses_what_the_model_takes_cannot_win(optimize, measure, tmp_path):
     prepared = pytest_alma.prepare("nets.py:build")
     fixed = measure("JIT_TRACE", prepared.model, prepared.batches, save=tmp_path / "models").artifact
-    objection = plan.of(prepared, None, 300).experiment({}, 1).last_check.objection
-    assert objection(tmp_path / fixed).startswith("its file refuses an input that the model takes")
+    check = plan.of(prepared, None, 300).last_check
+    assert check.finding(tmp_path / fixed, None).objection.startswith("its file refuses an input that the model takes")
+
+
+def test_a_file_that_is_wrong_only_for_a_size_that_the_data_lacks_cannot_win(optimize, tmp_path, monkeypatch):
+    prepared = pytest_alma.prepare("nets.py:build")
+    monkeypatch.setattr(loading, "load", lambda *_: lambda x: prepared.model(x) * (1 if len(x) == 1 else torch.nan))
+    sample = next(Path(__file__).parent.parent.glob("samples/**/manifest.json")).parent
+    assert "far off" in plan.of(prepared, None, 300).last_check.finding(sample, None).objection
+
+
+def test_a_tuple_that_may_hold_an_input_or_a_label_is_not_guessed(optimize, tmp_path):
+    (tmp_path / "masked.py").write_text(MODELS.replace("self, x)", "self, x, mask=None)"))
+    torch.save([(torch.ones(1, 8), torch.ones(1))], tmp_path / "batches.pt")
+    status, printed = optimize("masked.py:build", "--data=batches.pt")
+    assert (status, "its optional 'mask' is left out" in printed) == (2, True)
 
 
 def test_a_folder_of_parts_holds_the_original_that_it_needs(measure, tmp_path):

@@ -14,7 +14,7 @@ from pytest_alma.scenarios.generation.prompts import Prompts
 from pytest_alma.search import candidates
 from pytest_alma.search.candidates import Candidate
 from pytest_alma.session.artifacts import Destination
-from pytest_alma.session.experiment import Experiment, LastCheck
+from pytest_alma.session.experiment import Experiment, Finding, LastCheck
 from pytest_alma.session.session import Session
 from pytest_alma.settings import Settings
 
@@ -79,6 +79,17 @@ class Dawdling(nn.Module):
         return self.layer(x)
 
 
+class AgainstTheFirst(LastCheck):
+    def __init__(self, log):
+        self.log, self.seconds = log, 0
+
+    def finding(self, folder, original):
+        is_first = not self.log.exists()
+        with self.log.open("a") as stream:
+            print(manifest.read(folder).conversion, file=stream)
+        return Finding(1, "it is the first" if is_first else None)
+
+
 def test_the_winners_folder_passes_the_last_check_and_is_saved(pool, tmp_path, monkeypatch):
     names = ("ONNX_CPU", "ONNX_INT8_DYNAMIC", "COMPILE_INDUCTOR_DEFAULT")
     monkeypatch.setattr(candidates, "_ON_A_CPU", [Candidate(name, export="model.onnx") for name in names])
@@ -88,17 +99,14 @@ def test_the_winners_folder_passes_the_last_check_and_is_saved(pool, tmp_path, m
     def closeness(converted):
         return 1 - float((converted(inputs[0]) - right).abs().max())
 
-    def objection(folder):
-        checked.append(manifest.read(folder).conversion)
-        return "it is the first" if len(checked) == 1 else None
-
-    settings, checked = Settings(device="cpu", threads=1, max_time=0.1, metric=closeness, max_metric_drop=0.5), []
-    experiment = Experiment(parse("AUTO"), settings, model, inputs, last_check=LastCheck(objection))
+    settings = Settings(device="cpu", threads=1, max_time=0.1, metric=closeness, max_metric_drop=0.5)
+    experiment = Experiment(parse("AUTO"), settings, model, inputs, last_check=AgainstTheFirst(tmp_path / "checked"))
     phases = []
     with closing(Destination.of("models", tmp_path)) as destination:
         session = Session(pool=pool, destination=destination)
         result = session.benchmark(experiment, progress=lambda phase, _: phases.append(phase))
     trials = {one.conversion: one for one in result.trials}
+    checked = (tmp_path / "checked").read_text().split()
     assert (sorted(checked), result.chosen) == (list(names[:2]), checked[1])
     assert trials[checked[0]].reason == "measured afresh, it is the first"
     assert result.metric == pytest.approx(1, abs=0.5)

@@ -37,7 +37,7 @@ class Referee:
     def now(self):
         return self.time
 
-    def screen(self, candidate, seconds, bar):
+    def screen(self, candidate, seconds, bar, most):
         name = candidate.name + " by parts" * candidate.by_parts
         script = self.scripts[name]
         self.log.append(name)
@@ -160,6 +160,18 @@ def test_ctrl_c_keeps_the_best_so_far_and_sigterm_does_not_wait():
     assert trials["B"].reason == trials["C"].reason == "the search was interrupted"
     with pytest.raises(KeyboardInterrupt):
         contest({"A": Script(2), "B": Script(interrupts=KeyboardInterrupt("cancelled by SIGTERM"))})
+
+
+def test_ctrl_c_late_in_confirming_still_keeps_the_best(monkeypatch):
+    confirm = Referee.confirm
+
+    def interrupted_once(self, candidate, seconds):
+        monkeypatch.setattr(Referee, "confirm", confirm)
+        self.time += seconds - 1
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Referee, "confirm", interrupted_once)
+    assert contest({"A": Script(2)})[0].name == "A"
 
 
 def test_a_second_ctrl_c_ends_the_confirming_too(monkeypatch):

@@ -11,7 +11,7 @@ import transformers
 import pytest_alma
 from pytest_alma import UsageError
 from pytest_alma.tasks import agreement, kinds, plan, pooling
-from pytest_alma.tasks.agreement import Cosine, Labels, Measure, Words
+from pytest_alma.tasks.agreement import Cosine, Labels, Words
 
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
 
@@ -60,7 +60,7 @@ def test_each_use_has_samples_of_its_own_and_a_wrong_model_disagrees(tmp_path):
     assert rows(prepared.batches) <= choosing
     assert prepared.unseen(prepared.model) == 1
     assert prepared.unseen(lambda **inputs: SimpleNamespace(logits=-prepared.model(**inputs).logits)) == 0
-    assert max(call.kwargs["input_ids"].shape[1] for call in prepared.extremes) == 64
+    assert max(call.kwargs["input_ids"].shape[1] for call in prepared.extremes.calls) == 64
 
 
 @pytest.mark.parametrize(
@@ -76,15 +76,22 @@ def test_too_little_data_cannot_vouch_for_a_lossy_conversion(tmp_path, texts, re
 
 def test_answers_that_a_constant_model_would_get_right_are_doubted():
     assert "the same label" in Labels().doubt([(1,)] * 99 + [(0,)], 0.98)
+    assert "the same label" in Labels(per_token=True).doubt([(0,) * length for length in range(1, 60)], 0.98)
     assert Labels().doubt([(1,), (0,)] * 25, 0.98) is None
     assert "their mean" in Cosine(None).doubt(list(1 + torch.eye(8) / 100), 0.99)
 
 
-def test_a_single_score_is_compared_as_a_number(tmp_path):
-    prepared = pytest_alma.prepare(*saved_bert(tmp_path, num_labels=1, texts=10))
-    assert type(prepared.measure) is Measure
-    doubled = prepared.agreement(lambda **inputs: type(given := prepared.model(**inputs))(logits=1.25 * given.logits))
-    assert doubled == pytest.approx(0.75, abs=1e-4)
+def test_a_single_score_is_judged_by_its_spread(tmp_path):
+    scores = pytest_alma.prepare(*saved_bert(tmp_path, num_labels=1, texts=10)).measure
+    right = list(torch.tensor([[-11.25], [-10.75]]))
+    assert scores.agreement([torch.tensor([-11.0])] * 2, right) == 0
+    assert scores.agreement([one + 0.025 for one in right], right) == pytest.approx(0.9, abs=1e-4)
+
+
+def test_texts_that_are_all_cut_to_one_length_still_give_a_model_for_any(tmp_path):
+    folder, data = saved_bert(tmp_path)
+    data.write_text("\n".join(f"{number} {'blue ' * 99}" for number in range(10)))
+    assert len({call.kwargs["input_ids"].shape[1] for call in pytest_alma.prepare(folder, data).agreement.calls}) > 1
 
 
 def test_words_are_counted_as_a_word_error_rate_counts_them():

@@ -20,7 +20,7 @@ class Examples:
     def add(self, call: Call) -> None:
         structure = call.signature(sizes=False)
         kept = self._telling.setdefault(structure, [])
-        if not kept or _varying([*kept, call]) != _varying(kept):
+        if not kept or varying([*kept, call]) != varying(kept):
             kept.append(call.clone())
         if sampling.size_of(call) > sampling.size_of(self._largest.get(structure)):
             self._largest[structure] = call.clone()
@@ -30,6 +30,6 @@ class Examples:
         return list({call.signature(): call for call in found}.values())
 
 
-def _varying(calls: list[Call]) -> list[bool]:
+def varying(calls: list[Call]) -> list[bool]:
     sizes = ([size for array in call.arrays() for size in array.shape] for call in calls)
     return [len(set(same)) > 1 for same in zip(*sizes, strict=True)]

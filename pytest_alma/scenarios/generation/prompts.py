@@ -19,10 +19,11 @@ _FORMS = "a string, a list of chat messages such as {'role': 'user', 'content': 
 
 @dataclass(frozen=True)
 class PromptData(Data):
-    """Each batch is the token ids of one prompt."""
+    """Each batch is the token ids of one prompt. A search chooses by the `choosing` ones, if there are any."""
 
     tokenizer: Any = None
     new_tokens: int = 1
+    choosing: Drawn | None = None
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,15 @@ class Prompts:
     tokenizer: Any
     prompts: Any
     new_tokens: Any
+    choosing: Any = None
 
     def as_data(self, settings: Settings, *, calibrates: bool) -> PromptData:
         if isinstance(self.new_tokens, bool) or not isinstance(self.new_tokens, Integral) or int(self.new_tokens) < 1:
             raise UsageError(f"max_new_tokens must be a whole number of at least 1, not {self.new_tokens!r}.")
         wanted = settings.calibration if calibrates else None
         calibration = None if wanted is None else self._drawn(wanted, settings)
-        return PromptData(self._drawn(self.prompts, settings), calibration, self.tokenizer, int(self.new_tokens))
+        timing, choosing = self._drawn(self.prompts, settings), self.choosing and self._drawn(self.choosing, settings)
+        return PromptData(timing, calibration, self.tokenizer, int(self.new_tokens), choosing or None)
 
     def _drawn(self, given: Any, settings: Settings) -> Drawn:
         if isinstance(given, str):
