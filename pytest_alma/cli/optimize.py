@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 HELP = "find a model's fastest form within a limit on its quality, and save it ready to serve"
 
 _SETTINGS = {
-    "search_time": "SECONDS",
     "device": "DEVICE",
     "threads": "N",
     "max_latency": "TIME",
@@ -63,6 +62,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", metavar="N", help="the batch size to be fastest at; the folder takes any (default: 1)")
     add("--max-new-tokens", metavar="N", type=int, default=64, help="the tokens to time in generation (default: 64)")
     add("--trust-remote-code", action="store_true", help="let the model's repository run its own code")
+    add(
+        "--search-time",
+        metavar="SECONDS",
+        help="the time for the search (default: 300, and 600 for a model like Whisper)",
+    )
     for name, metavar in _SETTINGS.items():
         add(f"--{name.replace('_', '-')}", metavar=metavar, help=DEFINITIONS[name].help.replace("fail", "reject it"))
     add("--output", metavar="[FORMAT:]PATH", action="append", default=[], help="also write this report; repeatable")
@@ -84,7 +88,7 @@ class _Run:
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments = arguments
-        texts = {name: getattr(arguments, name) for name in _SETTINGS}
+        texts = {name: getattr(arguments, name) for name in (*_SETTINGS, "search_time")}
         self.settings = {name: from_text(name, text) for name, text in texts.items() if text is not None}
         self.least = _least(arguments.min_agreement)
         self.batch_size = from_text("batch_size", arguments.batch_size or "1")
@@ -141,7 +145,7 @@ class _Run:
         prepared = preparing.prepare(given.model, given.data, batch_size=self.batch_size, **options)
         _say("Model", f"{given.model}: {type(prepared.source.model).__name__}, for {prepared.source.task.name}")
         start = clock.now()
-        seconds = self.settings.setdefault("search_time", Settings.search_time)
+        seconds = self.settings.setdefault("search_time", Settings.search_time * (2 if prepared.transcribes else 1))
         made = plan.of(prepared, self.least, seconds, given.max_new_tokens)
         used, medium = len(made.prepared.samples), prepared.medium
         _say("Data", f"{used} {medium.plural} from {given.data}{medium.described}" if given.data else "generated")

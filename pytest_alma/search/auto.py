@@ -47,7 +47,9 @@ def search(session: Session, experiment: Experiment, blank: Result, progress: Pr
             against_loss = "only lossless conversions were asked for" if experiment.lossless_only else shortage
             device, saves = experiment.placement.device, referee.needs_files
             lined_up = candidates.lined_up(
-                Situation(experiment.spec, device, referee.survey.features, saves, against_loss)
+                Situation(
+                    experiment.spec, device, referee.survey.features, saves, against_loss, referee.survey.is_pipeline
+                )
             )
             has_parts = referee.survey.has_parts and not experiment.settings.parts
             contest = Contest(lined_up, eager, experiment.settings.search_time, referee, has_parts=has_parts)

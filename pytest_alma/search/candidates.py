@@ -115,6 +115,7 @@ class Situation:
     features: frozenset[str]
     saves: bool = False
     against_loss: str | None = None
+    is_pipeline: bool = False
 
 
 def lined_up(situation: Situation) -> list[Candidate]:
@@ -127,12 +128,20 @@ def lined_up(situation: Situation) -> list[Candidate]:
         (True, False): _GENERATING_ON_AN_ACCELERATOR,
     }
     known = tables[situation.spec.generates, kind == "cpu"]
+    if situation.is_pipeline:
+        known = _for_a_pipeline(known)
     own = [Candidate(name) for name in selectors.listed_names()[len(CATALOGUE) :]]
     return [
         replace(one, obstacle=_obstacle(one, situation), is_lossless=one.conversion.is_lossless)
         for one in (*known[:_BEFORE_OWN_STEPS], *own, *known[_BEFORE_OWN_STEPS:])
         if one.conversion.suits(situation.spec) and kind in one.conversion.devices and not one.conversion.spreads
     ]
+
+
+def _for_a_pipeline(known: tuple[Candidate, ...]) -> tuple[Candidate, ...]:
+    """Finding its parts takes most of each candidate's time, and no export is shared. So the likeliest go first."""
+    ordered = sorted(known, key=lambda one: not one.name.startswith("OPENVINO"))
+    return tuple(replace(one, cost=(one.cost + 3) / 4) for one in ordered)
 
 
 def _obstacle(candidate: Candidate, situation: Situation) -> str | None:

@@ -114,7 +114,7 @@ class Referee:
             data: Data = pickling.load(packed.folder / BATCHES_FILE)
             with self._job(packed, EAGER, batches.first_only(data)) as job:
                 self.survey = survey.of(job, bench)
-            share = _PASS_SHARE if self.survey.has_parts or packed.spec.generates else _PASS_SHARE_OF_A_PIPELINE
+            share = _PASS_SHARE_OF_A_PIPELINE if self.survey.is_pipeline else _PASS_SHARE
             affordable = int(share * settings.search_time / max(self.survey.call_seconds, 1e-6))
             self.division = batches.divided(data, settings.max_batches, affordable, has_metric=packed.has_metric)
             with self._job(packed, EAGER, self.division.screening) as job:

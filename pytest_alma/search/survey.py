@@ -28,6 +28,7 @@ class Survey:
 
     features: frozenset[str]
     has_parts: bool
+    is_pipeline: bool
     call_seconds: float
 
 
@@ -41,14 +42,13 @@ def _survey(side: ModelSide, seconds: float) -> Survey:
     model, call = side.loaded.model, side.loaded.workload.calls[0]
     features = frozenset({*_layers(model), *_instructions(side.job.device)})
     generates = isinstance(model, models.Method) and model.name == "generate"
-    has_parts = (
-        side.job.spec.converts_parts and bool(call.tensors()) and not generates and len(list(model.modules())) > 1
-    )
+    is_pipeline = side.job.spec.converts_parts and (generates or not call.tensors())
+    has_parts = side.job.spec.converts_parts and not is_pipeline and len(list(model.modules())) > 1
     side.convert(seconds)
     start = clock.now()
     with side.untimed_calls() as make_calls:
         make_calls(1)
-    return Survey(features, has_parts, clock.now() - start)
+    return Survey(features, has_parts, is_pipeline, clock.now() - start)
 
 
 def _layers(model: nn.Module) -> list[str]:

@@ -46,7 +46,7 @@ class Prepared:
     @property
     def model(self) -> Any:
         """The model, or its `generate` method if it transcribes with one."""
-        return self.source.model.generate if self._transcribes else self.source.model
+        return self.source.model.generate if self.transcribes else self.source.model
 
     @property
     def tokenizer(self) -> Any:
@@ -104,7 +104,7 @@ class Prepared:
         """The outputs for the smallest and largest inputs, as far as the original takes them."""
         measure, calls, answers = Measure(), [], []
         # Generated ids go their own way after one difference, and have no length to get wrong.
-        for call in () if self._transcribes else self.medium.extremes(self.samples):
+        for call in () if self.transcribes else self.medium.extremes(self.samples):
             with suppress(Exception):
                 answers += answers_of(self.model, measure, call)
                 calls.append(call)
@@ -130,7 +130,7 @@ class Prepared:
         return (clock.now() - start) / len(some)
 
     @property
-    def _transcribes(self) -> bool:
+    def transcribes(self) -> bool:
         return self.source.task is kinds.SPEECH and bool(self.source.config.is_encoder_decoder)
 
     def _as_prompts(self, samples: list[Any]) -> list[Any]:
@@ -149,7 +149,7 @@ class Prepared:
         share, size = self._share(positions), self.medium.together
         if isinstance(self.medium, media.Text):
             share = sorted(share, key=lambda sample: len(repr(sample)))  # less padding takes less time
-        if self._transcribes and len(share) < size:
+        if self.transcribes and len(share) < size:
             share = share * size  # or no call would show that the batch size varies
         return [self._call(share[start : start + size]) for start in range(0, len(share), size)]
 
@@ -162,7 +162,7 @@ class Prepared:
             raise UsageError(f"the model's tokenizer or processor raised {one_line(error)}") from error
 
     def _completed(self, call: Call) -> Call:
-        limit = {"max_new_tokens": _MOST_HEARD_TOKENS[self.has_data]} if self._transcribes else {}
+        limit = {"max_new_tokens": _MOST_HEARD_TOKENS[self.has_data]} if self.transcribes else {}
         return Call(call.args, call.kwargs | limit)
 
     def _agreement(self, calls: list[Call], measure: Measure | None = None) -> Agreement:
