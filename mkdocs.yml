@@ -47,6 +47,7 @@ nav:
   - Overview: index.md
   - tutorial.md
   - Guides:  # hooks.py appends any guide that is not listed
+      - guides/optimize.md
       - guides/choose-a-conversion.md
       - guides/keep-quality.md
       - guides/ship-a-file.md
@@ -71,6 +72,7 @@ nav:
       - reference/backends.md
       - reference/parts.md
       - reference/search.md
+      - reference/optimize.md
       - reference/saved-models.md
       - reference/gate.md
       - reference/ci.md

@@ -20,7 +20,8 @@ from ..saved.manifest import checksum_of
 from ..saved.snippets import literal
 from ..worker import binding
 from . import kinds, tensors, texts
-from .sources import Source, require
+from .extra import require
+from .sources import Source
 
 MOST_SAMPLES = 1280
 _MOST_PROMPTS = 64

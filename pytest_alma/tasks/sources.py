@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import inspect
 import os
 import sys
@@ -18,6 +17,7 @@ from torch import nn
 
 from ..errors import UsageError, one_line
 from . import kinds, pooling
+from .extra import require
 from .factories import Factory
 from .kinds import IMAGES, SOUND, TEXT, Task
 from .pooling import Pooling
@@ -57,11 +57,6 @@ class Source:
     def is_stock(self) -> bool:
         """Whether its class is one of transformers' own, so that a folder can hold it without any code."""
         return self.config is not None and type(self.model).__module__.startswith("transformers.models.")
-
-
-def require(*modules: str) -> None:
-    if missing := [name for name in modules if not importlib.util.find_spec(name)]:
-        raise UsageError(f'this needs {" and ".join(missing)}: pip install "pytest-alma[optimize]"')
 
 
 def find(given: str, task: Task | None, *, trust_remote_code: bool) -> Source:

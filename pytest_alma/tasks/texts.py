@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ..errors import UsageError, one_line
 from ..results import units
-from .sources import require
+from .extra import require
 
 _TABLES, _RECORDS = (".csv", ".tsv", ".tab"), (".jsonl", ".ndjson", ".json")
 _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".arrow", ".gz", ".zip", ".docx", ".pdf", ".rtf")
