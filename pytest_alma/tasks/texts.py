@@ -18,6 +18,7 @@ _TABLES, _RECORDS = (".csv", ".tsv", ".tab"), (".jsonl", ".ndjson", ".json")
 _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".arrow", ".gz", ".zip", ".docx", ".pdf", ".rtf")
 _USUAL_NAMES = ("text", "sentence", "prompt", "messages", "content", "review", "document", "input")
 _LONGEST_TITLE = 8
+_LETTER = re.compile(r"[^\W\d_]")
 _NOT_BLANK = re.compile(r"\S")
 
 Columns = dict[str, list[Any]]
@@ -91,7 +92,9 @@ def _of_table(path: Path, content: str, wanted: Sequence[str]) -> Columns:
     columns: Columns = {}
     for number, cells in enumerate(zip(*rows, strict=True), start=1):
         name = header[number - 1] if header else None
-        columns[name if name and name not in columns else str(number)] = list(cells)
+        columns[name if name and name not in columns else str(number)] = [
+            None if cell == name else cell for cell in cells
+        ]
     return columns
 
 
@@ -100,7 +103,8 @@ def _rows(path: Path, content: str) -> list[tuple[str | None, ...]]:
     require("duckdb")
     import duckdb
 
-    lines = [line for line in content.split("\n") if line.strip()]
+    content = re.sub(r"(?m)^[^\S\n]+$", "", content)
+    lines = list(filter(None, content.split("\n")))
     if not lines:
         return []
     try:
@@ -140,11 +144,14 @@ def _named(path: Path, columns: Columns, wanted: Sequence[str]) -> tuple[str, ..
 
 
 def _likeliest(path: Path, columns: Columns, takes_all: bool) -> tuple[str, ...]:
-    with_words = [name for name, cells in columns.items() if any(cell and not _is_number(cell) for cell in cells)]
+    with_words = [name for name, cells in columns.items() if any(map(_LETTER.search, map(str, filter(None, cells))))]
     usual = [name for name in with_words if _folded(name) in _USUAL_NAMES]
-    found = usual or [name for name in with_words if _has_sentences(columns[name])] or with_words
+    found = usual or [name for name in with_words if _has_sentences(columns[name]) or len(columns) == 1]
     if not found:
-        raise UsageError(f"{path} holds no texts. Give it a column of them.")
+        fix = (
+            f"If {_listed(with_words)} has them, name it with --column." if with_words else "Give it a column of them."
+        )
+        raise UsageError(f"{path} holds no texts of several words. {fix}")
     if len(found) > 1 and not takes_all:
         raise UsageError(
             f"{path} has several columns of text: {_listed(found)}. Name one with --column, or two for pairs of texts."
