@@ -69,6 +69,8 @@ def catalogue(prepared, folder):
     """Every conversion as an ordinary item within the same limits, with no saving and no search for a fault."""
     os.environ["PYTEST_ALMA_CACHE"] = str(folder / "cache-of-all")
     experiment = plans.of(prepared, None, 1e9, NEW_TOKENS).experiment({"device": "cpu", "threads": THREADS})
+    usual = {"max_time": Settings.max_time, **experiment.spec.defaults}
+    experiment = replace(experiment, settings=replace(experiment.settings, **usual))
     start, results = time.perf_counter(), {}
     with closing(Session(explains=False)) as session:
         for name in selectors.listed_names():

@@ -163,10 +163,11 @@ class Contest:
         )
 
     def _expected(self, candidate: Candidate) -> float:
-        """From those that were timed. One that failed or hung says nothing of the others."""
+        """From those that were timed, since a failure says nothing of the others. A shared export saves about half."""
         timed = [one for one in self._seconds if one is not EAGER and self._shown[one].speedup]
         paces = [self._seconds[one] / one.cost for one in timed]
-        return candidate.cost * median(paces) if paces else 0.0
+        has_export = candidate.export and any(one.export == candidate.export for one in timed)
+        return candidate.cost * (0.5 if has_export else 1) * median(paces) if paces else 0.0
 
     def _confirm_best(self) -> Candidate:
         # Eager's first measurement is too brief to fail the item by itself.

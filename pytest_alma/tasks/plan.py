@@ -22,6 +22,8 @@ _SHARE_FOR_ANSWERS = 0.08
 # It may take this much longer if that gives enough samples to judge labels by.
 _STRETCH, _ENOUGH_LABELS = 2, 125
 _LEAST_SAMPLES = 10
+# Only the winner is timed for this long, and only until its gain is known well.
+_TIMING: dict[str, Any] = {"max_time": 15.0}
 # Each prompt is also timed, and so is continued many times.
 _SHARE_FOR_PROMPTS, _MOST_PROMPTS = 0.025, 8
 
@@ -44,7 +46,9 @@ class Plan:
             settings = Settings(**{**GENERATION.defaults, **self.limits, **given})
             prompts = Prompts(prepared.tokenizer, prepared.prompts, self.new_tokens, prepared.prompts_to_choose_by)
             return Experiment(AUTO, settings, prepared.model, prompts, GENERATION.name, self.lossless_only)
-        settings = Settings(**self.limits, **given, metric=prepared.agreement, calibration=prepared.calibration)
+        settings = Settings(
+            **_TIMING, **self.limits, **given, metric=prepared.agreement, calibration=prepared.calibration
+        )
         model, batches = prepared.model, prepared.batches
         return Experiment(AUTO, settings, model, batches, DEFAULT.name, self.lossless_only, self.last_check)
 
