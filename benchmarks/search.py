@@ -8,6 +8,7 @@ if they agree with the original as well as the winner has to. --catalogue tries 
 """
 
 import argparse
+import logging
 import os
 import pickle
 import re
@@ -18,7 +19,7 @@ import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from types import SimpleNamespace
 
 import torch
@@ -164,6 +165,7 @@ def compare(key, arguments, folder):
         subprocess.run([*export, folder / weights], check=True, capture_output=True)
         sides[f"optimum's {weights}"] = arguments.optimum, "optimum", folder / weights
     seconds, agreements = in_fresh_processes(key, prepared, sides, arguments)
+    print(f"  a pass in a fresh process: {', '.join(f'{side} {median(own):.3f} s' for side, own in seconds.items())}")
     scaled = [one * auto.speedup for one in seconds["alma"]]
     print(f"  its speed-up in a fresh process / the reported one: {ratio(seconds['eager'], scaled)} (0.95 to 1.05)")
     for side, value in agreements.items():
@@ -179,6 +181,7 @@ def compare(key, arguments, folder):
 
 
 def main():
+    logging.disable(logging.WARNING)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--texts", type=Path)
     parser.add_argument("--images", type=Path, help="a folder of photographs")

@@ -142,7 +142,8 @@ class Contest:
         """A plain export that fails would fail again for all that start from it, so those go by parts at once."""
         if not (self._has_parts and self._shown[candidate].broke and candidate.export) or candidate.by_parts:
             return
-        self._waiting.insert(1, replace(candidate, by_parts=True))
+        # Where rounding broke it, leaving some modules out rarely helps, so all others go first.
+        self._waiting.insert(1 if candidate.is_lossless else len(self._waiting), replace(candidate, by_parts=True))
         if candidate.is_lossless:
             self._waiting[2:] = [
                 replace(one, by_parts=True) if one.export == candidate.export else one for one in self._waiting[2:]

@@ -247,3 +247,15 @@ def test_a_dead_channel_may_underflow():
     torch.manual_seed(0)
     expected = torch.randn(8, 4) * torch.tensor([1, 1e-9, 1e-30, 1])
     assert compare(expected.half(), expected, 0.01).mismatch is None
+
+
+def test_where_a_metric_judges_logits_at_a_tie_are_not_lost_by_rounding():
+    usual, tied = torch.tensor([[3.0, -3.0]]), torch.tensor([[0.05, -0.05]])
+
+    def mismatch(given, tolerance):
+        pairs = [(given, tied), (usual + 0.2, usual), (-usual, -usual)]
+        return comparing.compare([tuple(map(comparing.snapshot, pair)) for pair in pairs], tolerance).mismatch
+
+    assert not mismatch(tied - 0.2, 0.9)
+    assert mismatch(usual, 0.9)
+    assert mismatch(tied - 0.2, 0.15)

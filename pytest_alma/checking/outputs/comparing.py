@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 from difflib import SequenceMatcher
+from statistics import median_high
 from typing import Any
 
 import torch
@@ -25,11 +26,13 @@ _MASKED = 1e30
 LEAST_MASK = -9e3
 # An image with no more values than this may be a map of labels.
 _MOST_LABELS = 32
+# An output is nearly zero if it is usually this many times as large.
+_SMALL = 3
 
 
 def compare(pairs: Iterable[tuple[Snapshot, Snapshot]], tolerance: float) -> Check:
     """Judge (actual, expected) pairs by their worst output."""
-    checks, unread = [], {}
+    checks, unread, sizes = [], {}, []
     for actual, expected in pairs:
         if problem := _structure_problem(actual, expected):
             return problem
@@ -42,12 +45,30 @@ def compare(pairs: Iterable[tuple[Snapshot, Snapshot]], tolerance: float) -> Che
             checks.append(_judged(name, actual[name], wanted, tolerance))
             if checks[-1].error is None:
                 return checks[-1]
+            sizes.append((name, _size(wanted) if AS_GOOD_AS_LOST <= tolerance < math.inf else 0.0))
+    checks = [_beside_its_peers(one, *own, sizes, tolerance) for one, own in zip(checks, sizes, strict=True)]
     if not checks:
         return Check(None, "the model returns nothing that can be compared. Return its result, or set check=False")
     notes = [note for check in checks for note in check.notes][-1:]
     if unread:
         notes.append(f"did not compare {listed(list(unread))}: the value of such an object cannot be read")
     return replace(max(checks, key=lambda check: (bool(check.mismatch), check.error or 0)), notes=tuple(notes))
+
+
+def _size(value: Any) -> float:
+    is_measured = (
+        isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel() and not value.is_sparse
+    )
+    return float(_wide(value).square().mean().sqrt()) if is_measured and _is_ordinary(_wide(value)) else 0.0
+
+
+def _beside_its_peers(check: Check, name: str, size: float, sizes: list[tuple[str, float]], tolerance: float) -> Check:
+    """An output that is nearly zero in one call, as logits are at a tie, is lost only by the measure of the others."""
+    if not (check.mismatch and size and check.error):
+        return check
+    usual = median_high(other for its_name, other in sizes if its_name == name)
+    is_small = usual > _SMALL * size and check.error * size / usual <= tolerance / 2
+    return replace(check, mismatch=None) if is_small else check
 
 
 def _in_columns(actual: Snapshot, expected: Snapshot, tolerance: float) -> tuple[Snapshot, Snapshot]:
