@@ -196,7 +196,7 @@ def answers_of(model: Callable[..., Any], measure: Measure, call: Call) -> list[
 
 def measure_for(source: Source, first_outputs: Callable[[], Any]) -> Measure:
     task, config = source.task, source.config
-    if task is kinds.GENERATION:
+    if task is kinds.TEXT_GENERATION:
         return Tokens()
     if task is kinds.SPEECH:
         return Words(source.processor, config.is_encoder_decoder)

@@ -21,12 +21,20 @@ TEXT_CLASSIFICATION = Task("text-classification", TEXT, ("SequenceClassification
 TOKEN_CLASSIFICATION = Task("token-classification", TEXT, ("TokenClassification",))
 EMBEDDINGS = Task("embeddings", None)
 SPEECH = Task("speech", SOUND, ("SpeechSeq2Seq", "CTC"))
-GENERATION = Task("generation", TEXT, ("Seq2SeqLM", "CausalLM"))
+TEXT_GENERATION = Task("text-generation", TEXT, ("Seq2SeqLM", "CausalLM"))
 IMAGE_CLASSIFICATION = Task("image-classification", IMAGES, ("ImageClassification",))
 OTHER = Task("other", None)
 TASKS = {
     one.name: one
-    for one in (TEXT_CLASSIFICATION, TOKEN_CLASSIFICATION, EMBEDDINGS, SPEECH, GENERATION, IMAGE_CLASSIFICATION, OTHER)
+    for one in (
+        TEXT_CLASSIFICATION,
+        TOKEN_CLASSIFICATION,
+        EMBEDDINGS,
+        SPEECH,
+        TEXT_GENERATION,
+        IMAGE_CLASSIFICATION,
+        OTHER,
+    )
 }
 
 

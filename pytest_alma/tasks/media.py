@@ -88,15 +88,15 @@ class Text(Medium):
             raise UsageError(f"{path} is a folder, and this model takes text. Pass a .txt, .csv or .jsonl file.")
         task = self.source.task
         takes_all = task is kinds.EMBEDDINGS
-        if len(columns) > (1 if task is kinds.GENERATION else 2) and not takes_all:
+        if len(columns) > (1 if task is kinds.TEXT_GENERATION else 2) and not takes_all:
             raise UsageError(f"a model for {task.name} cannot take {len(columns)} texts at once. Name fewer columns.")
         found = texts.read(path, columns, takes_all=takes_all)
-        if task is not kinds.GENERATION and any(isinstance(sample, list) for sample in found.samples):
+        if task is not kinds.TEXT_GENERATION and any(isinstance(sample, list) for sample in found.samples):
             raise UsageError(f"{path} holds chats, which only a model for generation takes. Name another --column.")
         names = " and ".join(map(repr, found.columns))
         self.described = f", in the column{'s' * (len(found.columns) > 1)} {names}" if names else ""
         samples = _shuffled({repr(sample): sample for sample in found.samples})
-        return self._short_enough(samples) if task is kinds.GENERATION else samples
+        return self._short_enough(samples) if task is kinds.TEXT_GENERATION else samples
 
     def generated(self) -> list[Any]:
         words = _SENTENCE.split()
@@ -244,7 +244,7 @@ class Tensors(Medium):
         self._rows = batch_size
 
     def read(self, path: Path, columns: Sequence[str]) -> list[Any]:
-        if self.source.task is kinds.GENERATION:
+        if self.source.task is kinds.TEXT_GENERATION:
             raise UsageError("a model for generation takes prompts as text. Pass a .txt, .csv or .jsonl file.")
         batches = tensors.read(path, self._rows)[:MOST_SAMPLES]
         remarks = binding.remarks(batches[0], self.source.model) if batches else []

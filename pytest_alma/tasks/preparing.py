@@ -63,7 +63,7 @@ class Prepared:
 
     @property
     def generates(self) -> bool:
-        return self.source.task is kinds.GENERATION
+        return self.source.task is kinds.TEXT_GENERATION
 
     @property
     def batches(self) -> list[Call]:

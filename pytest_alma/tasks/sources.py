@@ -148,7 +148,7 @@ def _processor(name: str, medium: str, trusts: bool) -> Any:
 
 def _of_transformers(source: Source) -> Source:
     """Its tokenizer then cuts a text where the model would fail or its own library cuts it, also once it is saved."""
-    if source.medium == TEXT and source.processor is not None and source.task is not kinds.GENERATION:
+    if source.medium == TEXT and source.processor is not None and source.task is not kinds.TEXT_GENERATION:
         # RoBERTa and its kin count positions from after their padding token.
         unused = 2 if getattr(source.config, "pad_token_id", None) == 1 else 0
         positions = getattr(source.config, "max_position_embeddings", None) or 0
@@ -175,7 +175,7 @@ def _of_factory(factory: Factory, task: Task | None) -> Source:
         return Source(str(factory), kinds.OTHER, lambda: model, None, processor, factory=factory, example=example)
     task = task or kinds.of(model.config, type(model).__name__)
     medium = task.medium or _medium_of(model)
-    if processor is None and task in (kinds.GENERATION, kinds.SPEECH):
+    if processor is None and task in (kinds.TEXT_GENERATION, kinds.SPEECH):
         raise UsageError(f"a model for {task.name} needs its tokenizer or processor. Let {factory} return both.")
     source = Source(str(factory), task, lambda: model, medium, processor, model.config, None, factory, example)
     return _of_transformers(source) if hasattr(processor, "save_pretrained") else source

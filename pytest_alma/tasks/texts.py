@@ -144,7 +144,7 @@ def _named(path: Path, columns: Columns, wanted: Sequence[str]) -> tuple[str, ..
 
 
 def _likeliest(path: Path, columns: Columns, takes_all: bool) -> tuple[str, ...]:
-    with_words = [name for name, cells in columns.items() if any(map(_LETTER.search, map(str, filter(None, cells))))]
+    with_words = [name for name, cells in columns.items() if not all(map(_is_number, filter(None, cells)))]
     usual = [name for name in with_words if _folded(name) in _USUAL_NAMES]
     found = usual or [name for name in with_words if _has_sentences(columns[name]) or len(columns) == 1]
     if not found:
@@ -174,7 +174,8 @@ def _is_chat(value: Any) -> bool:
 
 
 def _is_number(cell: Any) -> bool:
-    return isinstance(cell, str) and bool(re.fullmatch(r"[-+]?[\d.,' ]*\d(e[-+]?\d+)?%?", cell, re.IGNORECASE))
+    """Or a date, or anything else without a letter."""
+    return bool(cell) and not _LETTER.search(str(cell))
 
 
 def _folded(name: str) -> str:

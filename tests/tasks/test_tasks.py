@@ -23,8 +23,8 @@ SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "nu
         ("bert", "BertForTokenClassification", "token-classification"),
         ("bert", "BertModel", "embeddings"),
         ("bert", "BertForQuestionAnswering", "other"),
-        ("gpt2", "GPT2LMHeadModel", "generation"),
-        ("t5", "T5ForConditionalGeneration", "generation"),
+        ("gpt2", "GPT2LMHeadModel", "text-generation"),
+        ("t5", "T5ForConditionalGeneration", "text-generation"),
         ("resnet", "ResNetForImageClassification", "image-classification"),
         ("deit", "DeiTForImageClassificationWithTeacher", "image-classification"),
         ("whisper", "WhisperForConditionalGeneration", "speech"),
@@ -122,7 +122,7 @@ def test_a_repositorys_code_runs_only_when_asked(tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["mean", "cls", "max", "lasttoken"])
-def test_embeddings_are_pooled_as_sentence_transformers_pools_them(tmp_path, mode):
+def test_embeddings_are_pooled_as_sentence_transformers_pools_them(tmp_path, mode, torch_as_it_was):
     from sentence_transformers.sentence_transformer.modules import Pooling
 
     theirs, mask = Pooling(4, pooling_mode=mode), torch.tensor([[1, 1, 1], [1, 1, 0]])
