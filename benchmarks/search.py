@@ -31,6 +31,7 @@ from pytest_alma.jobs import sampling
 from pytest_alma.results import results_file
 from pytest_alma.scenarios.generation.prompts import Prompts
 from pytest_alma.search import fitness
+from pytest_alma.session.outcome import Label
 from pytest_alma.session.session import Session
 from pytest_alma.settings import Settings
 from pytest_alma.tasks import plan as plans
@@ -66,19 +67,19 @@ def optimized(name, data, folder, search_time):
     return result, seconds, int(samples[1]) if samples else None
 
 
-def catalogue(prepared, folder):
+def catalogue(prepared, folder, timeout):
     """Every conversion as an ordinary item within the same limits, with no saving and no search for a fault."""
     os.environ["PYTEST_ALMA_CACHE"] = str(folder / "cache-of-all")
     experiment = plans.of(prepared, None, 1e9, NEW_TOKENS).experiment({"device": "cpu", "threads": THREADS})
-    usual = {"max_time": Settings.max_time, **experiment.spec.defaults}
+    usual = {"max_time": Settings.max_time, "timeout": timeout, **experiment.spec.defaults}
     experiment = replace(experiment, settings=replace(experiment.settings, **usual))
     start, results = time.perf_counter(), {}
     with closing(Session(explains=False)) as session:
         for name in selectors.listed_names():
-            result = session.run(replace(experiment, conversion=selectors.parse(name))).result
+            result = session.run(replace(experiment, conversion=selectors.parse(name)), Label(name, "all")).result
             if result.status != "skipped":
                 results[name] = result
-                said = getattr(fitness.objection(result), "reason", "")
+                said = (result.reason or getattr(fitness.objection(result), "reason", ""))[:100]
                 print(
                     f"    {name}: {result.speedup or 0:.2f} after {time.perf_counter() - start:.0f} s {said}",
                     flush=True,
@@ -172,7 +173,7 @@ def compare(key, arguments, folder):
         verdict = "1.0 or more" if value >= prepared.measure.least else "it does not agree well enough to count"
         print(f"  the winner / {side}, which agrees {value:.4f}: {ratio(seconds[side], seconds['alma'])} ({verdict})")
     if arguments.catalogue:
-        results, all_seconds = catalogue(prepared, folder)
+        results, all_seconds = catalogue(prepared, folder, arguments.timeout)
         best = max((one for one in results.values() if not fitness.objection(one)), key=lambda one: one.speedup)
         share = results[auto.chosen].speedup / best.speedup
         print(f"  the winner / the best of all {len(results)}, {best.conversion}: {share:.3f} (0.95 or more)")
@@ -188,6 +189,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--optimum", type=Path, metavar="PYTHON")
     parser.add_argument("--catalogue", action="store_true")
+    parser.add_argument("--timeout", type=float, default=600, help="for each conversion of the catalogue")
     parser.add_argument("--search-time", type=float, default=300)
     parser.add_argument("--processes", type=int, default=3, help="fresh processes for each side")
     parser.add_argument("--rounds", type=int, default=8, help="in each set of processes")

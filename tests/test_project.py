@@ -51,7 +51,7 @@ def test_each_extra_installs_what_its_steps_ask_for_in_the_tested_range():
         ("test_whisper.py", ["--alma-select=EAGER"], 1),
         ("test_resnet.py", ["--alma-select=ONNX_CPU"], 1),
         ("test_train.py", ["--alma-select=ACTIVATION_CHECKPOINTING"], 1),
-        ("test_generate.py", ["--alma-select=CTRANSLATE2_INT8"], 1),
+        ("test_generate.py", ["--alma-select=ONNX_GENAI"], 1),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -107,7 +107,7 @@ def test_a_folder_of_parts_holds_the_original_that_it_needs(measure, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_real_classifier_from_its_name_to_a_folder_and_a_test_that_passes(optimize, tmp_path, run_pytest, request):
+def test_a_real_classifier_from_its_name_to_a_folder_and_a_test_that_passes(optimize, run_pytest, request):
     name = "cross-encoder/ms-marco-MiniLM-L6-v2"
     reviews = request.config.rootpath / "examples/reviews.tsv"
     flags = [f"--data={reviews}", "--search-time=60", "--save=fast", "--write-test=tests/test_fast.py"]
@@ -121,5 +121,5 @@ def test_a_real_classifier_from_its_name_to_a_folder_and_a_test_that_passes(opti
     for texts in (["a"], ["word " * 900, "two words", "x"]):
         inputs = variables["tokenizer"](texts, padding=True, truncation=True, return_tensors="pt")
         torch.testing.assert_close(variables["model"](**inputs).logits, original(**inputs).logits, atol=1e-3, rtol=0)
-    assert "tokenizer.json" in manifest.read(tmp_path / "fast").files
-    run_pytest(tmp_path / "tests/test_fast.py", "--alma-check-only", "--alma-threads=1").assert_outcomes(passed=1)
+    assert "tokenizer.json" in manifest.read(Path("fast")).files
+    run_pytest("tests/test_fast.py", "--alma-check-only", "--alma-threads=1").assert_outcomes(passed=1)
