@@ -97,7 +97,7 @@ _GENERATING = (
     Candidate("LLAMA_CPP_F16", promise=_ENGINE.format(5)),
     Candidate("ONNX_GENAI", 1.5, promise=_ENGINE.format(2)),
     Candidate("LLAMA_CPP_Q4_K_M"),
-    Candidate("CTRANSLATE2_INT8", 2, promise=_ENGINE.format(3)),
+    Candidate("CTRANSLATE2_INT8", 2, (VNNI,), promise=_ENGINE.format(3)),
     Candidate("CTRANSLATE2", 2),
     Candidate("ONNX_GENAI_INT4", 1.5),
     Candidate("BF16+EAGER", 1, (BF16,)),

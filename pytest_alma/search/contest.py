@@ -150,9 +150,9 @@ class Contest:
             ]
 
     def _left(self) -> float:
-        """Enough stays to confirm this one, or the best so far and, as a lossy one may fail then, a lossless one."""
+        """Enough stays to confirm this one, or the best so far and, as rounding may fail it then, the most exact."""
         order = [one for one in self._in_order() if one is not EAGER]
-        finalists = {*order[:1], *[one for one in order if one.is_lossless][:1]}
+        finalists = {*order[:1], *sorted(order, key=self._inexactness)[:1]}
         reserve = max(self._shown[EAGER].confirming, sum(self._shown[one].confirming for one in finalists))
         return self._budget - self._referee.now() - reserve
 

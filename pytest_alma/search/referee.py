@@ -177,7 +177,8 @@ class Referee:
             self.mask.learn(job)
         trial, experiment = Trial(side, paired=False).succeeded(), self._as(EAGER)
         result = outcome.of_standing(Standing(trial), self._start_of(EAGER), experiment, side.facts, self.now())
-        missed = limits.missed(result, self._settings)
+        # It has not been checked, and agrees with itself.
+        missed = limits.missed(result, replace(self._settings, min_token_agreement=None))
         self.outcomes[EAGER] = Outcome(outcome.masked(result, self.mask), missed)
         self.holds_out = not self.division.holds_back or len(side.loaded.labels if side.loaded else ()) > 1
         one_pass = min(turn.seconds for turn in side.timing.turns) if side.timing else 0.0

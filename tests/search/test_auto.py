@@ -128,6 +128,11 @@ def test_with_too_few_prompts_only_lossless_conversions_generate(measure, monkey
     assert trials["FP16+EAGER"].reason in result.notes
 
 
+def test_with_no_time_to_try_anything_eager_meets_a_limit_on_agreement(measure):
+    prompts, limits = Prompts(None, [[1, 2, 3]], 2), {"search_time": 0.01, "min_token_agreement": 0.95}
+    assert measure("AUTO", zoo.llama(), prompts, scenario="generation", timed=True, **limits).chosen == "EAGER"
+
+
 class Picky(nn.Module):
     def forward(self, x, key):
         if key.endswith("short"):

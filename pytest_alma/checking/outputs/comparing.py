@@ -67,8 +67,8 @@ def _beside_its_peers(check: Check, name: str, size: float, sizes: list[tuple[st
     if not (check.mismatch and size and check.error):
         return check
     usual = median_high(other for its_name, other in sizes if its_name == name)
-    is_small = usual > _SMALL * size and check.error * size / usual <= tolerance / 2
-    return replace(check, mismatch=None) if is_small else check
+    error = check.error * size / max(usual, size)
+    return replace(check, error=error, mismatch=None) if usual > _SMALL * size and error <= tolerance / 2 else check
 
 
 def _in_columns(actual: Snapshot, expected: Snapshot, tolerance: float) -> tuple[Snapshot, Snapshot]:
