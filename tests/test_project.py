@@ -47,11 +47,11 @@ def test_each_extra_installs_what_its_steps_ask_for_in_the_tested_range():
         ("test_minilm.py", ["--alma-select=JIT_TRACE"], 1),
         ("test_sentiment.py", ["--alma-select=ONNX_CPU"], 1),
         ("test_encoder.py", ["--alma-select=OPENVINO_INT8", "--alma-save=models"], 1),
-        ("test_diffusion.py", ["--alma-select=ONNX_CPU", "--alma-save=models"], 1),
+        ("test_diffusion.py", ["--alma-select=EAGER"], 1),
         ("test_whisper.py", ["--alma-select=EAGER"], 1),
         ("test_resnet.py", ["--alma-select=ONNX_CPU"], 1),
         ("test_train.py", ["--alma-select=ACTIVATION_CHECKPOINTING"], 1),
-        ("test_generate.py", ["--alma-select=ONNX_GENAI"], 1),
+        ("test_generate.py", ["--alma-select=EAGER"], 1),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

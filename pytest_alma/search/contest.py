@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from statistics import median
 from typing import Protocol
 
@@ -151,7 +152,7 @@ class Contest:
 
     def _left(self) -> float:
         """Enough stays to confirm this one, or the best so far and, as rounding may fail it then, the most exact."""
-        order = [one for one in self._in_order() if one is not EAGER]
+        order = list(takewhile(lambda one: one is not EAGER, self._in_order()))
         finalists = {*order[:1], *sorted(order, key=self._inexactness)[:1]}
         reserve = max(self._shown[EAGER].confirming, sum(self._shown[one].confirming for one in finalists))
         return self._budget - self._referee.now() - reserve

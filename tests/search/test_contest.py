@@ -1,7 +1,7 @@
 """The policy of AUTO, on scripted measurements and a clock that moves only by them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 from hypothesis import given
@@ -136,6 +136,14 @@ def test_time_stays_for_a_lossless_one_in_case_the_lossy_leader_fails_afresh():
     scripts = {"A": Script(2), "INT8": Script(4, 0.01, afresh="too wrong"), "HANGS": Script(seconds=math.inf)}
     lined_up = [Candidate("A"), Candidate("INT8", is_lossless=False), Candidate("HANGS")]
     assert contest(scripts, lined_up, budget=40)[0].name == "A"
+
+
+def test_no_time_is_kept_to_confirm_one_that_is_slower_than_eager(monkeypatch):
+    screen = Referee.screen
+    monkeypatch.setattr(
+        Referee, "screen", lambda *given: replace(shown := screen(*given), confirming=20 / shown.speedup)
+    )
+    assert contest({"CRAWLS": Script(0.2), "B": Script(2)})[0].name == "B"
 
 
 def test_a_conversion_that_breaks_is_tried_by_parts_and_so_are_those_that_share_its_export():
