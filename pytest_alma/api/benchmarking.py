@@ -22,7 +22,7 @@ from ..jobs.lazyload import LazyModel, lazyload
 from ..processes.deadline import Progress
 from ..processes.log import abridged
 from ..reports import terminal
-from ..reports.progress import ProgressLine
+from ..reports.progress import ProgressLine, to_stderr
 from ..results import Result, results_file, units
 from ..session import outcome
 from ..session.experiment import Experiment
@@ -60,13 +60,13 @@ def benchmark_model(
     with closing(Session()) as session:
         for number, (conversion, device) in enumerate(devices.items(), start=1):
             label = f"[{number}/{len(devices)}] {conversion.name}"
-            progress = ProgressLine(label, _show, in_place=sys.stderr.isatty())
+            progress = ProgressLine(label, to_stderr, in_place=sys.stderr.isatty())
             experiment = Experiment(conversion, config._settings(conversion.name, defaults, device), model, batches)
             try:
                 entries[conversion.name] = _run(session, experiment, config, progress.show)
             finally:
                 progress.clear()
-            _show(f"{label}: {_summary(entries[conversion.name])}\n")
+            to_stderr(f"{label}: {_summary(entries[conversion.name])}\n")
     return entries
 
 
@@ -81,7 +81,7 @@ def _run(session: Session, experiment: Experiment, config: BenchmarkConfig, prog
     except AlmaError as error:
         broken = isinstance(error, ConversionError | OutputMismatch)
         if isinstance(error, UsageError) or (broken and experiment.settings.fail_on_error):
-            _show("".join(f"{line}\n" for line in abridged(error.log)[0]))
+            to_stderr("".join(f"{line}\n" for line in abridged(error.log)[0]))
             error.args = (f"{name}: {error}",)
             raise
         result = error.result or outcome.ended_by(error, outcome.blank(label, name, session.source))
@@ -115,10 +115,6 @@ def _summary(entry: Entry) -> str:
     if entry["status"] == "success":
         return f"{units.number(entry['throughput'])} samples/s"
     return f"{entry['status']}: {entry['error']}"
-
-
-def _show(text: str) -> None:
-    print(text, end="", file=sys.stderr, flush=True)
 
 
 def entry_of(result: Result, traceback: str = "") -> Entry:

@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any
 from ..errors import AlmaError, UsageError
 from ..reports import outputs, terminal
 from ..reports.contents import merge
-from ..reports.progress import ProgressLine
+from ..reports.progress import ProgressLine, to_stderr
 from ..reports.text import capital, printable
 from ..results import Result, cautions, counted_in, figures, units
-from ..settings import DEFINITIONS, SHARE, from_text
+from ..settings import DEFINITIONS, SHARE, Settings, from_text
 from ..system import clock
 from ..tasks.kinds import TASKS
 
@@ -77,7 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         return _Run(arguments).status()
     except KeyboardInterrupt:
-        _show("\npytest-alma: interrupted.\n")
+        to_stderr("\npytest-alma: interrupted.\n")
         return _INTERRUPTED
     finally:
         logging.disable(logging.NOTSET)
@@ -135,7 +135,6 @@ class _Run:
         """With the seconds that count against the search's. Downloading and loading the model do not."""
         import torch
 
-        from ..settings import Settings
         from ..tasks import plan, preparing
 
         given = self.arguments
@@ -164,7 +163,7 @@ class _Run:
         spent += clock.now() - start
         left = max(settings["search_time"] - spent, 1e-3)
         experiment = replace(experiment, settings=replace(experiment.settings, search_time=left))
-        progress = ProgressLine("searching", _show, in_place=sys.stderr.isatty())
+        progress = ProgressLine("searching", to_stderr, in_place=sys.stderr.isatty())
         try:
             label = Label(guard.label(self.arguments.model))
             ended = session.run(experiment, label, lambda phase, seconds: progress.show(phase, spent + seconds))
@@ -252,10 +251,6 @@ def _least(text: str | None) -> float | None:
 def _say(heading: str, text: str) -> None:
     options: dict[str, Any] = {"break_on_hyphens": False, "break_long_words": False, "subsequent_indent": " " * 9}
     print(textwrap.fill(f"{heading + ':':<9}{printable(text)}", _width(), **options), flush=True)
-
-
-def _show(text: str) -> None:
-    print(text, end="", file=sys.stderr, flush=True)
 
 
 def _width() -> int:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 
 # On a terminal: save the cursor, turn wrapping off, write, turn it on, and go back. Then erase to the right.
 _IN_PLACE = "\x1b7\x1b[?7l {}\x1b[K\x1b[?7h\x1b8"
 _ERASE = "\x1b[K"
+
+
+def to_stderr(text: str) -> None:
+    print(text, end="", file=sys.stderr, flush=True)
 
 
 class ProgressLine:

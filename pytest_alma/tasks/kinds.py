@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-TEXT, IMAGES, SOUND, TENSORS = "text", "images", "sound", "tensors"
+TEXT, IMAGES, SOUND = "text", "images", "sound"
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ class Prepared:
     def generates(self) -> bool:
         return self.source.task is kinds.TEXT_GENERATION
 
-    @property
+    @cached_property
     def batches(self) -> list[Call]:
         """Those to check and time."""
         return self._batches(_CHOOSING)

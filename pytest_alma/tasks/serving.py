@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from ..errors import UsageError
-from ..saved import loading, manifest, originals, snippets
+from ..saved import loading, manifest, originals
 from ..saved.snippets import literal
 from ..system import atomic
 from . import media
@@ -59,8 +59,7 @@ def lines(shown: Path, folder: Path, prepared: Prepared) -> list[str]:
     source, quoted = prepared.source, literal(shown.as_posix())
     needs_original = loading.needs_the_original(folder)
     if not hasattr(source.processor, "save_pretrained") or isinstance(prepared.medium, media.Tensors):
-        saved = snippets.Snippet(shown, manifest.read(folder))
-        named = ", ".join(f"{name}={name}" for name in saved.build.arguments or ())
+        named = ", ".join(f"{name}={name}" for name in manifest.read(folder).builds[0].arguments or ())
         imports, calling = "pytest_alma", [f"outputs = model({named or '...'})  # as you call the original"]
     elif prepared.generates:
         imports, calling = "pytest_alma, transformers", _generating(quoted, prepared)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from ..errors import UsageError, one_line
 from ..results import units
+from ..scenarios.generation.prompts import is_chat
 from .extra import require
 
 _TABLES, _RECORDS = (".csv", ".tsv", ".tab"), (".jsonl", ".ndjson", ".json")
@@ -74,7 +75,7 @@ def _of_records(path: Path, content: str) -> Columns:
             fix = "Write one record on each line, or name a file of plain texts .txt."
             raise UsageError(f"{path} is not JSON: {str(error)[:200]}. {fix}") from None
         records.append(record)
-    if len(records) == 1 and isinstance(records[0], list) and not _is_chat(records[0]):
+    if len(records) == 1 and isinstance(records[0], list) and not is_chat(records[0]):
         records = records[0]
     rows = [record if isinstance(record, Mapping) else {"": record} for record in records]
     return {name: [_cell(row.get(name)) for row in rows] for name in dict.fromkeys(key for row in rows for key in row)}
@@ -166,11 +167,7 @@ def _has_sentences(cells: Sequence[Any]) -> bool:
 
 
 def _cell(value: Any) -> Any:
-    return (value.strip() or None) if isinstance(value, str) else value if _is_chat(value) else None
-
-
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(one, dict) and "role" in one for one in value)
+    return (value.strip() or None) if isinstance(value, str) else value if is_chat(value) else None
 
 
 def _is_number(cell: Any) -> bool:

@@ -56,10 +56,10 @@ def compare(pairs: Iterable[tuple[Snapshot, Snapshot]], tolerance: float) -> Che
 
 
 def _size(value: Any) -> float:
-    is_measured = (
-        isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel() and not value.is_sparse
-    )
-    return float(_wide(value).square().mean().sqrt()) if is_measured and _is_ordinary(_wide(value)) else 0.0
+    if not (isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel()) or value.is_sparse:
+        return 0.0
+    wide = _wide(value)
+    return float(wide.square().mean().sqrt()) if _is_ordinary(wide) else 0.0
 
 
 def _beside_its_peers(check: Check, name: str, size: float, sizes: list[tuple[str, float]], tolerance: float) -> Check:

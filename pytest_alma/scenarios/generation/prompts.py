@@ -55,14 +55,14 @@ class Prompts:
         if settings.inputs:
             prompts = list(map(settings.inputs, prompts))
         rows = [
-            self._tokens(prompt, number) for number, prompt in enumerate([prompts] if _is_chat(prompts) else prompts, 1)
+            self._tokens(prompt, number) for number, prompt in enumerate([prompts] if is_chat(prompts) else prompts, 1)
         ]
         sizes = list(map(len, rows))
         return Drawn(rows, sizes, fmean(sizes), len(rows), whole)
 
     def _tokens(self, prompt: Any, number: int) -> list[int]:
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if isinstance(prompt, str) or _is_chat(prompt):
+        if isinstance(prompt, str) or is_chat(prompt):
             prompt = self._encoded(prompt, number)
         elif not isinstance(prompt, Sequence) or not all(isinstance(token, Integral) for token in prompt):
             raise UsageError(f"prompt {number} is {prompt!r:.60}. A prompt is {_FORMS}.")
@@ -84,7 +84,7 @@ class Prompts:
             raise UsageError(f"the tokenizer raised {one_line(error)}, on prompt {number}.") from error
 
 
-def _is_chat(prompt: Any) -> bool:
+def is_chat(prompt: Any) -> bool:
     return (
         isinstance(prompt, list | tuple)
         and bool(prompt)
