@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import logging
 import shutil
 import sys
@@ -24,6 +23,7 @@ from ..system import clock
 from ..tasks.kinds import TASKS
 
 if TYPE_CHECKING:
+    from ..session.experiment import Finding
     from ..session.outcome import Outcome
     from ..session.session import Session
     from ..tasks.plan import Plan
@@ -119,14 +119,14 @@ class _Run:
             plan, spent = self._planned()
             session.destination = Destination.of(str(folder.parent), Path())
             ended = self._searched(session, plan, spent)
-            result, agreement = ended.result, ended.last_score or ended.result.token_agreement or 0.0
-            if result.artifact:
-                result = self._published(result, plan, folder, agreement)
+            result, finding = ended.result, ended.finding if ended.result.artifact else None
+            if finding:
+                result = self._published(result, plan, folder, finding.score)
         self._print_search(result, ended.error)
         problems = list(outputs.write(self.reports, merge([result])).values())
         if result.artifact and self.test and result.pin:
-            guard.write(self.test, plan, self._marker(result.pin), self._options(plan))
-        self._print_ending(result, plan, folder, agreement)
+            guard.write(self.test, plan, result.pin, self._options(plan))
+        self._print_ending(result, plan, folder, finding)
         if problems:
             raise UsageError("; ".join(problems))
         return 0 if result.artifact else _NOTHING_SAVED
@@ -146,7 +146,7 @@ class _Run:
         start = clock.now()
         seconds = self.settings.setdefault("search_time", Settings.search_time * (2 if prepared.transcribes else 1))
         made = plan.of(prepared, self.least, seconds, given.max_new_tokens)
-        used, medium = len(made.prepared.samples), prepared.medium
+        used, medium = made.count, prepared.medium
         _say("Data", f"{used} {medium.plural} from {given.data}{medium.described}" if given.data else "generated")
         limit = made.prepared.measure.in_words(made.least, f"the {medium.plural}")
         _say("Limit", f"{limit}, against the original{f'. {capital(made.remark)}' if made.remark else ''}")
@@ -187,13 +187,6 @@ class _Run:
         code = "\n".join(serving.lines(self.shown, folder, plan.prepared))
         return outcome.with_file(result, str(folder), code, f"saved in {self.shown}")
 
-    def _marker(self, pin: str) -> str:
-        """The limits hold only on the device and with the threads that they were met with."""
-        given = (
-            f", {name}={json.dumps(self.settings[name])}" for name in ("device", "threads") if name in self.settings
-        )
-        return f"{pin.removesuffix(')')}{''.join(given)})"
-
     def _options(self, plan: Plan) -> dict[str, Any]:
         """Those that make `prepare` give a test the same model and samples."""
         given = self.arguments
@@ -213,14 +206,13 @@ class _Run:
         for text in (*said, *result.warnings[:1], *([str(error)] if error else ())):
             _say("Note", text)
 
-    def _print_ending(self, result: Result, plan: Plan, folder: Path, agreement: float) -> None:
-        if not result.artifact:
+    def _print_ending(self, result: Result, plan: Plan, folder: Path, finding: Finding | None) -> None:
+        if finding is None:
             stale = f" {self.shown} is left from an earlier run." if folder.is_dir() and any(folder.iterdir()) else ""
             _say("Result", f"{'Keep the original. ' * (result.status == 'success')}Nothing was saved.{stale}")
             return
         from ..tasks import serving
 
-        prepared = plan.prepared
         rate = units.rate(result.throughput or 0, counted_in(result))
         setting = (
             f"{result.device}, batch size {result.batch_size or 1}, {units.counted(result.threads or 1, 'thread')}"
@@ -228,15 +220,13 @@ class _Run:
         _say(
             "Gain", f"{units.ratio(result.speedup or 1)} the original's speed, with {result.chosen}: {rate} ({setting})"
         )
-        which = "generated" if not prepared.has_data else "unseen" if not plan.lossless_only else "of your"
-        count = len(prepared.prompts) if prepared.generates else prepared.unseen_count
-        _say("Quality", prepared.measure.in_words(agreement, f"{count} {which} {prepared.medium.plural}"))
+        _say("Quality", finding.words)
         if self.test:
             _say("Test", str(self.test))
         load_time = figures.LOAD_TIME.of(result)
         start = f", which gives its first answer {units.duration(load_time)} after Python starts" if load_time else ""
         _say("Saved", f"{self.shown}{start}")
-        if prepared.tokenizer is None and (takes := serving.shapes(folder)):
+        if plan.prepared.tokenizer is None and (takes := serving.shapes(folder)):
             _say("Takes", takes)
         print("", textwrap.indent(str(result.snippet), "    "), sep="\n")
 

@@ -51,7 +51,7 @@ def measure(
     until: Until | None,
     bench: Bench,
     probes: Collection[Probe[Any]] = (),
-    vet: Vet = lambda _: None,
+    vet: Vet | None = None,
     *,
     checked: bool = False,
     at_once: bool = False,
@@ -64,6 +64,7 @@ def measure(
     With `at_once`, they convert at the same time, which is quicker and spoils their conversion times.
     They can be measured `beside` a resident, whose measurement then comes last.
     """
+    vet = vet or (lambda _: None)
     with ExitStack() as stack:
         bench.deadline.phase = "loading the model"
         witness = bench.pool.witness

@@ -130,13 +130,16 @@ def _assembled(subject: Subject, choice: _Choice, parts: Sequence[Part], inputs:
 
 
 def _is_pipeline(subject: Subject, inputs: BuildInputs) -> bool:
-    """Whether it cannot be one graph. Only a conversion that captures one pays a call to find out."""
+    """Only a conversion that captures a graph pays a call to find out."""
     model, call = subject.model, subject.workload.calls[0].to(inputs.device)
     if subject.conversion.spreads or next(model.parameters(), None) is None:
         return False
-    if not call.tensors() or not any(step.fixes_shapes for step in inputs.steps):
-        return not call.tensors()
-    if isinstance(model, models.Method) and model.name == "generate":
+    return is_no_graph(model, call) if any(step.fixes_shapes for step in inputs.steps) else not call.tensors()
+
+
+def is_no_graph(model: nn.Module, call: Call) -> bool:
+    """Whether it takes or returns something else than tensors, or generates."""
+    if not call.tensors() or (isinstance(model, models.Method) and model.name == "generate"):
         return True
     with torch_state.random_state_kept(), suppress(Exception):  # it comes again at the first call, which explains it
         try:

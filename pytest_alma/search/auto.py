@@ -23,8 +23,8 @@ from .referee import Referee
 if TYPE_CHECKING:
     from ..session.session import Session
 
-# Besides the limits, these shape what is built or what it is checked on.
-_PINNED = ("batch_size", "dynamic_shapes", "parts", "keep", "outputs")
+# Besides the limits, these shape what is built, what it is checked on, and where the limits were met.
+_PINNED = ("device", "threads", "batch_size", "dynamic_shapes", "parts", "keep", "outputs")
 
 
 def search(session: Session, experiment: Experiment, blank: Result, progress: Progress | None) -> Outcome:

@@ -13,12 +13,14 @@ from ..scenarios import Spec
 from ..system import machine
 
 # What a candidate may need of the model or the processor, and what to say where that is missing.
-LINEAR, CONVOLUTION, WEIGHTS, VNNI, BF16 = "linear", "convolution", "weights", "vnni", "bf16"
+LINEAR, CONVOLUTION, WEIGHTS = "linear", "convolution", "weights"
+VNNI, WIDE_SUMS, BF16 = "vnni", "wide sums", "bf16"
 _LACKS = {
     LINEAR: "few of the model's weights are in linear layers",
     CONVOLUTION: "few of the model's weights are in convolutions",
     WEIGHTS: "the model has no weight matrices",
     VNNI: "this CPU has no VNNI instructions",
+    WIDE_SUMS: "it is slow on an x86 CPU without VNNI instructions",
     BF16: "this CPU has no bfloat16 instructions",
 }
 # Users' own steps come after this many, so that a good answer exists before code of unknown cost runs.
@@ -97,7 +99,7 @@ _GENERATING = (
     Candidate("LLAMA_CPP_F16", promise=_ENGINE.format(5)),
     Candidate("ONNX_GENAI", 1.5, promise=_ENGINE.format(2)),
     Candidate("LLAMA_CPP_Q4_K_M"),
-    Candidate("CTRANSLATE2_INT8", 2, (VNNI,), promise=_ENGINE.format(3)),
+    Candidate("CTRANSLATE2_INT8", 2, (WIDE_SUMS,), promise=_ENGINE.format(3)),
     Candidate("CTRANSLATE2", 2),
     Candidate("ONNX_GENAI_INT4", 1.5),
     Candidate("BF16+EAGER", 1, (BF16,)),

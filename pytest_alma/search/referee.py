@@ -7,17 +7,18 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import psutil
 
 from ..conversions.step import TOLERANCES
-from ..errors import AlmaError, ConversionError, OutputMismatch, UsageError, ran_out_of_memory
+from ..errors import AlmaError, ConversionError, LimitExceeded, OutputMismatch, UsageError, ran_out_of_memory
 from ..jobs import pickling
 from ..jobs.data import Data
 from ..jobs.job import BATCHES_FILE, Job
-from ..measure.measurement import as_rounds
+from ..measure.measurement import Measurement, as_rounds
 from ..measure.measuring import Bench, Participant, measure, resident
 from ..measure.rounds import Taken, by_side
 from ..measure.stability import UntilStable
@@ -150,7 +151,8 @@ class Referee:
         try:
             with self._bench(seconds) as bench, self._job(self._base, candidate, self.division.confirming) as job:
                 job = job.with_settings(max_time=max_time)
-                benchmark = Benchmark(experiment, bench, self._start_of(candidate), self._session.traced, UntilStable)
+                start_of, vet = self._start_of(candidate), partial(self._require_quality, candidate)
+                benchmark = Benchmark(experiment, bench, start_of, self._session.traced, UntilStable, vet)
                 if earlier:
                     _take_over_build(earlier.candidate.job, job)
                     benchmark.probes.append(Trial(replace(earlier.candidate, job=job)))
@@ -207,12 +209,15 @@ class Referee:
         return Trial(replace(own, found=again.found, error=again.error), reference).succeeded()
 
     def _objection_at_screening(self, result: Result, memory: Memory | None) -> str | None:
-        """Limits on time wait for the full measurement, and so does the metric of one that is exact or far behind."""
         if result.token_agreement is not None:
             # One of these few tokens must not decide, so the candidate gets one standard error in its favour.
             error = math.sqrt(result.token_agreement * (1 - result.token_agreement) / self.division.screened_tokens)
             lenient = replace(result, token_agreement=result.token_agreement + error)
             result = result if limits.quality_misses(lenient, self._settings) or fitness.objection(lenient) else lenient
+        return self._objection_before_timing(result, memory)
+
+    def _objection_before_timing(self, result: Result, memory: Memory | None) -> str | None:
+        """Limits on time wait for the full measurement, and so does a metric that has not been run."""
         misses = limits.quality_misses(result, self._settings)
         if memory:
             known = replace(result, peak_memory=memory.host, peak_device_memory=memory.device)
@@ -220,6 +225,13 @@ class Referee:
         if misses or (self._base.has_metric and result.metric is None):
             return misses[0] if misses else None
         return _in_words(fitness.objection(result))
+
+    def _require_quality(self, candidate: Candidate, sides: Sequence[Measurement]) -> None:
+        """What the check already shows spares the timing and the saving."""
+        if candidate is not EAGER and sides[0].check:
+            result = outcome.of_trial(Trial(*sides), self._start_of(candidate))
+            if objection := self._objection_before_timing(result, None):
+                raise LimitExceeded(objection)
 
     def _objection_to_winner(self, candidate: Candidate, result: Result, standing: Standing) -> str | None:
         if (found := fitness.objection(result)) or not self._base.saves:
@@ -241,7 +253,7 @@ class Referee:
                 found = worker.run(_finding, file, self.files[candidate].folder)
         except AlmaError as error:
             return self._masked(error)
-        self.outcomes[candidate] = replace(self.outcomes[candidate], last_score=found.score)
+        self.outcomes[candidate] = replace(self.outcomes[candidate], finding=found)
         return self.mask.reason(found.objection)
 
     def _confirming(self, own_seconds: float, *, with_file: bool) -> float:

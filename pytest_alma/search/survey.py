@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from ..backends.shared import processor
 from ..jobs.job import Job
 from ..measure.measuring import Bench
+from ..parts import hybrid
 from ..saved import hosts
 from ..system import clock
-from ..worker import models
 from . import candidates
 
 if TYPE_CHECKING:
@@ -41,8 +42,7 @@ def of(job: Job, bench: Bench) -> Survey:
 def _survey(side: ModelSide, seconds: float) -> Survey:
     model, call = side.loaded.model, side.loaded.workload.calls[0]
     features = frozenset({*_layers(model), *_instructions(side.job.device)})
-    generates = isinstance(model, models.Method) and model.name == "generate"
-    is_pipeline = side.job.spec.converts_parts and (generates or not call.tensors())
+    is_pipeline = side.job.spec.converts_parts and hybrid.is_no_graph(model, call.to(side.loaded.device))
     has_parts = side.job.spec.converts_parts and not is_pipeline and len(list(model.modules())) > 1
     side.convert(seconds)
     start = clock.now()
@@ -63,5 +63,9 @@ def _layers(model: nn.Module) -> list[str]:
 
 def _instructions(device: str) -> list[str]:
     offered = hosts.here(device).instructions
-    has_bf16 = device != "cpu" or "avx512_bf16" in offered or "amx_tile" in offered
-    return [*[candidates.VNNI] * ("vnni" in offered), *[candidates.BF16] * has_bf16]
+    has = {
+        candidates.VNNI: "vnni" in offered,
+        candidates.WIDE_SUMS: device != "cpu" or not processor.sums_can_overflow(),
+        candidates.BF16: device != "cpu" or "avx512_bf16" in offered or "amx_tile" in offered,
+    }
+    return [feature for feature, is_there in has.items() if is_there]

@@ -9,7 +9,7 @@ from ..conversions import availability
 from ..errors import AlmaError, ConversionError, LimitExceeded, Unavailable
 from ..jobs.job import Job
 from ..measure.measurement import Measurement
-from ..measure.measuring import Bench
+from ..measure.measuring import Bench, Vet
 from ..measure.stability import Rule
 from ..probes.profiling import TRACE
 from ..results import Result, cautions
@@ -29,7 +29,9 @@ _PROBE_SECONDS = 0.25
 class Benchmark:
     """Each decision returns a standing. Trials are only ever added to, so none can replace one that was judged."""
 
-    def __init__(self, experiment: Experiment, bench: Bench, blank: Result, traced: bool, rule: Rule) -> None:
+    def __init__(
+        self, experiment: Experiment, bench: Bench, blank: Result, traced: bool, rule: Rule, vet: Vet | None = None
+    ) -> None:
         self.trials: list[Trial] = []
         self.mask = Mask()
         self.failed: Measurement | None = None
@@ -41,6 +43,7 @@ class Benchmark:
         self._blank = blank
         self._traced = traced
         self._rule = rule
+        self._vet = vet
 
     def checked(self, job: Job) -> Standing:
         sized = job.with_settings(batch_size=None) if job.settings.batch_size == "auto" else job
@@ -105,8 +108,9 @@ class Benchmark:
 
     def _trial(self, job: Job, *, timed: bool = True) -> Trial:
         paired, probes = not self._experiment.conversion.is_eager, [TRACE] if self._traced else []
-        self.trials.append(Trial.take(job, self._bench, paired=paired, timed=timed, probes=probes, rule=self._rule))
-        return self._succeeded(self.trials[-1])
+        trial = Trial.take(job, self._bench, paired=paired, timed=timed, probes=probes, rule=self._rule, vet=self._vet)
+        self.trials.append(trial)
+        return self._succeeded(trial)
 
     def _probe(self, job: Job, size: int) -> Result:
         budget = min(job.settings.max_time, _PROBE_SECONDS)

@@ -37,9 +37,10 @@ def placement_of(conversion: Conversion, settings: Settings) -> Placement:
 
 
 class Finding(NamedTuple):
-    """A folder's score in a last check, and why it may not win."""
+    """A folder's score in a last check, the same in `words`, and why it may not win."""
 
     score: float
+    words: str = ""
     objection: str | None = None
 
 

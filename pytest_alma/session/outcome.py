@@ -17,7 +17,7 @@ from ..system import machine
 if TYPE_CHECKING:
     from ..settings import Settings
     from ..worker.observations import BuildReport
-    from .experiment import Experiment
+    from .experiment import Experiment, Finding
     from .judging import Judgement
     from .masking import Mask
     from .trial import Trial
@@ -44,12 +44,12 @@ class Standing:
 
 @dataclass(frozen=True)
 class Outcome:
-    """With an `error`, the result holds what was measured before it. `last_score` is from a search's last check."""
+    """With an `error`, the result holds what was measured before it. `finding` is from a search's last check."""
 
     result: Result
     error: AlmaError | None = None
     trace: str | None = None
-    last_score: float | None = None
+    finding: Finding | None = None
 
 
 def blank(label: Label, conversion: str, source: Source, scenario: str = DEFAULT.name) -> Result:

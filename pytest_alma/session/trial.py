@@ -10,7 +10,7 @@ from typing import Any
 from ..jobs.job import Job
 from ..measure.arrivals import figures as arrivals
 from ..measure.measurement import Measurement, Timing
-from ..measure.measuring import Bench, measure
+from ..measure.measuring import Bench, Vet, measure
 from ..measure.stability import Rule, UntilStable
 from ..probes import Probe, communication, of_figure
 from ..probes.communication import COMMUNICATION
@@ -47,6 +47,7 @@ class Trial:
         timed: bool = True,
         probes: Collection[Probe[Any]] = (),
         rule: Rule = UntilStable,
+        vet: Vet | None = None,
     ) -> Trial:
         """In fresh workers. The unconverted model gets one if the trial is `paired` and has a use for it."""
         checked = job.settings.check
@@ -62,7 +63,7 @@ class Trial:
             jobs.append(job.on_one_rank())
             wanted.add(COMMUNICATION)
         is_first = not job.built_folder.exists()
-        sides = measure(jobs, rule(job.settings) if timed else None, bench, wanted, checked=checked)
+        sides = measure(jobs, rule(job.settings) if timed else None, bench, wanted, vet, checked=checked)
         reference, one_rank = [*sides[1:], None, None][:2]
         candidate = _without_leftovers(sides[0], bench) if is_first and timed else sides[0]
         return cls(candidate, reference, paired, one_rank)

@@ -16,6 +16,7 @@ from ..checking.outputs import comparing
 from ..jobs.calls import Call
 from ..results import DEFAULT_ERROR_BUDGET, units
 from ..search.fitness import DEFAULT_AGREEMENT
+from ..system import torch_state
 from . import kinds
 from .pooling import Pooling
 from .sources import Source
@@ -52,12 +53,12 @@ class Measure:
 
 
 class Tokens(Measure):
-    """The scenario of generation measures this itself."""
+    """The scenario of generation and the last check measure this themselves."""
 
     least = DEFAULT_AGREEMENT
 
-    def in_words(self, value: float, samples: str) -> str:
-        return f"the same next token at {_percent(value)} of the steps after {samples}"
+    def in_words(self, value: float, samples: str, steps: str = "the") -> str:
+        return f"the same next token at {_percent(value)} of {steps} steps after {samples}"
 
 
 @dataclass(frozen=True)
@@ -189,8 +190,8 @@ class Agreement:
 
 
 def answers_of(model: Callable[..., Any], measure: Measure, call: Call) -> list[Any]:
-    with torch.no_grad(), torch.random.fork_rng([]):
-        torch.manual_seed(0)
+    with torch.no_grad(), torch_state.random_state_kept():
+        torch_state.seed()
         return measure.answers(call.on(model), call)
 
 

@@ -2,50 +2,104 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..checking.outputs.reference import Reference
 from ..errors import UnsupportedInput
 from ..jobs import trees
 from ..jobs.calls import Call
 from ..saved import loading, manifest
 from ..session.experiment import Finding, LastCheck
-from .agreement import Agreement
+from .agreement import Agreement, Tokens
 
-# The extremes are too few and too odd to judge rounding by. Only a file that has lost the answer is below this.
-_LEAST_AT_EXTREMES = 0.5
+# The extremes are too few and too odd to judge rounding by. Only a file that has lost the answer is above this.
+_MOST_ERROR_AT_EXTREMES = 0.5
+_GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
 
 
 @dataclass(frozen=True)
-class OnUnseenData(LastCheck):
-    unseen: Agreement
+class _AsServed(LastCheck):
+    """`kind` says what the samples are, as "unseen texts" does."""
+
     least: float
-    extremes: Agreement
     seconds: float
+    kind: str
 
     def finding(self, folder: Path, original: Any) -> Finding:
-        loaded = loading.load(folder, original if loading.needs_the_original(folder) else None)
-        served = _from_the_cpu(loaded, torch.device(manifest.read(folder).device))
+        served = loading.load(folder, original if loading.needs_the_original(folder) else None)
         try:
-            value = self.unseen(served)
-            if value < self.least - 1e-9:
-                return Finding(value, f"it has only {self.unseen.measure.in_words(value, 'the unseen samples')}")
-            if self.extremes.calls and self.extremes(served) < _LEAST_AT_EXTREMES:
-                return Finding(value, "its outputs are far off for the longest or shortest input, or the largest batch")
+            with torch.no_grad():
+                found = self._found(served, original, torch.device(manifest.read(folder).device))
         except UnsupportedInput as error:
-            return Finding(0.0, f"its file refuses an input that the model takes: {error}")
-        return Finding(value)
+            return Finding(0.0, objection=f"its file refuses an input that the model takes: {error}")
+        return found._replace(objection=f"it has only {found.words}") if found.score < self.least - 1e-9 else found
+
+    @abstractmethod
+    def _found(self, served: Any, original: Any, device: torch.device) -> Finding: ...
 
 
-def _from_the_cpu(model: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+@dataclass(frozen=True)
+class OnUnseenData(_AsServed):
+    unseen: Agreement
+    count: int
+    extremes: Sequence[Reference]
+
+    def _found(self, served: Any, original: Any, device: torch.device) -> Finding:
+        model = partial(_from_the_cpu, served, device)
+        value = self.unseen(model)
+        checks = (one.check(model, math.inf) for one in self.extremes)
+        is_lost = any(one.mismatch or one.error is None or one.error > _MOST_ERROR_AT_EXTREMES for one in checks)
+        fault = "its outputs are far off for the longest or shortest input, or the largest batch" if is_lost else None
+        return Finding(value, self.unseen.measure.in_words(value, f"{self.count} {self.kind}"), fault)
+
+
+@dataclass(frozen=True)
+class OnUnseenPrompts(_AsServed):
+    """The folder writes until there are enough `steps`, and the original reads each text in a single call.
+
+    The other way round, the original would take many times as long for as many steps.
+    """
+
+    prompts: Sequence[Sequence[int]]
+    new_tokens: int
+    steps: int
+
+    def _found(self, served: Any, original: Any, device: torch.device) -> Finding:
+        agreeing: list[bool] = []
+        used = 0
+        while used < len(self.prompts) and len(agreeing) < self.steps:
+            ids = torch.tensor([self.prompts[used]], device=original.device)
+            given = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "max_new_tokens": self.new_tokens}
+            agreeing += _agreeing(original, given | _GREEDY, served.generate(**given, **_GREEDY))
+            used += 1
+        value = sum(agreeing) / len(agreeing)
+        return Finding(value, Tokens().in_words(value, f"{used} {self.kind}", f"{len(agreeing):,}"))
+
+
+def _agreeing(original: Any, given: dict[str, Any], text: torch.Tensor) -> list[bool]:
+    """For each new token, whether the original would have picked it too, under its own generation_config."""
+    start, processors = original.generate(**given, custom_generate=_start_and_processors)
+    read = {"input_ids": text, "attention_mask": torch.ones_like(text)}
+    if original.config.is_encoder_decoder:
+        read = {name: given[name] for name in read} | {"decoder_input_ids": text}
+    logits = original(**read, use_cache=False).logits.float()
+    scores = ((at, processors(text[:, :at], logits[:, at - 1])[0]) for at in range(start, text.shape[1]))
+    return [bool(row[text[0, at]] == row.max()) for at, row in scores]
+
+
+def _start_and_processors(model: Any, input_ids: torch.Tensor, logits_processor: Any, **kwargs: Any) -> Any:
+    return input_ids.shape[1], logits_processor
+
+
+def _from_the_cpu(model: Callable[..., Any], device: torch.device, /, *args: Any, **kwargs: Any) -> Any:
     """The data and the original's answers are there. Not yet run on a GPU."""
-
-    def answer(*args: Any, **kwargs: Any) -> Any:
-        call = Call(args, kwargs).to(device)
-        return trees.map_tensors(torch.Tensor.cpu, model(*call.args, **call.kwargs))
-
-    return answer
+    call = Call(args, kwargs).to(device)
+    return trees.map_tensors(torch.Tensor.cpu, model(*call.args, **call.kwargs))

@@ -10,11 +10,11 @@ from ..errors import UsageError
 from ..results import DEFAULT_ERROR_BUDGET
 from ..scenarios import DEFAULT, GENERATION
 from ..scenarios.generation.prompts import Prompts
-from ..session.experiment import Experiment
+from ..session.experiment import Experiment, LastCheck
 from ..settings import Settings
 from ..system import clock
 from .agreement import Labels, Words
-from .last_check import OnUnseenData
+from .last_check import OnUnseenData, OnUnseenPrompts
 from .preparing import CHOOSING_PROMPTS, Prepared
 
 # The share of search_time in which the original could answer all samples that are used. Tuning repeats some of them.
@@ -26,50 +26,75 @@ _LEAST_SAMPLES = 10
 _TIMING: dict[str, Any] = {"max_time": 15.0}
 # Each prompt is also timed, and so is continued many times.
 _SHARE_FOR_PROMPTS, _MOST_PROMPTS = 0.025, 8
+# The original would need this share for the steps of the last check, and the winner needs less.
+_SHARE_FOR_STEPS, _LEAST_STEPS, _MOST_STEPS = 0.25, 128, 1000
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`limits` are the settings that hold the quality. `remark` says why they are not the task's usual ones."""
+    """`limits` are the settings that hold the quality. `remark` says why they are not the task's usual ones.
+
+    `count` samples take part. In generation, `prepared` has only those that choose and are timed.
+    """
 
     prepared: Prepared
     least: float
     limits: dict[str, Any]
-    new_tokens: int
-    last_check: OnUnseenData | None = None
+    count: int
+    new_tokens: int = 0
+    last_check: LastCheck | None = None
     lossless_only: bool = False
     remark: str | None = None
 
     def experiment(self, given: dict[str, Any]) -> Experiment:
-        prepared = self.prepared
+        prepared, rules = self.prepared, (self.lossless_only, self.last_check)
         if prepared.generates:
             settings = Settings(**{**GENERATION.defaults, **self.limits, **given})
             prompts = Prompts(prepared.tokenizer, prepared.prompts, self.new_tokens, prepared.prompts_to_choose_by)
-            return Experiment(AUTO, settings, prepared.model, prompts, GENERATION.name, self.lossless_only)
+            return Experiment(AUTO, settings, prepared.model, prompts, GENERATION.name, *rules)
         settings = Settings(
             **_TIMING, **self.limits, **given, metric=prepared.agreement, calibration=prepared.calibration
         )
-        model, batches = prepared.model, prepared.batches
-        return Experiment(AUTO, settings, model, batches, DEFAULT.name, self.lossless_only, self.last_check)
+        return Experiment(AUTO, settings, prepared.model, prepared.batches, DEFAULT.name, *rules)
 
 
 def of(prepared: Prepared, least: float | None, search_time: float, new_tokens: int = 64) -> Plan:
-    if prepared.generates:
-        needed = 2 * CHOOSING_PROMPTS
-        count = _SHARE_FOR_PROMPTS * search_time / (new_tokens * prepared.seconds_per_token())
-        count = CHOOSING_PROMPTS + min(count, _MOST_PROMPTS)
-    else:
-        needed, count = _LEAST_SAMPLES, _affordable(prepared, search_time)
-    prepared = replace(prepared, samples=prepared.samples[: int(max(needed, count))])
     least = prepared.measure.least if least is None else least
-    limits = {"min_token_agreement": least} if prepared.generates else {"min_metric": least, "dynamic_shapes": True}
-    plan = Plan(prepared, least, limits, new_tokens)
-    if not prepared.has_data:
-        plan = replace(plan, lossless_only=True, remark="lossy conversions need --data to be judged on")
-    elif len(prepared.samples) < needed:
-        shortage = f"{needed} different {prepared.medium.plural}, and the data has {len(prepared.samples)}"
-        plan = replace(plan, lossless_only=True, remark=f"lossy conversions need {shortage}")
-    return plan if prepared.generates else _with_last_check(plan)
+    if prepared.generates:
+        return _for_generation(prepared, least, search_time, new_tokens)
+    prepared = replace(
+        prepared, samples=prepared.samples[: int(max(_LEAST_SAMPLES, _affordable(prepared, search_time)))]
+    )
+    limits = {"min_metric": least, "dynamic_shapes": True}
+    return _with_last_check(_as_data_allows(Plan(prepared, least, limits, len(prepared.samples)), _LEAST_SAMPLES))
+
+
+def _for_generation(prepared: Prepared, least: float, search_time: float, new_tokens: int) -> Plan:
+    per_token = prepared.seconds_per_token()
+    timed = min(max(_SHARE_FOR_PROMPTS * search_time / (new_tokens * per_token), CHOOSING_PROMPTS), _MOST_PROMPTS)
+    used = replace(prepared, samples=prepared.samples[: CHOOSING_PROMPTS + int(timed)])
+    plan = Plan(used, least, {"min_token_agreement": least}, len(prepared.samples), new_tokens)
+    plan = _as_data_allows(plan, 2 * CHOOSING_PROMPTS)
+    steps = int(min(max(_SHARE_FOR_STEPS * search_time / per_token, _LEAST_STEPS), _MOST_STEPS))
+    rows = (
+        Prompts(prepared.tokenizer, prepared.prompts, new_tokens).as_data(Settings(), calibrates=False).timing.batches
+    )
+    return replace(plan, last_check=OnUnseenPrompts(least, steps * per_token, _kind(plan), rows, new_tokens, steps))
+
+
+def _as_data_allows(plan: Plan, needed: int) -> Plan:
+    if not plan.prepared.has_data:
+        return replace(plan, lossless_only=True, remark="lossy conversions need --data to be judged on")
+    if plan.count < needed:
+        shortage = f"{needed} different {plan.prepared.medium.plural}, and the data has {plan.count}"
+        return replace(plan, lossless_only=True, remark=f"lossy conversions need {shortage}")
+    return plan
+
+
+def _kind(plan: Plan) -> str:
+    """With too few samples, the same ones serve for everything."""
+    which = "generated " if not plan.prepared.has_data else "" if plan.lossless_only else "unseen "
+    return which + plan.prepared.medium.plural
 
 
 def _affordable(prepared: Prepared, search_time: float) -> float:
@@ -82,7 +107,8 @@ def _affordable(prepared: Prepared, search_time: float) -> float:
 def _with_last_check(plan: Plan) -> Plan:
     start, prepared = clock.now(), plan.prepared
     unseen, extremes = prepared.unseen, prepared.extremes
-    plan = replace(plan, last_check=OnUnseenData(unseen, plan.least, extremes, clock.now() - start))
+    check = OnUnseenData(plan.least, clock.now() - start, _kind(plan), unseen, prepared.unseen_count, extremes)
+    plan = replace(plan, last_check=check)
     if not prepared.measure.agreement(unseen.answers, unseen.answers):
         raise UsageError("the original's outputs cannot be compared. Check that they are finite, and are tensors.")
     doubt = None if plan.lossless_only else prepared.measure.doubt(unseen.answers, plan.least)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ..checking.outputs.reference import Reference
 from ..errors import UsageError, one_line, suggestion
 from ..jobs import sampling
 from ..jobs.calls import Call
@@ -80,7 +81,7 @@ class Prepared:
         """A metric from 0 to 1: how far a model answers as the original does."""
         calls = self._for_a_metric(_CHOOSING)
         # A build takes any size only in the dimensions that it has seen to vary.
-        for call in sorted(self.extremes.calls, key=sampling.size_of):
+        for call in sorted((one.calls[0] for one in self.extremes), key=sampling.size_of):
             seen = [*calls, self.batches[0]]
             if varying([*seen, call]) != varying(seen):
                 calls.append(call)
@@ -100,21 +101,20 @@ class Prepared:
         return len(self._share(_UNSEEN))
 
     @cached_property
-    def extremes(self) -> Agreement:
+    def extremes(self) -> list[Reference]:
         """The outputs for the smallest and largest inputs, as far as the original takes them."""
-        measure, calls, answers = Measure(), [], []
+        found = []
         # Generated ids go their own way after one difference, and have no length to get wrong.
         for call in () if self.transcribes else self.medium.extremes(self.samples):
-            with suppress(Exception):
-                answers += answers_of(self.model, measure, call)
-                calls.append(call)
-        return Agreement(measure, calls, answers)
+            with suppress(Exception), torch.no_grad():
+                found.append(Reference(self.model, [call]))
+        return found
 
     def seconds_per_token(self) -> float:
         ids = torch.ones(1, 1, dtype=torch.long)
         generate = partial(self.model.generate, ids, attention_mask=ids, do_sample=False, num_beams=1)
         try:
-            generate(max_new_tokens=1)
+            generate(min_new_tokens=1, max_new_tokens=1)
             start = clock.now()
             generate(min_new_tokens=4, max_new_tokens=4)
         except Exception as error:

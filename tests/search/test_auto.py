@@ -59,7 +59,9 @@ def test_auto_survives_bad_candidates_checks_on_unseen_batches_and_is_not_gated(
     assert "search_time" in trials["D_HANGS"]["reason"]
     assert trials["C_OVERFITS"]["reason"].startswith("measured afresh, its error is above 0.05")
     assert trials["B_FAST"]["speedup"] == result["speedup"]
-    ran.stdout.fnmatch_lines(["*AUTO chose B_FAST*", '*To pin it: @pytest.mark.conversions("B_FAST")'])
+    ran.stdout.fnmatch_lines(
+        ["*AUTO chose B_FAST*", '*To pin it: @pytest.mark.conversions("B_FAST", device="cpu", threads=1)']
+    )
 
     gated = run_pytest("--alma-baseline=baseline.json", "--alma-update-baseline", "--alma-strict", "-rs")
     gated.assert_outcomes(passed=1, skipped=1)
@@ -87,7 +89,7 @@ class AgainstTheFirst(LastCheck):
         is_first = not self.log.exists()
         with self.log.open("a") as stream:
             print(manifest.read(folder).conversion, file=stream)
-        return Finding(1, "it is the first" if is_first else None)
+        return Finding(1, objection="it is the first" if is_first else None)
 
 
 def test_the_winners_folder_passes_the_last_check_and_is_saved(pool, tmp_path, monkeypatch):

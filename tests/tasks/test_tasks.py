@@ -60,7 +60,7 @@ def test_each_use_has_samples_of_its_own_and_a_wrong_model_disagrees(tmp_path):
     assert rows(prepared.batches) <= choosing
     assert prepared.unseen(prepared.model) == 1
     assert prepared.unseen(lambda **inputs: SimpleNamespace(logits=-prepared.model(**inputs).logits)) == 0
-    assert max(call.kwargs["input_ids"].shape[1] for call in prepared.extremes.calls) == 64
+    assert max(one.calls[0].kwargs["input_ids"].shape[1] for one in prepared.extremes) == 64
 
 
 @pytest.mark.parametrize(
