@@ -20,7 +20,7 @@ from ..reports.text import capital, printable
 from ..results import Result, cautions, counted_in, figures, units
 from ..settings import DEFINITIONS, SHARE, Settings, from_text
 from ..system import clock
-from ..tasks.kinds import TASKS
+from ..tasks.kinds import SPEECH, TASKS
 
 if TYPE_CHECKING:
     from ..session.experiment import Finding
@@ -65,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--search-time",
         metavar="SECONDS",
-        help="the time for the search (default: 300, and 600 for a model like Whisper)",
+        help="the time for the search (default: 300, and 600 for speech)",
     )
     for name, metavar in _SETTINGS.items():
         add(f"--{name.replace('_', '-')}", metavar=metavar, help=DEFINITIONS[name].help.replace("fail", "reject it"))
@@ -144,7 +144,9 @@ class _Run:
         prepared = preparing.prepare(given.model, given.data, batch_size=self.batch_size, **options)
         _say("Model", f"{given.model}: {type(prepared.source.model).__name__}, for {prepared.source.task.name}")
         start = clock.now()
-        seconds = self.settings.setdefault("search_time", Settings.search_time * (2 if prepared.transcribes else 1))
+        seconds = self.settings.setdefault(
+            "search_time", Settings.search_time * (2 if prepared.source.task is SPEECH else 1)
+        )
         made = plan.of(prepared, self.least, seconds, given.max_new_tokens)
         used, medium = made.count, prepared.medium
         _say("Data", f"{used} {medium.plural} from {given.data}{medium.described}" if given.data else "generated")
@@ -209,7 +211,10 @@ class _Run:
     def _print_ending(self, result: Result, plan: Plan, folder: Path, finding: Finding | None) -> None:
         if finding is None:
             stale = f" {self.shown} is left from an earlier run." if folder.is_dir() and any(folder.iterdir()) else ""
-            _say("Result", f"{'Keep the original. ' * (result.status == 'success')}Nothing was saved.{stale}")
+            keep = "Keep the original. " * (result.status == "success")
+            if any("search_time" in (one.reason or "") for one in result.trials):
+                keep = "The time ran out before a faster form was found, so try a longer --search-time. "
+            _say("Result", f"{keep}Nothing was saved.{stale}")
             return
         from ..tasks import serving
 

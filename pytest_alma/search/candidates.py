@@ -141,8 +141,11 @@ def lined_up(situation: Situation) -> list[Candidate]:
 
 
 def _for_a_pipeline(known: tuple[Candidate, ...]) -> tuple[Candidate, ...]:
-    """Finding its parts takes most of each candidate's time, and no export is shared. So the likeliest go first."""
-    ordered = sorted(known, key=lambda one: not one.name.startswith("OPENVINO"))
+    """Finding its parts takes most of each candidate's time, and no export is shared. So the likeliest go first.
+
+    Tuning may use up its slice in vain, so it comes after the runtime that gives an answer without it.
+    """
+    ordered = sorted(known, key=lambda one: {"OPENVINO": 0, "OPENVINO_INT8": 1}.get(one.name, 2))
     return tuple(replace(one, cost=(one.cost + 3) / 4) for one in ordered)
 
 

@@ -25,7 +25,7 @@ _LEAST_SAMPLES = 10
 # Only the winner is timed for this long, and only until its gain is known well.
 _TIMING: dict[str, Any] = {"max_time": 15.0}
 # Each prompt is also timed, and so is continued many times.
-_SHARE_FOR_PROMPTS, _MOST_PROMPTS = 0.025, 8
+_SHARE_FOR_PROMPTS, _MOST_PROMPTS = 0.012, 4
 # The original would need this share for the steps of the last check, and the winner needs less.
 _SHARE_FOR_STEPS, _LEAST_STEPS, _MOST_STEPS = 0.25, 128, 1000
 

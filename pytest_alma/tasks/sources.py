@@ -94,8 +94,7 @@ def _pretrained(name: str, task: Task | None, trusts: bool) -> Source:
             model, report = loader.from_pretrained(
                 name, dtype=torch.float32, trust_remote_code=trusts, output_loading_info=True
             )
-        # An encoder that was saved with another head has no pooler, and a text's embedding does not use one.
-        if missing := sorted(key for key in report["missing_keys"] if not (takes_text and key.startswith("pooler."))):
+        if missing := sorted(key for key in report["missing_keys"] if _is_used(key, medium)):
             raise UsageError(
                 f"{name} has no weights for {missing[0]}, so as a model for {task.name} it would answer at random."
                 " Pass one that was trained for this task, or another --task."
@@ -103,11 +102,16 @@ def _pretrained(name: str, task: Task | None, trusts: bool) -> Source:
         return model
 
     medium = task.medium or _medium_of(transformers.MODEL_MAPPING.get(type(config), None))
-    takes_text = medium == TEXT
     if medium is None:
         return Source(name, kinds.OTHER, make, config=config)
     processor = _processor(name, medium, trusts)
     return _of_transformers(Source(name, task, make, medium, processor, config, pooled))
+
+
+def _is_used(weight: str, medium: str | None) -> bool:
+    """A text's embedding does not use the pooler, and only training puts a learned vector in place of masked input."""
+    is_pooler = medium == TEXT and weight.startswith("pooler.")
+    return not (is_pooler or weight.endswith(("masked_spec_embed", "mask_token")))
 
 
 def _loader(name: str, task: Task, config: Any, architecture: str | None, trusts: bool) -> Any:

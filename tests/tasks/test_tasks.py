@@ -111,6 +111,14 @@ def test_a_head_without_weights_and_a_missing_tokenizer_are_refused(tmp_path):
         pytest_alma.prepare(folder)
 
 
+def test_a_weight_that_only_training_uses_may_be_missing(tmp_path):
+    config = transformers.Dinov2Config(image_size=8, patch_size=4, **SIZES)
+    model = transformers.Dinov2Model(config)
+    model.save_pretrained(tmp_path, state_dict={k: v for k, v in model.state_dict().items() if "mask" not in k})
+    transformers.ViTImageProcessorPil(size={"height": 8, "width": 8}).save_pretrained(tmp_path)
+    assert torch.equal(pytest_alma.prepare(tmp_path).model.embeddings.cls_token, model.embeddings.cls_token)
+
+
 def test_a_repositorys_code_runs_only_when_asked(tmp_path):
     folder, _ = saved_bert(tmp_path)
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
