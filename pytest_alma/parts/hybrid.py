@@ -282,7 +282,7 @@ def _report(parts: Sequence[tuple[Plan, Part]], rows: Sequence[results.Part], ot
     for name in ("model_size", "graph_breaks", "recompiles", "layers_converted", "layers_unconverted"):
         known = [getattr(report, name) for report in reports if getattr(report, name) is not None]
         setattr(joined, name, sum(known) if known else None)
-    for name in ("fell_back", "device_allocator", "exceeds_threads"):
+    for name in ("fell_back", "device_allocator", "exceeds_threads", "restarts_threads"):
         setattr(joined, name, any(getattr(report, name) for report in reports))
     joined.model_size = joined.model_size and joined.model_size + other_bytes
     joined.notes = _by_text(parts, lambda report: report.notes)

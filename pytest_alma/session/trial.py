@@ -22,7 +22,7 @@ from ..results.cautions import Caution
 from ..results.figures import PROBED
 from ..system import machine
 
-_NOT_FIGURES = ("device_allocator", "exceeds_threads", "notes", "cautions")
+_NOT_FIGURES = ("device_allocator", "exceeds_threads", "restarts_threads", "notes", "cautions")
 
 
 @dataclass(frozen=True)

@@ -42,8 +42,8 @@ class BuildReport:
     """What the steps found out. Each field that the Result has too goes into it.
 
     `device_allocator` is set by a runtime that takes GPU memory behind torch's back, and `device` by one
-    that cannot use the job's. A runtime that `exceeds_threads`
-    would keep more cores busy than it is told to, so it is timed on only that many.
+    that cannot use the job's. A runtime that `exceeds_threads` would keep more cores busy than it is told to, so it
+    is timed on only that many. One that `restarts_threads` is not pinned, as each would share its starter's core.
     """
 
     device: str | None = None
@@ -59,6 +59,7 @@ class BuildReport:
     fell_back: bool = False
     device_allocator: bool = False
     exceeds_threads: bool = False
+    restarts_threads: bool = False
     evidence: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     cautions: list[Caution] = field(default_factory=list)

@@ -107,7 +107,8 @@ class ModelSide(Side):
                 cores or machine.allowed_cores()[: (self._settings.threads or 1) * self._settings.callers]
             )
         cautions = self._get_past_any_cache()
-        with self.runnable.guarded(), scheduling.pin_busiest_afterwards(cores):
+        to_pin = () if self.converted.report.restarts_threads else cores
+        with self.runnable.guarded(), scheduling.pin_busiest_afterwards(to_pin):
             yield cautions
 
     def turn(self, seconds: float) -> Turn:

@@ -2,9 +2,12 @@
 
 import json
 import shutil
+import sys
+import types
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -243,3 +246,21 @@ def test_a_diffusion_pipeline_takes_other_steps_batches_and_seeds(measure, tmp_p
     (manifest,) = tmp_path.glob("*/*unet/manifest.json")
     assert ("usual_shapes" in manifest.read_text()) == (name == "OPENVINO")
     assert abs(paint(pytest_alma.load(result.artifact, painter())) - paint(painter())).mean() < 5
+
+
+class OnAllCores(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.cores = nn.Linear(4, 4), psutil.Process().cpu_affinity()
+
+    def forward(self, x):
+        sum(range(1_000_000))  # the one busy thread would be pinned
+        if not isinstance(self.body.forward, types.MethodType) and psutil.Process().cpu_affinity() != self.cores:
+            raise RuntimeError("the converted call is pinned")
+        return self.body(x)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux pins threads")
+def test_a_call_that_restarts_torchs_threads_is_not_pinned_to_the_core_that_they_would_share(measure):
+    result = measure("OPENVINO", OnAllCores(), [torch.ones(2, 4)], parts=("body",), threads=2, timed=True)
+    assert [(part.name, part.conversion) for part in result.parts if part.speedup] == [("body", "OPENVINO")]

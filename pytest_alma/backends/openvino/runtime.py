@@ -109,6 +109,7 @@ def runner(
             context.saved_form = SavedForm("openvino", partial(_write, path), settings, in_float32=wide is not graph)
         graphs.add_size(context, build_cache.size_of(path.parent))
         compiled, run = opened(model, settings)
+        context.report.restarts_threads |= IS_PART in settings and context.threads > 1
         _record_kernels(compiled, context)
         inspect(compiled)
         return run

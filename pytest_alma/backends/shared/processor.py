@@ -19,7 +19,7 @@ def sums_can_overflow() -> bool:
 
 
 def rest_torchs_threads() -> None:
-    """After an operator they spin for milliseconds, on cores that another runtime needs. The next one wakes them."""
+    """After an operator they spin for milliseconds, on cores that a runtime needs. The next one starts new ones."""
     if pause := _openmp_pause():
         pause(_SOFT_PAUSE)
 
