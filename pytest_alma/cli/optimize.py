@@ -204,7 +204,8 @@ class _Run:
 
     def _print_search(self, result: Result, error: AlmaError | None) -> None:
         print("", *terminal.render_searches([result], _width())[1:], "", sep="\n")
-        said = [one.text for one in result.cautions if one.kind == cautions.INTERRUPTED]
+        # The last check has made up for an optimistic figure.
+        said = [one.text for one in result.cautions if one.kind in cautions.DOUBTS and one.kind != cautions.OPTIMISTIC]
         for text in (*said, *result.warnings[:1], *([str(error)] if error else ())):
             _say("Note", text)
 
@@ -222,6 +223,7 @@ class _Run:
         setting = (
             f"{result.device}, batch size {result.batch_size or 1}, {units.counted(result.threads or 1, 'thread')}"
         )
+        setting += ", greedy decoding" * plan.prepared.generates
         _say(
             "Gain", f"{units.ratio(result.speedup or 1)} the original's speed, with {result.chosen}: {rate} ({setting})"
         )

@@ -15,6 +15,7 @@ from ..session import outcome
 from ..session.experiment import Experiment
 from ..session.outcome import Outcome
 from ..settings import DEFINITIONS, Settings
+from ..system import machine
 from . import candidates
 from .candidates import EAGER, Candidate, Situation
 from .contest import Contest
@@ -101,7 +102,8 @@ def _as_answer(result: Result, winner: Candidate, experiment: Experiment, refere
 
 def marker(name: str, settings: Settings) -> str:
     """The line that makes an ordinary item of the winner."""
-    usual = Settings()
+    # Under xdist, the number of a GPU is only that of the worker.
+    usual, settings = Settings(), replace(settings, device=settings.device and machine.device_type(settings.device))
     names = [one for one, definition in DEFINITIONS.items() if definition.per_conversion or one in _PINNED]
     given = {one: value for one in names if (value := getattr(settings, one)) != getattr(usual, one)}
     written = (

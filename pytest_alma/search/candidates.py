@@ -83,7 +83,7 @@ _ON_AN_ACCELERATOR = (
     Candidate("BF16+EAGER", 0.5, instead_of="FP16+EAGER"),
     Candidate("FP16+COMPILE_INDUCTOR_REDUCE_OVERHEAD", 4),
     Candidate("BF16+COMPILE_INDUCTOR_REDUCE_OVERHEAD", 4, instead_of="FP16+COMPILE_INDUCTOR_REDUCE_OVERHEAD"),
-    Candidate("ONNX_GPU"),
+    Candidate("ONNX_GPU", export="model.onnx"),
     Candidate("FP16+ONNX_GPU"),
     Candidate("FP16+EXPORT+COMPILE_TENSORRT", 6),
     Candidate("FP16+CHANNELS_LAST+COMPILE_INDUCTOR_REDUCE_OVERHEAD", 4, (CONVOLUTION,)),

@@ -96,6 +96,7 @@ class Referee:
         self._settings, self._progress, self._resources = experiment.settings, progress, resources
         self._start, self._waited = clock.now(), 0.0
         self._resident: Participant | None = None
+        self._of_resident = Deadline(0, lambda *_: self._deadline.tick())
         self._residence = resources.enter_context(ExitStack())
 
     @property
@@ -171,7 +172,7 @@ class Referee:
 
     def _time_eager(self, bench: Bench) -> Showing:
         """From here on there is an answer, whatever becomes of the candidates."""
-        start, job = self.now(), self._rough(self._base)
+        start, job = bench.deadline.elapsed, self._rough(self._base)
         probes = [MEMORY] if job.settings.max_memory else []
         try:
             (side,) = measure([], UntilStable(job.settings), bench, probes, beside=self._eager_worker())
@@ -184,7 +185,7 @@ class Referee:
         self.outcomes[EAGER] = Outcome(outcome.masked(result, self.mask), missed)
         self.holds_out = not self.division.holds_back or len(side.loaded.labels if side.loaded else ()) > 1
         one_pass = min(turn.seconds for turn in side.timing.turns) if side.timing else 0.0
-        self._eager_seconds = self.now() - start + _FURTHER_PASSES * one_pass
+        self._eager_seconds = bench.deadline.elapsed - start + _FURTHER_PASSES * one_pass
         self._first_of_eager = Showing(
             result, str(missed) if missed else None, confirming=self._confirming(0.0, with_file=False)
         )
@@ -229,7 +230,7 @@ class Referee:
     def _require_quality(self, candidate: Candidate, sides: Sequence[Measurement]) -> None:
         """What the check already shows spares the timing and the saving."""
         if candidate is not EAGER and sides[0].check:
-            result = outcome.of_trial(Trial(*sides), self._start_of(candidate))
+            result = outcome.of_trial(Trial(sides[0], sides[1]), self._start_of(candidate))
             if objection := self._objection_before_timing(result, None):
                 raise LimitExceeded(objection)
 
@@ -250,7 +251,7 @@ class Referee:
         try:
             with self._bench(seconds) as bench, bench.pool.worker(self._base.as_eager(), bench.deadline) as worker:
                 bench.deadline.phase = "in the last check"
-                found = worker.run(_finding, file, self.files[candidate].folder)
+                found = worker.run(_finding, file, self.files[candidate].folder, bench.deadline.left)
         except AlmaError as error:
             return self._masked(error)
         self.outcomes[candidate] = replace(self.outcomes[candidate], finding=found)
@@ -276,9 +277,10 @@ class Referee:
                 return
 
     def _eager_worker(self) -> Participant:
+        # Renewed for each use, since it also runs during the waits for other tests.
+        self._of_resident.timeout = self._of_resident.elapsed + self._settings.timeout + self._settings.search_time
         if self._resident is None:
-            timeout = self._settings.timeout + 2 * self._settings.search_time
-            bench = Bench(self._session.pool, Deadline(timeout, lambda *_: self._deadline.tick()))
+            bench = Bench(self._session.pool, self._of_resident)
             self._resident = self._residence.enter_context(resident(self._rough(self._base).as_eager(), bench))
         return self._resident
 
@@ -341,10 +343,10 @@ class Referee:
         return str(error)
 
 
-def _finding(side: ModelSide, check: Path, folder: Path | None) -> Finding:
+def _finding(side: ModelSide, check: Path, folder: Path | None, seconds_left: float) -> Finding:
     assert folder is not None
     loaded: LastCheck = pickling.load(check)
-    return loaded.finding(folder, models.unwrapped(side.loaded.model))
+    return loaded.finding(folder, models.unwrapped(side.loaded.model), seconds_left)
 
 
 def _in_words(objection: fitness.Objection | None) -> str | None:

@@ -50,7 +50,7 @@ class LastCheck(ABC):
     seconds: float
 
     @abstractmethod
-    def finding(self, folder: Path, original: Any) -> Finding: ...
+    def finding(self, folder: Path, original: Any, seconds_left: float = math.inf) -> Finding: ...
 
 
 @dataclass(frozen=True)

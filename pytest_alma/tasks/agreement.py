@@ -204,7 +204,8 @@ def measure_for(source: Source, first_outputs: Callable[[], Any]) -> Measure:
     if task is kinds.EMBEDDINGS and source.medium == kinds.TEXT:
         return Cosine(source.pooling or Pooling())
     if task is kinds.EMBEDDINGS:
-        return Cosine(None) if getattr(first_outputs(), "pooler_output", None) is not None else Measure()
+        is_pooled = getattr(first_outputs(), "pooler_output", None) is not None
+        return Cosine(None) if is_pooled and not any("pooler" in name for name in source.untrained) else Measure()
     if task is kinds.OTHER:
         return Measure()
     if config.num_labels < 2 or config.problem_type == "regression":

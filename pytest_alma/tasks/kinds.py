@@ -53,6 +53,12 @@ def auto_class(head: str) -> str:
     return f"AutoModelFor{head}" if head else "AutoModel"
 
 
+def processor_class(task: Task, medium: str) -> str:
+    """Only a model that writes down what it hears comes with a tokenizer for that."""
+    for_sound = "AutoProcessor" if task is SPEECH else "AutoFeatureExtractor"
+    return {TEXT: "AutoTokenizer", IMAGES: "AutoImageProcessor", SOUND: for_sound}[medium]
+
+
 def _is_loaded_by(head: str, config: Any, architecture: str | None) -> bool:
     import transformers
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -18,10 +19,13 @@ from ..jobs import trees
 from ..jobs.calls import Call
 from ..saved import loading, manifest
 from ..session.experiment import Finding, LastCheck
+from ..system import clock
 from .agreement import Agreement, Tokens
 
 # The extremes are too few and too odd to judge rounding by. Only a file that has lost the answer is above this.
 _MOST_ERROR_AT_EXTREMES = 0.5
+LEAST_STEPS = 128
+_SHARE_OF_THE_TIME = 0.6
 _GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
 
 
@@ -33,17 +37,16 @@ class _AsServed(LastCheck):
     seconds: float
     kind: str
 
-    def finding(self, folder: Path, original: Any) -> Finding:
-        served = loading.load(folder, original if loading.needs_the_original(folder) else None)
+    def finding(self, folder: Path, original: Any, seconds_left: float = math.inf) -> Finding:
         try:
             with torch.no_grad():
-                found = self._found(served, original, torch.device(manifest.read(folder).device))
+                found = self._found(folder, original, seconds_left)
         except UnsupportedInput as error:
             return Finding(0.0, objection=f"its file refuses an input that the model takes: {error}")
         return found._replace(objection=f"it has only {found.words}") if found.score < self.least - 1e-9 else found
 
     @abstractmethod
-    def _found(self, served: Any, original: Any, device: torch.device) -> Finding: ...
+    def _found(self, folder: Path, original: Any, seconds_left: float) -> Finding: ...
 
 
 @dataclass(frozen=True)
@@ -52,8 +55,9 @@ class OnUnseenData(_AsServed):
     count: int
     extremes: Sequence[Reference]
 
-    def _found(self, served: Any, original: Any, device: torch.device) -> Finding:
-        model = partial(_from_the_cpu, served, device)
+    def _found(self, folder: Path, original: Any, seconds_left: float) -> Finding:
+        served = loading.load(folder, original if loading.needs_the_original(folder) else None)
+        model = partial(_from_the_cpu, served, torch.device(manifest.read(folder).device))
         value = self.unseen(model)
         checks = (one.check(model, math.inf) for one in self.extremes)
         is_lost = any(one.mismatch or one.error is None or one.error > _MOST_ERROR_AT_EXTREMES for one in checks)
@@ -72,10 +76,11 @@ class OnUnseenPrompts(_AsServed):
     new_tokens: int
     steps: int
 
-    def _found(self, served: Any, original: Any, device: torch.device) -> Finding:
-        agreeing: list[bool] = []
-        used = 0
-        while used < len(self.prompts) and len(agreeing) < self.steps:
+    def _found(self, folder: Path, original: Any, seconds_left: float) -> Finding:
+        end, used, agreeing = clock.now() + _SHARE_OF_THE_TIME * seconds_left, 0, list[bool]()
+        # Loading converts the original that it gets.
+        served = loading.load(folder, copy.deepcopy(original) if loading.needs_the_original(folder) else None)
+        while used < len(self.prompts) and len(agreeing) < (self.steps if clock.now() < end else LEAST_STEPS):
             ids = torch.tensor([self.prompts[used]], device=original.device)
             given = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "max_new_tokens": self.new_tokens}
             agreeing += _agreeing(original, given | _GREEDY, served.generate(**given, **_GREEDY))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from hashlib import sha256
 from itertools import cycle, islice
 from pathlib import Path
@@ -24,7 +24,7 @@ from .extra import require
 from .sources import Source
 
 MOST_SAMPLES = 1280
-_MOST_PROMPTS = 64
+_MOST_PROMPTS, _ROOM_FOR_AN_ANSWER = 64, 512
 _SENTENCE = (
     "The old bridge was closed for most of the winter, so people in the village took the ferry to work,"
     " and many of them said that they liked the slower mornings better than the drive along the river."
@@ -60,7 +60,7 @@ class Medium:
             return Call((), dict(self._processed(given)))
         return binding.bind(processor(given), self.source.model)
 
-    def extremes(self, samples: Sequence[Any]) -> list[Call]:
+    def extremes(self, samples: Sequence[Any]) -> Iterable[Call]:
         """Calls that a folder has to take, unless the original fails on them too."""
         return [self.call(samples[:1]), self.call([samples[0]] * (self.together + 1))]
 
@@ -102,12 +102,16 @@ class Text(Medium):
         words = _SENTENCE.split()
         return [" ".join(words[start : start + length]) for start in range(4) for length in (6, 12, 20, 30)]
 
-    def extremes(self, samples: Sequence[Any]) -> list[Call]:
+    def extremes(self, samples: Sequence[Any]) -> Iterable[Call]:
         words = [word for sample in samples for word in (sample if isinstance(sample, str) else sample[0]).split()]
-        longest, shortest = " ".join(islice(cycle(words), _LONGEST_PROBE)), words[0]
+        longest, shortest = " ".join(islice(cycle(words), _LONGEST_PROBE)), words[0][:20]
+        # In Chinese or Thai, what lies between two spaces is a whole text.
+        longest, tokens = longest[: 8 * _LONGEST_PROBE], getattr(self.source.processor, "tokenize", str.split)
+        while len(tokens(longest)) > _LONGEST_PROBE:
+            longest = longest[: 3 * len(longest) // 4]
         batches = [[shortest], [shortest] * 17, [longest, shortest] if self._pads else [longest]]
         is_pair = isinstance(samples[0], tuple)
-        return [self.call([(text, text) for text in batch] if is_pair else batch) for batch in batches]
+        return (self.call([(text, text) for text in batch] if is_pair else batch) for batch in batches)
 
     def lines(self, folder: str, sample: Any) -> list[str]:
         given = "texts, second_texts" if isinstance(sample, tuple) else "texts"
@@ -119,10 +123,18 @@ class Text(Medium):
         ]
 
     def _short_enough(self, prompts: list[Any]) -> list[Any]:
-        """A prompt cannot be cut, and has to leave room for an answer."""
-        room = (getattr(self.source.config.get_text_config(), "max_position_embeddings", None) or math.inf) / 2
-        fitting = (one for one in prompts if len(self.source.processor.tokenize(str(one))) <= room)
-        return list(islice(fitting, _MOST_PROMPTS)) or prompts
+        """A prompt cannot be cut, and has to leave room for an answer unless a decoder of its own writes that."""
+        config, some = self.source.config, prompts[:MOST_SAMPLES]
+        positions = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
+        room = positions if config.is_encoder_decoder else max(positions / 2, positions - _ROOM_FOR_AN_ANSWER)
+        fitting = [one for one in some if len(self.source.processor(str(one))["input_ids"]) <= room]
+        if some and not fitting:
+            raise UsageError(
+                f"every prompt has over {room:.0f} tokens, which is too long for this model. Shorten them."
+            )
+        if len(fitting) < len(some):
+            self.described += f", without {len(some) - len(fitting)} of over {room:.0f} tokens"
+        return fitting[:_MOST_PROMPTS]
 
     def _processed(self, given: list[Any]) -> Any:
         columns = map(list, zip(*given, strict=True)) if isinstance(given[0], tuple) else [given]
@@ -215,8 +227,9 @@ class Sound(_Files):
                 f"sound, rate = soundfile.read({literal(str(sample))}, always_2d=True)",
                 f"sounds = [soxr.resample(sound.mean(1), rate, {self._rate})]",
             ]
+        loader = kinds.processor_class(self.source.task, kinds.SOUND)
         return [
-            f"processor = transformers.AutoProcessor.from_pretrained({folder})",
+            f"processor = transformers.{loader}.from_pretrained({folder})",
             *reading,
             f'inputs = processor(sounds, {options}, return_tensors="pt")',
         ]

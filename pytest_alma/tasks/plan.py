@@ -14,7 +14,7 @@ from ..session.experiment import Experiment, LastCheck
 from ..settings import Settings
 from ..system import clock
 from .agreement import Labels, Words
-from .last_check import OnUnseenData, OnUnseenPrompts
+from .last_check import LEAST_STEPS, OnUnseenData, OnUnseenPrompts
 from .preparing import CHOOSING_PROMPTS, Prepared
 
 # The share of search_time in which the original could answer all samples that are used. Tuning repeats some of them.
@@ -27,7 +27,7 @@ _TIMING: dict[str, Any] = {"max_time": 15.0}
 # Each prompt is also timed, and so is continued many times.
 _SHARE_FOR_PROMPTS, _MOST_PROMPTS = 0.012, 4
 # The original would need this share for the steps of the last check, and the winner needs less.
-_SHARE_FOR_STEPS, _LEAST_STEPS, _MOST_STEPS = 0.25, 128, 1000
+_SHARE_FOR_STEPS, _MOST_STEPS = 0.25, 1000
 
 
 @dataclass(frozen=True)
@@ -70,15 +70,14 @@ def of(prepared: Prepared, least: float | None, search_time: float, new_tokens: 
 
 
 def _for_generation(prepared: Prepared, least: float, search_time: float, new_tokens: int) -> Plan:
-    per_token = prepared.seconds_per_token()
+    prompts = Prompts(prepared.tokenizer, prepared.prompts, new_tokens)
+    rows = prompts.as_data(Settings(), calibrates=False).timing.batches
+    per_token = prepared.seconds_to_generate(sorted(rows, key=len)[len(rows) // 2], new_tokens) / new_tokens
     timed = min(max(_SHARE_FOR_PROMPTS * search_time / (new_tokens * per_token), CHOOSING_PROMPTS), _MOST_PROMPTS)
     used = replace(prepared, samples=prepared.samples[: CHOOSING_PROMPTS + int(timed)])
     plan = Plan(used, least, {"min_token_agreement": least}, len(prepared.samples), new_tokens)
     plan = _as_data_allows(plan, 2 * CHOOSING_PROMPTS)
-    steps = int(min(max(_SHARE_FOR_STEPS * search_time / per_token, _LEAST_STEPS), _MOST_STEPS))
-    rows = (
-        Prompts(prepared.tokenizer, prepared.prompts, new_tokens).as_data(Settings(), calibrates=False).timing.batches
-    )
+    steps = int(min(max(_SHARE_FOR_STEPS * search_time / per_token, LEAST_STEPS), _MOST_STEPS))
     return replace(plan, last_check=OnUnseenPrompts(least, steps * per_token, _kind(plan), rows, new_tokens, steps))
 
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -105,21 +105,26 @@ class Prepared:
         """The outputs for the smallest and largest inputs, as far as the original takes them."""
         found = []
         # Generated ids go their own way after one difference, and have no length to get wrong.
-        for call in () if self.transcribes else self.medium.extremes(self.samples):
-            with suppress(Exception), torch.no_grad():
-                found.append(Reference(self.model, [call]))
+        with suppress(Exception):  # the user's own processor need not take them either
+            for call in () if self.transcribes else self.medium.extremes(self.samples):
+                with suppress(Exception), torch.no_grad():
+                    found.append(Reference(self.model, [call]))
         return found
 
-    def seconds_per_token(self) -> float:
-        ids = torch.ones(1, 1, dtype=torch.long)
-        generate = partial(self.model.generate, ids, attention_mask=ids, do_sample=False, num_beams=1)
+    def seconds_to_generate(self, prompt: Sequence[int], new_tokens: int) -> float:
+        """Estimated from a few tokens. The first call is slow, and does not count."""
+
+        def seconds(row: Sequence[int], count: int) -> float:
+            ids, start = torch.tensor([row], device=self.model.device), clock.now()
+            options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False, "num_beams": 1}
+            self.model.generate(ids, attention_mask=torch.ones_like(ids), num_return_sequences=1, **options)
+            return clock.now() - start
+
         try:
-            generate(min_new_tokens=1, max_new_tokens=1)
-            start = clock.now()
-            generate(min_new_tokens=4, max_new_tokens=4)
+            seconds(prompt[:1], 1)
+            return seconds(prompt, 1) + seconds(prompt[:1], 4) / 4 * (new_tokens - 1)
         except Exception as error:
             raise UsageError(f"the unconverted model cannot generate: {one_line(error)}") from error
-        return (clock.now() - start) / 4
 
     def seconds_per_sample(self) -> float:
         """From the second call, since the first one is slow."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -22,7 +22,6 @@ from .factories import Factory
 from .kinds import IMAGES, SOUND, TEXT, Task
 from .pooling import Pooling
 
-_PROCESSORS = {TEXT: "AutoTokenizer", IMAGES: "AutoImageProcessor", SOUND: "AutoProcessor"}
 _MEDIA_BY_INPUT = {"input_ids": TEXT, "pixel_values": IMAGES, "input_features": SOUND, "input_values": SOUND}
 # transformers would ask a service of the hub's to convert a model that has no safetensors file.
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "DISABLE_SAFETENSORS_CONVERSION": "1"}
@@ -33,6 +32,7 @@ class Source:
     """`medium` is what the model takes, if that is known. `example` is an input that the user's function gave.
 
     The weights are loaded only when `model` is read, so that a fault in the data shows before a long download.
+    `untrained` then names those that its files lack.
     """
 
     name: str
@@ -44,6 +44,7 @@ class Source:
     pooling: Pooling | None = None
     factory: Factory | None = None
     example: Any = None
+    untrained: Collection[str] = ()
 
     @cached_property
     def model(self) -> Any:
@@ -86,7 +87,12 @@ def _pretrained(name: str, task: Task | None, trusts: bool) -> Source:
         pooled = pooling.declared(name, lookup) if task in (None, kinds.EMBEDDINGS) else None
     architecture = next(iter(config.architectures or ()), None)
     task = task or (kinds.EMBEDDINGS if pooled else kinds.of(config, architecture))
-    loader = _loader(name, task, config, architecture, trusts)
+    if task is kinds.EMBEDDINGS and {"text_config", "vision_config"} <= set(config.sub_configs):
+        raise UsageError(
+            f"{name} has one encoder for texts and one for images. Pass FILE.py:FUNCTION with a function that returns"
+            " one of them, such as CLIPVisionModelWithProjection, and its processor."
+        )
+    loader, untrained = _loader(name, task, config, architecture, trusts), set[str]()
 
     def make() -> Any:
         with _explained(name):
@@ -94,7 +100,8 @@ def _pretrained(name: str, task: Task | None, trusts: bool) -> Source:
             model, report = loader.from_pretrained(
                 name, dtype=torch.float32, trust_remote_code=trusts, output_loading_info=True
             )
-        if missing := sorted(key for key in report["missing_keys"] if _is_used(key, medium)):
+        untrained.update(report["missing_keys"])
+        if missing := sorted(filter(_is_needed, untrained)):
             raise UsageError(
                 f"{name} has no weights for {missing[0]}, so as a model for {task.name} it would answer at random."
                 " Pass one that was trained for this task, or another --task."
@@ -104,14 +111,13 @@ def _pretrained(name: str, task: Task | None, trusts: bool) -> Source:
     medium = task.medium or _medium_of(transformers.MODEL_MAPPING.get(type(config), None))
     if medium is None:
         return Source(name, kinds.OTHER, make, config=config)
-    processor = _processor(name, medium, trusts)
-    return _of_transformers(Source(name, task, make, medium, processor, config, pooled))
+    processor = _processor(name, task, medium, trusts)
+    return _of_transformers(Source(name, task, make, medium, processor, config, pooled, untrained=untrained))
 
 
-def _is_used(weight: str, medium: str | None) -> bool:
-    """A text's embedding does not use the pooler, and only training puts a learned vector in place of masked input."""
-    is_pooler = medium == TEXT and weight.startswith("pooler.")
-    return not (is_pooler or weight.endswith(("masked_spec_embed", "mask_token")))
+def _is_needed(weight: str) -> bool:
+    """An encoder does without its pooler, and only training puts a learned vector in place of masked input."""
+    return not (weight.startswith("pooler.") or weight.endswith(("masked_spec_embed", "mask_token")))
 
 
 def _loader(name: str, task: Task, config: Any, architecture: str | None, trusts: bool) -> Any:
@@ -138,12 +144,14 @@ def _medium_of(model: Any) -> str | None:
     return _MEDIA_BY_INPUT.get(str(getattr(model, "main_input_name", "input_ids")))
 
 
-def _processor(name: str, medium: str, trusts: bool) -> Any:
+def _processor(name: str, task: Task, medium: str, trusts: bool) -> Any:
     import transformers
 
     require(*["PIL"] * (medium == IMAGES))
     with _explained(name):
-        found = getattr(transformers, _PROCESSORS[medium]).from_pretrained(name, trust_remote_code=trusts)
+        found = getattr(transformers, kinds.processor_class(task, medium)).from_pretrained(
+            name, trust_remote_code=trusts
+        )
     # For a folder without a tokenizer's files, transformers makes one that knows only its special tokens.
     if medium == TEXT and len(found) <= len(found.all_special_tokens):
         raise UsageError(f"{name} has no tokenizer. Save one into it with tokenizer.save_pretrained.")

@@ -85,7 +85,7 @@ class AgainstTheFirst(LastCheck):
     def __init__(self, log):
         self.log, self.seconds = log, 0
 
-    def finding(self, folder, original):
+    def finding(self, folder, original, seconds_left):
         is_first = not self.log.exists()
         with self.log.open("a") as stream:
             print(manifest.read(folder).conversion, file=stream)

@@ -70,6 +70,10 @@ def test_the_pin_is_a_marker_with_the_settings_that_shaped_the_winner():
     assert checked({one.arg: ast.literal_eval(one.value) for one in call.keywords}) | {"max_time": 1} == given
 
 
+def test_the_pin_does_not_name_the_gpu_of_one_xdist_worker():
+    assert auto.marker("EAGER", Settings(device="cuda:1")) == '@pytest.mark.conversions("EAGER", device="cuda")'
+
+
 def divided(values, calibration=None, affordable=99):
     made = [None if one is None else [torch.full((2,), value) for value in one] for one in (values, calibration)]
     return batches.divided(

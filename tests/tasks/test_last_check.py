@@ -40,14 +40,38 @@ def test_only_what_is_no_padding_counts_at_the_extremes(finding, tmp_path, spoil
     assert ("far off" in (found.objection or "")) == is_rejected
 
 
-@pytest.mark.parametrize("kind", ["llama", "t5"])
-def test_what_the_folder_writes_is_judged_under_the_models_own_config(finding, tmp_path, kind):
+def generator(folder, kind, prompts=tuple(f"the sky {number} is" for number in range(30))):
     model = language_models.model(kind)
     model.generation_config.update(no_repeat_ngram_size=1, min_new_tokens=8, do_sample=True)
-    model.save_pretrained(tmp_path)
-    language_models.tokenizer().save_pretrained(tmp_path)
-    (tmp_path / "prompts.txt").write_text("\n".join(f"the sky {number} is" for number in range(30)))
-    prepared = pytest_alma.prepare(tmp_path, tmp_path / "prompts.txt")
+    model.save_pretrained(folder)
+    language_models.tokenizer().save_pretrained(folder)
+    (folder / "prompts.txt").write_text("\n".join(prompts))
+    return pytest_alma.prepare(folder, folder / "prompts.txt")
+
+
+def test_a_folder_that_converts_its_original_is_not_judged_by_itself(tmp_path, monkeypatch):
+    def load(_, original):
+        original.lm_head.weight = torch.nn.Parameter(original.lm_head.weight.roll(1, 0))
+        return original
+
+    monkeypatch.setattr(loading, "needs_the_original", lambda _: True)
+    monkeypatch.setattr(loading, "load", load)
+    prepared = generator(tmp_path, "llama")
+    found = plan.of(prepared, None, 1e6, new_tokens=8).last_check.finding(SAMPLE, prepared.model, seconds_left=0)
+    assert found.score < 0.1
+    assert "of 128 steps" in found.words
+
+
+def test_prompts_that_leave_no_room_for_an_answer_are_counted(tmp_path):
+    prepared = generator(tmp_path, "gpt2", ["the sky", "blue " * 40])
+    assert (prepared.samples, prepared.medium.described) == (["the sky"], ", without 1 of over 32 tokens")
+    with pytest.raises(pytest_alma.UsageError, match="every prompt has over 32 tokens"):
+        generator(tmp_path, "gpt2", ["blue " * 40])
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_what_the_folder_writes_is_judged_under_the_models_own_config(finding, tmp_path, kind):
+    prepared = generator(tmp_path, kind)
     served = copy.deepcopy(prepared.model)
     assert finding(prepared, served) == (1, "the same next token at 100% of 128 steps after 16 unseen texts", None)
     served.lm_head.weight = torch.nn.Parameter(served.lm_head.weight.roll(1, 0))

@@ -119,6 +119,33 @@ def test_a_weight_that_only_training_uses_may_be_missing(tmp_path):
     assert torch.equal(pytest_alma.prepare(tmp_path).model.embeddings.cls_token, model.embeddings.cls_token)
 
 
+def test_an_untrained_pooler_does_not_judge_an_image_encoder(tmp_path):
+    transformers.ViTForImageClassification(transformers.ViTConfig(image_size=8, patch_size=4, **SIZES)).save_pretrained(
+        tmp_path
+    )
+    transformers.ViTImageProcessorPil(size={"height": 8, "width": 8}).save_pretrained(tmp_path)
+    assert type(pytest_alma.prepare(tmp_path, task="embeddings").measure) is agreement.Measure
+
+
+def test_a_model_of_sound_needs_no_tokenizer_and_one_with_two_encoders_is_refused(tmp_path):
+    config = transformers.Wav2Vec2Config(conv_dim=[4] * 7, num_conv_pos_embedding_groups=1, **SIZES)
+    transformers.Wav2Vec2Model(config).save_pretrained(tmp_path)
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(tmp_path)
+    prepared = pytest_alma.prepare(tmp_path)
+    assert prepared.unseen(prepared.model) == 1
+    transformers.CLIPConfig(architectures=["CLIPModel"]).save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match="one encoder for texts and one for images"):
+        pytest_alma.prepare(tmp_path)
+
+
+def test_the_longest_probe_is_bounded_in_a_script_without_spaces(tmp_path):
+    folder, data = saved_bert(tmp_path)
+    data.write_text("\n".join(f"{number}{'天空是蓝色的' * 9}" for number in range(10)), encoding="utf-8")
+    prepared = pytest_alma.prepare(folder, data)
+    prepared.tokenizer.model_max_length = 32_768
+    assert 512 < max(call.kwargs["input_ids"].shape[1] for call in prepared.medium.extremes(prepared.samples)) <= 1024
+
+
 def test_a_repositorys_code_runs_only_when_asked(tmp_path):
     folder, _ = saved_bert(tmp_path)
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
