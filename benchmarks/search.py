@@ -4,7 +4,8 @@
 
 FILE has one text on each line. The last two models played no part in the making of the search. Given a Python that has
 optimum-intel, the winner is also compared with the float and int8 models of `optimum-cli export openvino`, which count
-if they agree with the original as well as the winner has to. --catalogue tries every conversion, which is slow.
+if they agree with the original as well as the winner has to. --catalogue tries every conversion, which takes an hour
+for the smallest model, or only those that its selectors name.
 """
 
 import argparse
@@ -42,8 +43,9 @@ MODELS = {
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "FeatureExtraction", "texts"),
     "resnet50": ("microsoft/resnet-50", "ImageClassification", "images"),
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "CausalLM", "texts"),
-    "e5": ("intfloat/e5-small-v2", "FeatureExtraction", "texts"),
     "distilgpt2": ("distilbert/distilgpt2", "CausalLM", "texts"),
+    "e5": ("intfloat/e5-small-v2", "FeatureExtraction", "texts"),
+    "mpnet": ("sentence-transformers/all-mpnet-base-v2", "FeatureExtraction", "texts"),
 }
 OPTIMUM_TASKS = {
     "SequenceClassification": "text-classification",
@@ -67,15 +69,15 @@ def optimized(name, data, folder, search_time):
     return result, seconds, int(samples[1]) if samples else None
 
 
-def catalogue(prepared, folder, timeout):
-    """Every conversion as an ordinary item within the same limits, with no saving and no search for a fault."""
+def catalogue(prepared, names, folder, timeout):
+    """Each conversion as an ordinary item within the same limits, with no saving and no search for a fault."""
     os.environ["PYTEST_ALMA_CACHE"] = str(folder / "cache-of-all")
     experiment = plans.of(prepared, None, 1e9, NEW_TOKENS).experiment({"device": "cpu", "threads": THREADS})
     usual = {"max_time": Settings.max_time, "timeout": timeout, **experiment.spec.defaults}
     experiment = replace(experiment, settings=replace(experiment.settings, **usual))
     start, results = time.perf_counter(), {}
     with closing(Session(explains=False)) as session:
-        for name in selectors.listed_names():
+        for name in names:
             result = session.run(replace(experiment, conversion=selectors.parse(name)), Label(name, "all")).result
             if result.status != "skipped":
                 results[name] = result
@@ -172,8 +174,10 @@ def compare(key, arguments, folder):
     for side, value in agreements.items():
         verdict = "1.0 or more" if value >= prepared.measure.least else "it does not agree well enough to count"
         print(f"  the winner / {side}, which agrees {value:.4f}: {ratio(seconds[side], seconds['alma'])} ({verdict})")
-    if arguments.catalogue:
-        results, all_seconds = catalogue(prepared, folder, arguments.timeout)
+    if arguments.catalogue is not None:
+        chosen = [one.name for text in arguments.catalogue for one in selectors.select(text)]
+        names = dict.fromkeys([*(chosen or selectors.listed_names()), auto.chosen])
+        results, all_seconds = catalogue(prepared, names, folder, arguments.timeout)
         best = max((one for one in results.values() if not fitness.objection(one)), key=lambda one: one.speedup)
         share = results[auto.chosen].speedup / best.speedup
         print(f"  the winner / the best of all {len(results)}, {best.conversion}: {share:.3f} (0.95 or more)")
@@ -188,7 +192,7 @@ def main():
     parser.add_argument("--images", type=Path, help="a folder of photographs")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--optimum", type=Path, metavar="PYTHON")
-    parser.add_argument("--catalogue", action="store_true")
+    parser.add_argument("--catalogue", nargs="*", metavar="SELECTOR")
     parser.add_argument("--timeout", type=float, default=600, help="for each conversion of the catalogue")
     parser.add_argument("--search-time", type=float, default=300)
     parser.add_argument("--processes", type=int, default=3, help="fresh processes for each side")
