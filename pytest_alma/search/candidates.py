@@ -146,7 +146,7 @@ def _for_a_pipeline(known: tuple[Candidate, ...]) -> tuple[Candidate, ...]:
     Tuning may use up its slice in vain, so it comes after the runtime that gives an answer without it.
     """
     ordered = sorted(known, key=lambda one: {"OPENVINO": 0, "OPENVINO_INT8": 1}.get(one.name, 2))
-    return tuple(replace(one, cost=(one.cost + 3) / 4) for one in ordered)
+    return tuple(replace(one, cost=(one.cost + 3) / 4, export=None) for one in ordered)
 
 
 def _obstacle(candidate: Candidate, situation: Situation) -> str | None:

@@ -154,7 +154,10 @@ class Contest:
         """Enough stays to confirm this one, or the best so far and, as rounding may fail it then, the most exact."""
         order = list(takewhile(lambda one: one is not EAGER, self._in_order()))
         finalists = {*order[:1], *sorted(order, key=self._inexactness)[:1]}
-        reserve = max(self._shown[EAGER].confirming, sum(self._shown[one].confirming for one in finalists))
+        # Confirming eager saves no file, so any other that is as fast tells more.
+        others = [shown.confirming for one, shown in self._shown.items() if one is not EAGER and shown.speedup >= 1]
+        for_this = min(others, default=self._shown[EAGER].confirming)
+        reserve = max(for_this, sum(self._shown[one].confirming for one in finalists))
         return self._budget - self._referee.now() - reserve
 
     def _slice(self, candidate: Candidate) -> float:

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -59,6 +59,7 @@ _LEAST_FREE = 0.04
 # What a full measurement adds to a brief one: a longer warm-up, and the memory.
 _FURTHER_PASSES = 3
 _AFTER_THE_CHECK = ("warming up", "timing", METRIC.phase)
+_IN_THE_LAST_CHECK = "in the last check"
 # To start an interpreter and import a runtime, for the load time.
 _START_SECONDS = 5.0
 
@@ -120,7 +121,9 @@ class Referee:
             affordable = int(share * settings.search_time / max(self.survey.call_seconds, 1e-6))
             self.division = batches.divided(data, settings.max_batches, affordable, has_metric=packed.has_metric)
             with self._job(packed, EAGER, self.division.screening) as job:
+                start = bench.deadline.elapsed
                 self._base = reference_metric.added_to(job, bench, self._blank.test)
+                self._metric_seconds = bench.deadline.elapsed - start
             return self._time_eager(bench)
 
     def screen(self, candidate: Candidate, seconds: float, bar: float, most: float) -> Showing:
@@ -140,8 +143,9 @@ class Referee:
             shutil.rmtree(job.folder, ignore_errors=True)  # it may be as large as the model
         reused = (result.conversion_time or 0) * (1 if job.built_folder.exists() else 0.5)
         confirming = self._confirming(self.now() - start - reused, with_file=self.needs_files)
+        confirming += self._metric_seconds / (result.speedup or 1)
         if last_check := self._experiment.last_check:
-            confirming += _START_SECONDS + last_check.seconds / (result.speedup or 1)
+            confirming += 2 * _START_SECONDS + last_check.seconds / (result.speedup or 1)
         return Showing(result, objection, confirming=confirming)
 
     def confirm(self, candidate: Candidate, seconds: float) -> Showing:
@@ -151,6 +155,8 @@ class Referee:
         max_time = min(self._settings.max_time, _CONFIRMING_SHARE * self._settings.search_time, seconds / 4)
         try:
             with self._bench(seconds) as bench, self._job(self._base, candidate, self.division.confirming) as job:
+                if earlier and experiment.last_check and job.has_metric and not candidate.is_lossless:
+                    self._require_no_early_objection(earlier.candidate.job, bench)
                 job = job.with_settings(max_time=max_time)
                 start_of, vet = self._start_of(candidate), partial(self._require_quality, candidate)
                 benchmark = Benchmark(experiment, bench, start_of, self._session.traced, UntilStable, vet)
@@ -166,8 +172,8 @@ class Referee:
         objection = str(ended.error) if ended.error else None
         if earlier and not objection:
             objection = self._objection_to_winner(candidate, ended.result, standing)
-        if earlier and not objection and (check := experiment.last_check):
-            objection = self._objection_in_last_check(candidate, check, seconds - (self.now() - start))
+        if earlier and not objection and experiment.last_check:
+            objection = self._objection_in_last_check(candidate, seconds - (self.now() - start))
         return Showing(ended.result, objection)
 
     def _time_eager(self, bench: Bench) -> Showing:
@@ -244,13 +250,22 @@ class Referee:
         self.files[candidate] = files
         return _in_words(fitness.objection_to_file(result))
 
-    def _objection_in_last_check(self, candidate: Candidate, check: LastCheck, seconds: float) -> str | None:
-        file = self._base.folder / "last-check.pt"
-        if not file.exists():
-            pickling.save(check, file)
+    @cached_property
+    def _last_check_file(self) -> Path:
+        pickling.save(self._experiment.last_check, file := self._base.folder / "last-check.pt")
+        return file
+
+    def _require_no_early_objection(self, built: Job, bench: Bench) -> None:
+        with bench.pool.worker(built, bench.deadline) as worker:
+            bench.deadline.phase = _IN_THE_LAST_CHECK
+            if objection := worker.run(_early_objection, self._last_check_file, bench.deadline.left):
+                raise LimitExceeded(objection)
+
+    def _objection_in_last_check(self, candidate: Candidate, seconds: float) -> str | None:
+        file = self._last_check_file
         try:
             with self._bench(seconds) as bench, bench.pool.worker(self._base.as_eager(), bench.deadline) as worker:
-                bench.deadline.phase = "in the last check"
+                bench.deadline.phase = _IN_THE_LAST_CHECK
                 found = worker.run(_finding, file, self.files[candidate].folder, bench.deadline.left)
         except AlmaError as error:
             return self._masked(error)
@@ -347,6 +362,13 @@ def _finding(side: ModelSide, check: Path, folder: Path | None, seconds_left: fl
     assert folder is not None
     loaded: LastCheck = pickling.load(check)
     return loaded.finding(folder, models.unwrapped(side.loaded.model), seconds_left)
+
+
+def _early_objection(side: ModelSide, check: Path, seconds_left: float) -> str | None:
+    loaded: LastCheck = pickling.load(check)
+    side.convert(seconds_left)
+    with side.runnable.guarded():
+        return loaded.early_objection(side.runnable.converted, side.job.device)
 
 
 def _in_words(objection: fitness.Objection | None) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -51,6 +51,10 @@ class LastCheck(ABC):
 
     @abstractmethod
     def finding(self, folder: Path, original: Any, seconds_left: float = math.inf) -> Finding: ...
+
+    def early_objection(self, converted: Callable[..., Any], device: str) -> str | None:
+        """What a lossy leader shows before it is timed and saved, so that its failure leaves time for the next."""
+        return None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import copy
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -43,6 +44,9 @@ class _AsServed(LastCheck):
                 found = self._found(folder, original, seconds_left)
         except UnsupportedInput as error:
             return Finding(0.0, objection=f"its file refuses an input that the model takes: {error}")
+        return self._judged(found)
+
+    def _judged(self, found: Finding) -> Finding:
         return found._replace(objection=f"it has only {found.words}") if found.score < self.least - 1e-9 else found
 
     @abstractmethod
@@ -55,14 +59,22 @@ class OnUnseenData(_AsServed):
     count: int
     extremes: Sequence[Reference]
 
+    def early_objection(self, converted: Callable[..., Any], device: str) -> str | None:
+        with suppress(Exception):  # the folder's refusal says it better
+            return self._judged(self._on_unseen(partial(_from_the_cpu, converted, torch.device(device)))).objection
+        return None
+
+    def _on_unseen(self, model: Callable[..., Any]) -> Finding:
+        value = self.unseen(model)
+        return Finding(value, self.unseen.measure.in_words(value, f"{self.count} {self.kind}"))
+
     def _found(self, folder: Path, original: Any, seconds_left: float) -> Finding:
         served = loading.load(folder, original if loading.needs_the_original(folder) else None)
         model = partial(_from_the_cpu, served, torch.device(manifest.read(folder).device))
-        value = self.unseen(model)
         checks = (one.check(model, math.inf) for one in self.extremes)
         is_lost = any(one.mismatch or one.error is None or one.error > _MOST_ERROR_AT_EXTREMES for one in checks)
         fault = "its outputs are far off for the longest or shortest input, or the largest batch" if is_lost else None
-        return Finding(value, self.unseen.measure.in_words(value, f"{self.count} {self.kind}"), fault)
+        return self._on_unseen(model)._replace(objection=fault)
 
 
 @dataclass(frozen=True)

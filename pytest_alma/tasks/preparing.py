@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,8 +23,17 @@ from .agreement import Agreement, Measure, answers_of, measure_for
 from .media import Medium
 from .sources import Source
 
-# Of each five samples in a row, by their position.
-_CHOOSING, _UNSEEN, _CALIBRATING = (0, 3), (1, 4), (2,)
+
+class _Uses(NamedTuple):
+    """Of each five samples in a row, by their position."""
+
+    choosing: Sequence[int] = (0, 3)
+    unseen: Sequence[int] = (1, 4)
+    calibrating: Sequence[int] = (2,)
+
+
+# A recording has many words to judge by, and tuning transcribes those that choose again for each graph.
+_USES_OF_RECORDINGS = _Uses(choosing=(0,), unseen=(1, 3, 4))
 _CYCLE = 5
 CHOOSING_PROMPTS = 2
 _MOST_BATCHES = 32
@@ -69,17 +78,17 @@ class Prepared:
     @cached_property
     def batches(self) -> list[Call]:
         """Those to check and time."""
-        return self._batches(_CHOOSING)
+        return self._batches(self._uses.choosing)
 
     @property
     def calibration(self) -> list[Call]:
         """Batches of other samples."""
-        return self._batches(_CALIBRATING)
+        return self._batches(self._uses.calibrating)
 
     @cached_property
     def agreement(self) -> Agreement:
         """A metric from 0 to 1: how far a model answers as the original does."""
-        calls = self._for_a_metric(_CHOOSING)
+        calls = self._for_a_metric(self._uses.choosing)
         # A build takes any size only in the dimensions that it has seen to vary.
         for call in sorted((one.calls[0] for one in self.extremes), key=sampling.size_of):
             seen = [*calls, self.batches[0]]
@@ -90,7 +99,7 @@ class Prepared:
     @cached_property
     def unseen(self) -> Agreement:
         """The same metric, on samples that nothing else here holds."""
-        return self._agreement(self._for_a_metric(_UNSEEN))
+        return self._agreement(self._for_a_metric(self._uses.unseen))
 
     @cached_property
     def measure(self) -> Measure:
@@ -98,7 +107,7 @@ class Prepared:
 
     @property
     def unseen_count(self) -> int:
-        return len(self._share(_UNSEEN))
+        return len(self._share(self._uses.unseen))
 
     @cached_property
     def extremes(self) -> list[Reference]:
@@ -137,6 +146,10 @@ class Prepared:
     @property
     def transcribes(self) -> bool:
         return self.source.task is kinds.SPEECH and bool(self.source.config.is_encoder_decoder)
+
+    @property
+    def _uses(self) -> _Uses:
+        return _USES_OF_RECORDINGS if self.source.task is kinds.SPEECH else _Uses()
 
     def _as_prompts(self, samples: list[Any]) -> list[Any]:
         is_chat = bool(getattr(self.tokenizer, "chat_template", None))

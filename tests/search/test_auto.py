@@ -119,6 +119,30 @@ def test_the_winners_folder_passes_the_last_check_and_is_saved(pool, tmp_path, m
     torch.testing.assert_close(pytest_alma.load(result.artifact)(inputs[0]), right, atol=0.1, rtol=0)
 
 
+class AgainstRounding(LastCheck):
+    seconds = 0
+
+    def __init__(self, inputs, right):
+        self.inputs, self.right = inputs, right
+
+    def early_objection(self, converted, device):
+        return None if torch.allclose(converted(self.inputs), self.right, atol=1e-5) else "it rounds"
+
+    def finding(self, folder, original, seconds_left):
+        return Finding(1)
+
+
+def test_a_lossy_leader_that_fails_on_unseen_data_is_not_timed_again(pool, monkeypatch):
+    monkeypatch.setattr(candidates, "_ON_A_CPU", [Candidate("ONNX_INT8_DYNAMIC")])
+    model, inputs = Dawdling().eval(), list(torch.randn(2, 4, 32))
+    settings = Settings(device="cpu", threads=1, max_time=0.1, metric=lambda converted: len(converted(inputs[0])))
+    check, phases = AgainstRounding(inputs[1], model(inputs[1]).detach()), []
+    experiment = Experiment(parse("AUTO"), settings, model, inputs, last_check=check)
+    result = Session(pool=pool).benchmark(experiment, progress=lambda phase, _: phases.append(phase))
+    assert [one.reason for one in result.trials] == [None, "measured afresh, it rounds"]
+    assert not any("confirming ONNX_INT8_DYNAMIC, timing" in phase for phase in phases)
+
+
 def test_with_too_few_prompts_only_lossless_conversions_generate(measure, monkeypatch):
     monkeypatch.setattr(candidates, "_GENERATING_ON_A_CPU", [Candidate("STATIC_CACHE"), Candidate("FP16+EAGER")])
     prompts = Prompts(None, [[1, 2, 3], [4, 5], [6]], 4)

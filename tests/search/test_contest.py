@@ -146,6 +146,17 @@ def test_no_time_is_kept_to_confirm_one_that_is_slower_than_eager(monkeypatch):
     assert contest({"CRAWLS": Script(0.2), "B": Script(2)})[0].name == "B"
 
 
+def test_time_stays_to_confirm_a_candidate_also_while_eager_leads(monkeypatch):
+    screen = Referee.screen
+
+    def tuning(self, candidate, seconds, bar, most):
+        self.scripts["TUNES"].seconds = seconds
+        return replace(screen(self, candidate, seconds, bar, most), confirming=40)
+
+    monkeypatch.setattr(Referee, "screen", tuning)
+    assert contest({"TIED": Script(1.01), "TUNES": Script(2)})[0].name == "TUNES"
+
+
 def test_a_conversion_that_breaks_is_tried_by_parts_and_so_are_those_that_share_its_export():
     scripts = {"ONNX_CPU": Script(0), "ONNX_CPU by parts": Script(2), "ONNX_INT8_TUNED by parts": Script(3)}
     candidates = [Candidate(name, export="model.onnx") for name in ("ONNX_CPU", "ONNX_INT8_TUNED")]

@@ -40,6 +40,14 @@ def test_only_what_is_no_padding_counts_at_the_extremes(finding, tmp_path, spoil
     assert ("far off" in (found.objection or "")) == is_rejected
 
 
+def test_a_leader_that_disagrees_on_unseen_samples_is_found_without_its_folder(tmp_path):
+    prepared = pytest_alma.prepare(*saved_bert(tmp_path, texts=10))
+    check = plan.of(prepared, None, 300).last_check
+    assert check.early_objection(prepared.model, "cpu") is None
+    prepared.model.classifier.weight.data.neg_()
+    assert check.early_objection(prepared.model, "cpu") == "it has only the same label for 0% of 4 unseen texts"
+
+
 def generator(folder, kind, prompts=tuple(f"the sky {number} is" for number in range(30))):
     model = language_models.model(kind)
     model.generation_config.update(no_repeat_ngram_size=1, min_new_tokens=8, do_sample=True)
