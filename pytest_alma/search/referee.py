@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,21 +30,19 @@ from ..processes.deadline import Deadline, Progress
 from ..results import Result, statistics, units
 from ..session import limits, outcome, reference_metric
 from ..session.benchmark import Benchmark
-from ..session.experiment import Experiment, Finding, LastCheck
+from ..session.experiment import Experiment, LastCheck
 from ..session.masking import Mask
 from ..session.outcome import Outcome, Standing
 from ..session.trial import Trial
 from ..settings import Settings
 from ..system import atomic, clock
-from ..worker import models
 from ..worker.observations import ModelFiles
-from . import batches, fitness, survey
+from . import batches, fitness, last_checks, survey
 from .candidates import EAGER, Candidate
 from .contest import Showing
 
 if TYPE_CHECKING:
     from ..session.session import Session
-    from ..worker.side import ModelSide
 
 # The most seconds to time a candidate in the screening, and the winner as a share of the budget.
 _SCREENING_SECONDS = 1.5
@@ -59,7 +57,6 @@ _LEAST_FREE = 0.04
 # What a full measurement adds to a brief one: a longer warm-up, and the memory.
 _FURTHER_PASSES = 3
 _AFTER_THE_CHECK = ("warming up", "timing", METRIC.phase)
-_IN_THE_LAST_CHECK = "in the last check"
 # To start an interpreter and import a runtime, for the load time.
 _START_SECONDS = 5.0
 
@@ -155,8 +152,8 @@ class Referee:
         max_time = min(self._settings.max_time, _CONFIRMING_SHARE * self._settings.search_time, seconds / 4)
         try:
             with self._bench(seconds) as bench, self._job(self._base, candidate, self.division.confirming) as job:
-                if earlier and experiment.last_check and job.has_metric and not candidate.is_lossless:
-                    self._require_no_early_objection(earlier.candidate.job, bench)
+                if not candidate.is_lossless:
+                    self._require_no_early_objection(candidate, bench)
                 job = job.with_settings(max_time=max_time)
                 start_of, vet = self._start_of(candidate), partial(self._require_quality, candidate)
                 benchmark = Benchmark(experiment, bench, start_of, self._session.traced, UntilStable, vet)
@@ -172,8 +169,8 @@ class Referee:
         objection = str(ended.error) if ended.error else None
         if earlier and not objection:
             objection = self._objection_to_winner(candidate, ended.result, standing)
-        if earlier and not objection and experiment.last_check:
-            objection = self._objection_in_last_check(candidate, seconds - (self.now() - start))
+        if earlier and not objection and (check := experiment.last_check):
+            objection = self._objection_in_last_check(candidate, check, seconds - (self.now() - start))
         return Showing(ended.result, objection)
 
     def _time_eager(self, bench: Bench) -> Showing:
@@ -250,23 +247,17 @@ class Referee:
         self.files[candidate] = files
         return _in_words(fitness.objection_to_file(result))
 
-    @cached_property
-    def _last_check_file(self) -> Path:
-        pickling.save(self._experiment.last_check, file := self._base.folder / "last-check.pt")
-        return file
+    def _require_no_early_objection(self, candidate: Candidate, bench: Bench) -> None:
+        check, built = self._experiment.last_check, self.screened[candidate].candidate.job
+        if check and built.has_metric and (objection := last_checks.early_objection(check, built, bench)):
+            raise LimitExceeded(objection)
 
-    def _require_no_early_objection(self, built: Job, bench: Bench) -> None:
-        with bench.pool.worker(built, bench.deadline) as worker:
-            bench.deadline.phase = _IN_THE_LAST_CHECK
-            if objection := worker.run(_early_objection, self._last_check_file, bench.deadline.left):
-                raise LimitExceeded(objection)
-
-    def _objection_in_last_check(self, candidate: Candidate, seconds: float) -> str | None:
-        file = self._last_check_file
+    def _objection_in_last_check(self, candidate: Candidate, check: LastCheck, seconds: float) -> str | None:
+        folder = self.files[candidate].folder
+        assert folder is not None
         try:
-            with self._bench(seconds) as bench, bench.pool.worker(self._base.as_eager(), bench.deadline) as worker:
-                bench.deadline.phase = _IN_THE_LAST_CHECK
-                found = worker.run(_finding, file, self.files[candidate].folder, bench.deadline.left)
+            with self._bench(seconds) as bench:
+                found = last_checks.finding(check, folder, self._base, bench)
         except AlmaError as error:
             return self._masked(error)
         self.outcomes[candidate] = replace(self.outcomes[candidate], finding=found)
@@ -356,19 +347,6 @@ class Referee:
     def _masked(self, error: AlmaError) -> str:
         self.mask.error(error)
         return str(error)
-
-
-def _finding(side: ModelSide, check: Path, folder: Path | None, seconds_left: float) -> Finding:
-    assert folder is not None
-    loaded: LastCheck = pickling.load(check)
-    return loaded.finding(folder, models.unwrapped(side.loaded.model), seconds_left)
-
-
-def _early_objection(side: ModelSide, check: Path, seconds_left: float) -> str | None:
-    loaded: LastCheck = pickling.load(check)
-    side.convert(seconds_left)
-    with side.runnable.guarded():
-        return loaded.early_objection(side.runnable.converted, side.job.device)
 
 
 def _in_words(objection: fitness.Objection | None) -> str | None:
