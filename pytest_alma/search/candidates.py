@@ -132,6 +132,8 @@ def lined_up(situation: Situation) -> list[Candidate]:
     known = tables[situation.spec.generates, kind == "cpu"]
     if situation.is_pipeline:
         known = _for_a_pipeline(known)
+    elif WIDE_SUMS not in situation.features:
+        known = _without_vnni(known)
     own = [Candidate(name) for name in selectors.listed_names()[len(CATALOGUE) :]]
     return [
         replace(one, obstacle=_obstacle(one, situation), is_lossless=one.conversion.is_lossless)
@@ -147,6 +149,15 @@ def _for_a_pipeline(known: tuple[Candidate, ...]) -> tuple[Candidate, ...]:
     """
     ordered = sorted(known, key=lambda one: {"OPENVINO": 0, "OPENVINO_INT8": 1}.get(one.name, 2))
     return tuple(replace(one, cost=(one.cost + 3) / 4, export=None) for one in ordered)
+
+
+def _without_vnni(known: tuple[Candidate, ...]) -> tuple[Candidate, ...]:
+    """There ONNX Runtime's int8 is the faster one, and the time often allows only one of the two to be tuned."""
+    names = [one.name for one in known]
+    if not {"OPENVINO_INT8", "ONNX_INT8_TUNED"} <= set(names):
+        return known
+    first, second = names.index("OPENVINO_INT8"), names.index("ONNX_INT8_TUNED")
+    return tuple(known[{first: second, second: first}.get(at, at)] for at in range(len(known)))
 
 
 def _obstacle(candidate: Candidate, situation: Situation) -> str | None:

@@ -36,6 +36,12 @@ def test_candidates_follow_the_layers_the_instructions_and_what_is_installed(mon
     assert images["ONNX_INT8_STATIC"] is images["BF16+OPENVINO"] is None
 
 
+@pytest.mark.parametrize(("features", "first"), [(TEXT, "ONNX_INT8_TUNED"), (TEXT | {"wide sums"}, "OPENVINO_INT8")])
+def test_the_int8_that_suits_the_processor_is_tuned_first(monkeypatch, features, first):
+    names = obstacles(monkeypatch, INFERENCE, "cpu", features)
+    assert next(name for name in names if name in ("ONNX_INT8_TUNED", "OPENVINO_INT8")) == first
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda:1", "mps"])
 @pytest.mark.parametrize("spec", [INFERENCE, GENERATION])
 def test_only_lossless_ones_with_a_file_stay_if_that_is_asked(monkeypatch, spec, device):
