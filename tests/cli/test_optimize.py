@@ -108,6 +108,8 @@ def test_a_folder_of_parts_holds_the_original_that_it_needs(measure, tmp_path):
 
 @pytest.mark.slow
 def test_a_real_classifier_from_its_name_to_a_folder_and_a_test_that_passes(optimize, run_pytest, request):
+    # pytester would unload what this test imports, and compiled libraries cannot be loaded twice.
+    request.getfixturevalue("pytester")._sys_modules_snapshot.restore = lambda: None
     name = "cross-encoder/ms-marco-MiniLM-L6-v2"
     reviews = request.config.rootpath / "examples/reviews.tsv"
     flags = [f"--data={reviews}", "--search-time=60", "--save=fast", "--write-test=tests/test_fast.py"]
